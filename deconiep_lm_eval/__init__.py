@@ -1,0 +1,44 @@
+"""DeconIEP for lm-evaluation-harness. The names in `__all__` are the public interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.settings import ParaphraseSettings, SimulateSettings, TrainSettings
+
+if TYPE_CHECKING:
+    from deconiep_lm_eval.harness.model import DeconIEPLM
+    from deconiep_lm_eval.harness.split_task import SplitTask
+    from deconiep_lm_eval.study.demo import run_demo
+    from deconiep_lm_eval.study.paraphrase import paraphrase
+    from deconiep_lm_eval.study.simulate import simulate
+    from deconiep_lm_eval.training.train import train
+
+__all__ = [
+    "DeconIEPError",
+    "DeconIEPLM",
+    "ParaphraseSettings",
+    "SimulateSettings",
+    "SplitTask",
+    "TrainSettings",
+    "paraphrase",
+    "run_demo",
+    "simulate",
+    "train",
+]
+
+# These import torch or the harness, so they load on first use.
+_LAZY = {
+    "DeconIEPLM": "harness.model",
+    "SplitTask": "harness.split_task",
+    "paraphrase": "study.paraphrase",
+    "run_demo": "study.demo",
+    "simulate": "study.simulate",
+    "train": "training.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -1,0 +1,3 @@
+from deconiep_lm_eval.cli.main import main
+
+main()

@@ -1,0 +1,79 @@
+"""What each command prints when it is done."""
+
+import json
+import shlex
+from typing import TYPE_CHECKING
+
+from deconiep_lm_eval.credentials import without_secrets
+from deconiep_lm_eval.settings import SimulateSettings
+
+if TYPE_CHECKING:
+    from deconiep_lm_eval.study.demo import DemoResult
+    from deconiep_lm_eval.study.paraphrase import ParaphraseResult
+    from deconiep_lm_eval.study.simulate import Simulation
+    from deconiep_lm_eval.training.train import TrainResult
+
+
+def training(result: "TrainResult") -> str:
+    lines = [
+        f"Saved the generator to {result.generator} (zeta {result.zeta:g}, {result.trained_items} items).",
+        f"KL to the reference on {result.held_out_items} held-out items: "
+        f"{result.kl_before:.4f} before, {result.kl_after:.4f} after.",
+    ]
+    if not result.learned:
+        lines.append(
+            "The generator learned nothing: held-out KL fell by less than 5%. Either these items were not "
+            "memorised, or it needs more items, or a larger --zeta, --lr or --epochs. A score that it leaves "
+            "unchanged is no evidence that the checkpoint is clean."
+        )
+    return "\n".join([*lines, "", "Score with it:", f"  {result.command}"])
+
+
+def simulation(result: "Simulation", settings: SimulateSettings) -> str:
+    flags = {
+        "--model": result.contaminated,
+        "--reference": settings.base,
+        "--tasks": settings.tasks,
+        "--splits": result.splits,
+        "--out": result.splits.with_name("generator"),
+        "--include_path": settings.include_path,
+        "--metadata": settings.metadata and json.dumps(without_secrets(settings.task_metadata())),
+        "--num_fewshot": settings.num_fewshot,
+        "--system_instruction": settings.system_instruction,
+    }
+    words = [
+        "deconiep",
+        "train",
+        *(str(word) for flag in flags.items() if flag[1] is not None for word in flag),
+    ]
+    words += ["--apply_chat_template"] * settings.apply_chat_template
+    words += ["--fewshot_as_multiturn=false"] * (not settings.fewshot_as_multiturn)
+    return (
+        f"Wrote {result.contaminated}, {result.clean} and {result.splits}.\n"
+        f"{result.leaked} items leaked. Splits: {result.exact} exact, {result.auxiliary} auxiliary, "
+        f"{result.untouched} untouched.\n\nTrain a generator on the auxiliary items:\n  {shlex.join(words)}"
+    )
+
+
+def paraphrasing(result: "ParaphraseResult") -> str:
+    lines = [
+        f"{result.paraphrased} of {result.questions} questions have a paraphrase in {result.file}.",
+        f"Of {result.rewrites} rewrites, rejected because the rewrite (some for several reasons):",
+    ]
+    for reason, count in result.rejections.items():
+        lines.append(f"  {reason:<24}{count:>6}  {count / max(result.rewrites, 1):6.1%}")
+    return "\n".join(lines)
+
+
+def demo(result: "DemoResult") -> str:
+    models = list(next(iter(result.scores.values())))
+    lines = ["Accuracy, with 95% intervals", "", f"{'':<20}" + "".join(f"{model:<21}" for model in models)]
+    for split, scores in result.scores.items():
+        label = f"{split} ({next(iter(scores.values())).items})"
+        cells = (f"{s.accuracy:.2f} [{s.low:.2f}, {s.high:.2f}]" for s in scores.values())
+        lines.append(f"{label:<20}" + "".join(f"{cell:<21}" for cell in cells))
+    note = (
+        "The generator trained on none of these items. On leaked items, the decontaminated score should be near\n"
+        "the clean one. On unleaked items, its distance from the contaminated score is the method's side effect."
+    )
+    return "\n".join([*map(str.rstrip, lines), "", note])

@@ -1,0 +1,24 @@
+"""Keeping access tokens out of what we write."""
+
+import re
+from typing import Any
+
+_SECRET_KEY = re.compile(
+    r"(hf_|auth_|use_auth_|access_|api_)?token|.*(api_?key|password|secret)|authorization|headers?", re.I
+)
+_SECRET_ARGUMENT = re.compile(rf"(^|,)\s*(?:{_SECRET_KEY.pattern.replace('.*', '[^,=]*')})=[^,]*", re.I)
+_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
+
+
+def is_secret(key: object) -> bool:
+    return bool(_SECRET_KEY.fullmatch(str(key)))
+
+
+def without_secrets(value: Any) -> Any:
+    """A copy of nested settings, or of a `key=value,…` string, with every credential left out."""
+    if isinstance(value, dict):
+        return {key: without_secrets(item) for key, item in value.items() if not is_secret(key)}
+    if isinstance(value, str):
+        cleaned = _SECRET_ARGUMENT.sub("", value)
+        return _URL_LOGIN.sub("", cleaned if cleaned == value else cleaned.lstrip(","))
+    return value

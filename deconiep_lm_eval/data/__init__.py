@@ -1,0 +1,1 @@
+"""Items from tasks and files, splits and paraphrases."""

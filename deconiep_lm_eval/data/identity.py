@@ -1,0 +1,49 @@
+"""What makes an item the same item: its content, never its row."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from deconiep_lm_eval.storage import digest
+
+Doc = Mapping[str, Any]
+
+# Fields that differ between copies of one item.
+_BOOKKEEPING = re.compile(r"(.*_)?(id|idx|index|uid|uuid)|subject|split|labels?|answerKey")
+
+
+def normalised(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield normalised(value)
+    elif isinstance(value, Mapping):
+        for key, inner in value.items():
+            if not _BOOKKEEPING.fullmatch(str(key)):
+                yield from _texts(inner)
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _texts(inner)
+
+
+def item_id(doc: Doc) -> str:
+    """A hash of the item's texts. Prompt format, letter case, spacing and the choices' order do not count."""
+    numbers = {key: value for key, value in doc.items() if isinstance(value, int | float)}
+    texts = sorted(_texts(doc))
+    # Numbers are mostly labels, which move with the choices. They count only where there is no text.
+    return digest(texts or numbers or dict(doc))
+
+
+def question_hash(question: str) -> str:
+    return digest(normalised(question))
+
+
+def question_field(doc: Doc, prompt: str) -> str | None:
+    """The field that holds the question: `question`, or else the longest text that the prompt shows."""
+    if isinstance(doc.get("question"), str):
+        return "question"
+    shown = [key for key, value in doc.items() if isinstance(value, str) and value.strip() in prompt]
+    return max(shown, key=lambda key: len(doc[key]), default=None)

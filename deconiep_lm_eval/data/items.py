@@ -1,0 +1,107 @@
+"""A benchmark's items, and the requests that the harness builds for them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from deconiep_lm_eval.data.identity import Doc, item_id, question_field
+from deconiep_lm_eval.errors import DeconIEPError
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    system_instruction: str | None = None
+    chat_template: Callable[..., str] | None = None
+    fewshot_as_multiturn: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    task: Any
+    doc: Doc
+    id: str
+    field: str | None
+    question: str
+
+    @classmethod
+    def of(cls, task: Any, doc: Doc) -> "Item":
+        if isinstance(doc.get("question"), str):  # Spares rendering a template for each of 14,000 items.
+            return cls(task, doc, item_id(doc), "question", doc["question"])
+        shown = task.doc_to_text(doc)
+        if not isinstance(shown, str):  # Winogrande and its like: the choices are the prompts.
+            shown = " ".join(task.doc_to_choice(doc))
+        shown = shown or str(task.doc_to_target(doc))
+        field = question_field(doc, shown)
+        if field is not None and not doc[field].strip():
+            field = None
+        return cls(task, doc, item_id(doc), field, doc[field] if field else shown)
+
+    @property
+    def task_name(self) -> str:
+        return str(self.task.config.task)
+
+    def reworded(self, question: str) -> "Item":
+        """The same item, with the same id, asked in other words."""
+        if self.field is None:
+            raise DeconIEPError(
+                f"The items of {self.task_name} have no text field that the prompt shows as it is, so there is "
+                "nothing to paraphrase. Give the task's documents a `question` field."
+            )
+        return Item(self.task, {**self.doc, self.field: question}, self.id, self.field, question)
+
+    def instances(self, prompt: PromptFormat) -> list[Any]:
+        """The harness's own requests, built as `Task.build_all_requests` builds them."""
+        task, chat = self.task, prompt.chat_template
+        context = task.fewshot_context(
+            self.doc,
+            num_fewshot=task.config.num_fewshot or 0,
+            system_instruction=prompt.system_instruction,
+            apply_chat_template=chat is not None,
+            fewshot_as_multiturn=prompt.fewshot_as_multiturn and chat is not None,
+            chat_template=chat,
+            gen_prefix=task.doc_to_prefix(self.doc),
+        )
+        built = task.construct_requests(
+            doc=self.doc,
+            ctx=context,
+            metadata=(self.task_name, 0, 1),
+            apply_chat_template=chat is not None,
+            chat_template=chat,
+        )
+        instances = built if isinstance(built, list) else [built]
+        # acc_mutual_info appends each choice again with no context.
+        return instances[: len(self.choices())] if task.OUTPUT_TYPE == "multiple_choice" else instances
+
+    def choices(self) -> list[str]:
+        return list(self.task.doc_to_choice(self.doc)) if self.task.config.doc_to_choice is not None else []
+
+    def gold_index(self) -> int | None:
+        """Which choice is right, or None for an item with no choices."""
+        choices = self.choices()
+        if not choices:
+            return None
+        gold = (self.task.doc_to_text if self.task.multiple_input else self.task.doc_to_target)(self.doc)
+        gold = gold[0] if isinstance(gold, list) and gold else gold
+        gold = choices.index(gold) if gold in choices else gold
+        return gold if isinstance(gold, int) and 0 <= gold < len(choices) else None
+
+    def answer(self) -> str:
+        """The right answer as a model would write it."""
+        if (gold := self.gold_index()) is not None:
+            return self.choices()[gold]
+        if "canonical_solution" in self.doc:  # In code benchmarks the target is the test, not the answer.
+            return str(self.doc["canonical_solution"])
+        target = self.task.doc_to_target(self.doc)
+        return str(target[0] if isinstance(target, list) and target else target)
+
+
+def items_of(tasks: Iterable[Any]) -> list[Item]:
+    return [Item.of(task, doc) for task in tasks for doc in task.eval_docs]
+
+
+def distinct(items: Iterable[Item]) -> list[Item]:
+    """The first copy of each item."""
+    first: dict[str, Item] = {}
+    for item in items:
+        first.setdefault(item.id, item)
+    return list(first.values())

@@ -1,0 +1,113 @@
+"""Whether a rewrite is fit to stand for a question. The word lists are English."""
+
+import re
+from collections.abc import Sequence
+from fractions import Fraction
+from itertools import pairwise
+
+from deconiep_lm_eval.data.identity import normalised
+
+EMPTY = "is empty"
+TOO_CLOSE = "keeps most word pairs"
+GIVES_ANSWER = "gives the answer away"
+LOSES_NUMBER = "loses a number"
+LOSES_NEGATION = "loses a negation"
+CHANGES_CODE = "changes code"
+REASONS = (EMPTY, TOO_CLOSE, GIVES_ANSWER, LOSES_NUMBER, LOSES_NEGATION, CHANGES_CODE)
+
+_SMALL = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_CARDINALS = {word: n for n, word in enumerate(_SMALL.split())} | {w: 10 * n for n, w in enumerate(_TENS.split(), 2)}
+_SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6, "billion": 10**9}
+# A rewrite may say a number in any of these ways. The original's use of them is too often idiom to count.
+_LOOSELY = {
+    "0": "no none",
+    "1": "a an one single once first each per every",
+    "2": "twice double doubled doubles pair couple both second",
+    "3": "thrice triple tripled triples trio third thirds",
+    "4": "quadruple quadrupled fourth fourths quarter quarters",
+    "5": "fifth fifths",
+    "6": "sixth",
+    "7": "seventh week weekly",
+    "8": "eighth",
+    "9": "ninth",
+    "10": "tenth decade",
+    "12": "dozen twelfth year",
+    "1/2": "half",
+    "1/4": "quarter",
+    "30": "half",
+    "50": "half",
+}
+_NUMERAL = re.compile(r"\d{1,3}(?:,\d{3})+(?:\.\d+)?(?!\d)|\d*\.\d+|\d+")
+_NEGATION = re.compile(r"\b(not|no|never|none|neither|nor|cannot|except|without|least(?<!at least))\b|n't\b")
+_OTHER_NEGATION = re.compile(
+    r"\b(nothing|nobody|false|incorrect\w*|wrong|fail\w*|lack\w*|exclu\w+|exception|apart from|aside from|other than"
+    r"|instead|rather than|avoid\w*|absen\w+|devoid|free|refrain\w*|barring|fewest|lowest|smallest|minim\w+|\w+less"
+    r"|non-?\w+|un(?!der|it|i[oqv]|til)\w{4,}|in(accurate|valid|capable|edible|ability|eligible|sufficient)"
+    r"|impossible|dislikes?)\b"
+)
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"\w+", normalised(text))
+
+
+def _numbers(text: str) -> set[Fraction]:
+    """The values of numerals and of spelt-out numbers. A lone "one" is more often a pronoun."""
+    values = {Fraction(numeral.replace(",", "")) for numeral in _NUMERAL.findall(text) if len(numeral) < 40}
+    run: list[str] = []
+    for word in [*words(text), ""]:
+        continues = word in _SCALES or (run and _CARDINALS.get(run[-1], 100) >= 20 > _CARDINALS.get(word, 20))
+        if run and not continues:
+            value = 0
+            for part in run:
+                value = max(value, 1) * _SCALES[part] if part in _SCALES else value + _CARDINALS[part]
+            values |= set() if run == ["one"] else {Fraction(value)}
+            run = []
+        if word in _CARDINALS or word in _SCALES:
+            run.append(word)
+    return values
+
+
+def _loses_number(original: str, rewrite: str) -> bool:
+    said = set(words(rewrite))
+    kept = _numbers(rewrite) | {Fraction(value) for value, forms in _LOOSELY.items() if said & set(forms.split())}
+    if "half" in said:  # Written 1/2, it is two numerals.
+        kept |= {Fraction(1), Fraction(2)}
+    return not _numbers(original) <= kept
+
+
+def _gives_away(original: str, rewrite: str, answer: str, choices: Sequence[str]) -> bool:
+    def is_new(text: str) -> bool:
+        if _NUMERAL.fullmatch(text):
+            return bool(_numbers(text) & (_numbers(rewrite) - _numbers(original)))
+        phrase = " ".join(word for word in words(text) if word not in ("a", "an", "the"))
+        before, after = (
+            f" {' '.join(w for w in words(t) if w not in ('a', 'an', 'the'))} " for t in (original, rewrite)
+        )
+        return phrase not in ("", "yes", "no") and f" {phrase} " in after and f" {phrase} " not in before
+
+    marker = re.compile(r"\b(answer|solution)\s*(is\b|:)", re.I)
+    if marker.search(rewrite) and not marker.search(original):
+        return True
+    # A worked solution ends in "#### 42". Naming every choice gives none away.
+    return is_new(answer.rpartition("####")[2].strip()) and not (choices and all(map(is_new, choices)))
+
+
+def faults(original: str, rewrite: str, answer: str = "", choices: Sequence[str] = ()) -> list[str]:
+    """The reasons to reject `rewrite`, if any."""
+    if not words(rewrite):
+        return [EMPTY]
+    pairs, new_pairs = (set(pairwise(words(text))) for text in (original, rewrite))
+    plain, new_plain = (normalised(text).replace("’", "'") for text in (original, rewrite))
+    found = {
+        TOO_CLOSE: words(original) == words(rewrite) or len(pairs & new_pairs) > len(pairs) / 2,
+        GIVES_ANSWER: _gives_away(original, rewrite, answer, choices),
+        LOSES_NUMBER: _loses_number(original, rewrite),
+        LOSES_NEGATION: bool(_NEGATION.search(plain))
+        and not (_NEGATION.search(new_plain) or _OTHER_NEGATION.search(new_plain)),
+    }
+    return [reason for reason, holds in found.items() if holds]

@@ -1,0 +1,1 @@
+"""What lm-evaluation-harness calls: the model and the task classes."""

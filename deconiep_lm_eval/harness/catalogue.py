@@ -1,0 +1,162 @@
+"""From what a user gives as --tasks to the harness's task objects."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import deconiep_hook
+import lm_eval.tasks
+from lm_eval.tasks import TaskManager
+from lm_eval.utils import pattern_match
+
+from deconiep_lm_eval.credentials import without_secrets
+from deconiep_lm_eval.data.items import PromptFormat
+from deconiep_lm_eval.data.tables import is_table
+from deconiep_lm_eval.errors import DeconIEPError, did_you_mean
+from deconiep_lm_eval.settings import FittingSettings, TaskSettings
+
+_FEWSHOT_SEED = 1234  # The harness's default.
+# The stock task downloads and runs its metric as it loads. Ours has the same items and prompts.
+_OFFLINE_TWINS = {"humaneval": "deconiep_humaneval_all"}
+
+
+_STOCK_FOLDER = Path(lm_eval.tasks.__file__).parent
+
+
+@functools.cache
+def _stock_index(folder: Path) -> dict[str, Any]:
+    return dict(TaskManager(include_defaults=False, include_path=folder).task_index)
+
+
+class Catalogue:
+    """Tasks by name. Indexing all of the harness's YAML files takes many seconds, so it is done only if needed."""
+
+    def __init__(self, include_path: str | Path | None, metadata: dict[str, Any]) -> None:
+        if include_path and not Path(include_path).is_dir():
+            raise DeconIEPError(f"--include_path {include_path} is not a folder. Check the path.")
+        ours = Path(deconiep_hook.task_folder())
+        theirs = [include_path] if include_path and not Path(include_path).is_relative_to(ours) else []
+        self._manager = TaskManager(
+            include_defaults=False, include_path=[ours, *theirs], metadata=without_secrets(metadata)
+        )
+
+    def _add_stock_tasks(self, folder: Path = _STOCK_FOLDER) -> None:
+        index = self._manager.task_index
+        index.update({name: entry for name, entry in _stock_index(folder).items() if name not in index})
+
+    def leaves(self, name: str) -> list[str]:
+        """The names of the tasks that a task, group, tag or pattern stands for."""
+        index = self._manager.task_index
+        name = _OFFLINE_TWINS.get(name, name)
+        if name not in index:
+            # Most tasks are in a folder that their name begins with. A tag may reach into others.
+            folder = _STOCK_FOLDER / name.partition("_")[0]
+            nearby = _stock_index(folder).get(name) if name.isidentifier() and folder.is_dir() else None
+            self._add_stock_tasks(folder if nearby and nearby.kind.name != "TAG" else _STOCK_FOLDER)
+        if name not in index:
+            if matches := pattern_match([name], list(index)):
+                return [leaf for match in matches for leaf in self.leaves(match)]
+            raise DeconIEPError(
+                f"Unknown task '{name}'.{did_you_mean(name, index)} `lm_eval ls tasks` lists the tasks; "
+                "your own need --include_path, or a file of a supported type."
+            )
+        entry = index[name]
+        if entry.kind.name == "TAG":
+            return sorted(entry.tags)
+        members = entry.cfg.get("task", []) if entry.kind.name == "GROUP" else None
+        if members is None:
+            return [name]
+        if not all(isinstance(member, str) for member in members) or _overrides_members(entry.cfg):
+            self._add_stock_tasks()
+            return [name]  # Only the harness can build this group.
+        return [leaf for member in members for leaf in self.leaves(member)]
+
+    def benchmark_of(self, name: str) -> str | None:
+        """For a split task, the benchmark that it splits."""
+        return (self._manager.task_index[name].cfg or {}).get("benchmark")
+
+    def split_tasks_of(self, benchmark: str) -> list[str]:
+        names = (name for name in self._manager.task_index if name.endswith(("_exact", "_domain")))
+        return sorted((name for name in names if self.benchmark_of(name) == benchmark), reverse=True)
+
+    def load(self, names: Sequence[str]) -> list[Any]:
+        tasks = []
+        for name in dict.fromkeys(names):
+            try:
+                tasks += self._manager.load([name])["tasks"].values()
+            except DeconIEPError:
+                raise
+            except Exception as error:  # A task's own code or its dataset can raise anything.
+                raise DeconIEPError(
+                    f"The task '{name}' cannot be loaded ({type(error).__name__}: {error}). "
+                    "Check that its dataset is within reach and that `lm_eval` runs it."
+                ) from error
+        return tasks
+
+
+def _overrides_members(group: dict[str, Any]) -> bool:
+    return bool(group.keys() - {"group", "group_alias", "task", "aggregate_metric_list", "metadata"})
+
+
+def task_names(settings: TaskSettings) -> list[str]:
+    """--tasks as a list. A file's name may itself hold a comma."""
+    if Path(settings.tasks).is_file():
+        return [settings.tasks]
+    names = [name.strip() for name in settings.tasks.split(",") if name.strip()]
+    if not names:
+        raise DeconIEPError("--tasks is empty. Name a task, such as arc_easy, or a file.")
+    return names
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What --tasks stands for. A split task stands for its whole benchmark."""
+
+    benchmarks: list[Any]
+    names: list[str]
+    """As the stock command takes them."""
+    split_tasks: list[str]
+    """The exact and domain tasks of these benchmarks, where every one has them."""
+    names_a_split: bool
+    metadata: dict[str, Any]
+
+
+def select_tasks(settings: TaskSettings, model_arguments: dict[str, Any]) -> Selection:
+    metadata = settings.task_metadata()
+    names = [_OFFLINE_TWINS.get(name, name) for name in task_names(settings)]
+    files = [name for name in names if is_table(name) or (Path(name).is_file() and not name.endswith(".yaml"))]
+    if len(files) > 1:
+        raise DeconIEPError(f"--tasks names {len(files)} files. Join them into one, or run them one at a time.")
+    if files:
+        metadata["file"] = files[0]
+        names[names.index(files[0])] = "deconiep_file"
+    catalogue = Catalogue(settings.include_path, model_arguments | metadata)
+    benchmarks, leaves, names_a_split = [], [], False
+    for name in names:
+        if name.endswith(".yaml"):
+            benchmarks.append(name)
+            leaves.append(name)
+            continue
+        splitting = [b for leaf in catalogue.leaves(name) if (b := catalogue.benchmark_of(leaf))]
+        names_a_split = names_a_split or bool(splitting)
+        benchmarks += splitting or [name]
+        leaves += [
+            inner for leaf in catalogue.leaves(name) for inner in catalogue.leaves(catalogue.benchmark_of(leaf) or leaf)
+        ]
+    found = [catalogue.split_tasks_of(benchmark) for benchmark in dict.fromkeys(benchmarks)]
+    split_tasks = [name for group in found for name in group] if all(found) else []
+    return Selection(catalogue.load(leaves), names, split_tasks, names_a_split, metadata)
+
+
+def prepare_prompts(tasks: Sequence[Any], settings: FittingSettings, lm: Any) -> PromptFormat:
+    """Apply the prompt flags to the tasks by the harness's rules."""
+    for task in tasks:
+        if settings.num_fewshot is not None and task.get_config("num_fewshot") != 0:
+            task.set_config(key="num_fewshot", value=settings.num_fewshot)
+        task.set_fewshot_seed(seed=_FEWSHOT_SEED)
+    if settings.apply_chat_template and not lm.tokenizer.chat_template:
+        raise DeconIEPError(f"'{lm.pretrained}' has no chat template. Drop --apply_chat_template.")
+    template = lm.apply_chat_template if settings.apply_chat_template else None
+    return PromptFormat(settings.system_instruction, template, settings.fewshot_as_multiturn)

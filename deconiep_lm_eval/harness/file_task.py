@@ -1,0 +1,78 @@
+"""`deconiep_file`: a user's own benchmark as a harness task."""
+
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any
+
+import datasets
+
+from deconiep_lm_eval.credentials import without_secrets
+from deconiep_lm_eval.data.identity import Doc, normalised
+from deconiep_lm_eval.data.user_benchmark import read_benchmark
+from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.harness.fresh_task import FreshTask
+from deconiep_lm_eval.harness.lettered import lettered_prompt
+
+
+# Functions and not templates: the harness evaluates what a template yields, and cells must stay text.
+def question_prompt(doc: Doc) -> str:
+    return f"Question: {doc['question']}\nAnswer:"
+
+
+def prompt_with_letters(doc: Doc) -> str:
+    return lettered_prompt(doc["question"], doc["choices"])
+
+
+def letters(doc: Doc) -> list[str]:
+    return list(ascii_uppercase[: len(doc["choices"])])
+
+
+def match_answer(doc: Doc, results: list[str]) -> dict[str, float]:
+    """The answer must be as many of the first lines as it has. Case, spacing and a full stop do not count."""
+    lines = results[0].strip().splitlines()[: len(doc["answer"].splitlines())]
+    written, wanted = (normalised(text).removesuffix(".") for text in (" ".join(lines), doc["answer"]))
+    return {"exact_match": float(written == wanted)}
+
+
+def _mean_of(*metrics: str) -> list[dict[str, Any]]:
+    return [{"metric": metric, "aggregation": "mean", "higher_is_better": True} for metric in metrics]
+
+
+class FileTask(FreshTask):
+    """The file decides whether this is a multiple-choice or a generative task."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        metadata = without_secrets(config.get("metadata") or {})
+        if not metadata.get("file"):
+            raise DeconIEPError('deconiep_file needs a file. Add --metadata \'{"file": "quiz.csv"}\'.')
+        path = Path(str(metadata["file"])).expanduser()
+        self._docs = read_benchmark(path, metadata.get("columns"), metadata.get("answer_as"))
+        shape: dict[str, Any] = {"test_split": "test", "fewshot_split": "test", "doc_to_target": "answer"}
+        if "choices" not in self._docs[0]:
+            longest = max(len(doc["answer"]) for doc in self._docs)
+            options = {"until": ["\nQuestion:"], "do_sample": False, "max_gen_toks": min(256, 16 + longest)}
+            shape |= {
+                "output_type": "generate_until",
+                "doc_to_text": question_prompt,
+                "generation_kwargs": options,
+            }
+            shape |= {"process_results": match_answer, "metric_list": _mean_of("exact_match")}
+        elif metadata.get("lettered"):
+            shape |= {
+                "output_type": "multiple_choice",
+                "doc_to_text": prompt_with_letters,
+                "doc_to_choice": letters,
+            }
+            shape["metric_list"] = _mean_of("acc")
+        else:
+            shape |= {
+                "output_type": "multiple_choice",
+                "doc_to_text": question_prompt,
+                "doc_to_choice": "choices",
+            }
+            shape["metric_list"] = _mean_of("acc", "acc_norm")
+        given = {key: value for key, value in config.items() if key != "class"}
+        super().__init__(config=shape | given | {"metadata": metadata})
+
+    def download(self, *_: Any, **__: Any) -> None:
+        self.dataset = {"test": datasets.Dataset.from_list(self._docs)}

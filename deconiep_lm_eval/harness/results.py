@@ -1,0 +1,46 @@
+"""Keeping decontaminated results apart from plain ones, in the harness's cache and in its files."""
+
+import functools
+from typing import Any
+
+from lm_eval.loggers.evaluation_tracker import EvaluationTracker, GeneralConfigTracker
+
+from deconiep_lm_eval.credentials import without_secrets
+
+NAME_SUFFIX = "-deconiep"
+
+
+def scope_response_cache(database: Any, scope: str) -> None:
+    """Point an open SqliteDict at a table of its own. The harness reads and writes through this object."""
+    database.tablename = f"deconiep_{scope}"
+    database.conn.execute(f'CREATE TABLE IF NOT EXISTS "{database.tablename}" (key TEXT PRIMARY KEY, value BLOB)')
+    database.commit()
+
+
+@functools.cache
+def mark_results_files() -> None:
+    """File our results under `<model>-deconiep`, without credentials. Other models' files are untouched.
+
+    The harness names a results folder after `pretrained`, and a model has no say in it. A leaderboard that
+    reads the newest file there would take our score for the plain one.
+    """
+    log_arguments = GeneralConfigTracker.log_experiment_args
+    save = EvaluationTracker.save_results_aggregated
+
+    @functools.wraps(log_arguments)
+    def log_experiment_args(self: Any, *args: Any, **kwargs: Any) -> None:
+        log_arguments(self, *args, **kwargs)
+        if self.model_source == "deconiep":
+            self.model_name += NAME_SUFFIX
+            self.model_name_sanitized += NAME_SUFFIX
+
+    @functools.wraps(save)
+    def save_results_aggregated(self: Any, results: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if "deconiep" in results.get("config", {}):
+            results["config"]["model_args"] = without_secrets(results["config"].get("model_args"))
+            for task in results.get("configs", {}).values():
+                task["metadata"] = without_secrets(task.get("metadata"))
+        save(self, results, *args, **kwargs)
+
+    GeneralConfigTracker.log_experiment_args = log_experiment_args
+    EvaluationTracker.save_results_aggregated = save_results_aggregated

@@ -1,0 +1,129 @@
+"""The exact, semantic and domain splits of a benchmark (paper, 5.1), as harness tasks."""
+
+import copy
+import shlex
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from deconiep_lm_eval.credentials import without_secrets
+from deconiep_lm_eval.data.identity import Doc
+from deconiep_lm_eval.data.items import Item, items_of
+from deconiep_lm_eval.data.paraphrase_file import reworded_items
+from deconiep_lm_eval.data.splits_file import load_splits, recorded_tasks
+from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.harness.catalogue import Catalogue
+from deconiep_lm_eval.harness.fresh_task import FreshTask
+from deconiep_lm_eval.storage import digest
+
+SPLITS = ("exact", "semantic", "domain")
+_OVERRIDES = ("task", "task_alias", "num_fewshot", "generation_kwargs", "repeats")
+_MUST_AGREE = ("output_type", "doc_to_target", "doc_to_choice", "target_delimiter", "metric_list")
+
+
+class SplitTask(FreshTask):
+    """One split of another task or group, with that benchmark's own prompts, shots and metrics.
+
+    The task's name ends in the split's:
+
+        task: deconiep_piqa_exact
+        class: !function deconiep_lm_eval.SplitTask
+        benchmark: piqa
+    """
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        name, metadata = config["task"], without_secrets(config.get("metadata") or {})
+        split = name.rpartition("_")[2]
+        unknown = config.keys() - {"class", "benchmark", "metadata", *_OVERRIDES}
+        if split not in SPLITS or "benchmark" not in config or unknown:
+            raise DeconIEPError(
+                f"The task {name} must end in one of {', '.join(SPLITS)}, name a `benchmark`, and set nothing else "
+                f"but {', '.join(_OVERRIDES[1:])}. Change prompts and metrics in the benchmark's own YAML."
+            )
+        splits_path, paraphrases_path = (_path(metadata, key) for key in ("splits", "paraphrases"))
+        if split == "semantic" and paraphrases_path is None:
+            raise _no_paraphrases(name, config["benchmark"], metadata)
+
+        self._sources = _load_sources(config["benchmark"], splits_path, metadata)
+        items = items_of(self._sources)
+        splits = load_splits(splits_path, items)
+        wanted = splits.untouched if split == "domain" else splits.exact
+        originals = [item for item in items if item.id in wanted]
+        if not originals:
+            raise DeconIEPError(f"{name} has no items: this split is empty. Leave the task out, or use other splits.")
+        scored = reworded_items(paraphrases_path, originals) if split == "semantic" and paraphrases_path else originals
+        self._docs = datasets.Dataset.from_list([item.doc for item in scored], scored[0].task.eval_docs.features)
+        # Documents keep the benchmark's fields and no others, so their content is the way back to their task.
+        self._items = {digest(doc): item for doc, item in zip(self._docs, scored, strict=True)}
+        self._originals = {item.id: item.doc for item in originals}
+
+        metadata["split_knows_the_leak"] = splits_path is not None
+        if split == "semantic":
+            metadata["items_without_paraphrase"] = len(originals) - len(scored)
+        self.CONFIG = copy.deepcopy(self._sources[0].config)
+        overrides = {key: config[key] for key in _OVERRIDES if key in config}
+        version = (self.CONFIG.metadata or {}).get("version")
+        super().__init__(config={"task_alias": None, **overrides, "metadata": {"version": version, **metadata}})
+
+    def download(self, *_: Any, **__: Any) -> None:
+        self.dataset = self._sources[0].dataset
+
+    def fewshot_docs(self) -> None:
+        """None: each item's own task draws its shots."""
+
+    @property
+    def eval_docs(self) -> Any:
+        return self._docs
+
+    def set_fewshot_seed(self, seed: int | None = None) -> None:
+        for source in self._sources:
+            source.set_fewshot_seed(seed)
+
+    def fewshot_context(self, doc: Doc, *args: Any, **kwargs: Any) -> Any:
+        item: Item = self._items[digest(doc)]
+        source = copy.copy(item.task)
+        if hasattr(source, "sampler"):
+            source.sampler = _WithoutOriginal(item.task.sampler, self._originals[item.id])
+        return source.fewshot_context(doc, *args, **kwargs)
+
+
+class _WithoutOriginal:
+    """Where shots come from the scored items, keeps a paraphrase's original from being one of them."""
+
+    def __init__(self, sampler: Any, original: Doc) -> None:
+        self._sampler, self._original = sampler, original
+
+    def sample(self, n: int, eval_doc: Doc | None = None, **options: Any) -> Any:
+        return self._sampler.sample(n=n, eval_doc=eval_doc and self._original, **options)
+
+
+def _path(metadata: dict[str, Any], key: str) -> Path | None:
+    return Path(str(metadata[key])).expanduser() if metadata.get(key) is not None else None
+
+
+def _no_paraphrases(name: str, benchmark: str, metadata: dict[str, Any]) -> DeconIEPError:
+    words = [
+        "deconiep",
+        "paraphrase",
+        "--tasks",
+        metadata.get("file", benchmark) if "file" in name else benchmark,
+    ]
+    words += ["--splits", str(metadata["splits"])] if metadata.get("splits") else []
+    return DeconIEPError(
+        f"{name} needs paraphrases. Make them with `{shlex.join(words)} --out paraphrases.jsonl`, "
+        "then add paraphrases=paraphrases.jsonl to --model_args."
+    )
+
+
+def _load_sources(benchmark: str, splits_path: Path | None, metadata: dict[str, Any]) -> list[Any]:
+    yaml_path = Path(metadata.get("config_source", "inline"))
+    catalogue = Catalogue(yaml_path.parent if yaml_path.is_file() else None, metadata)
+    names = catalogue.leaves(benchmark)
+    # A simulation on a few of MMLU's subjects says nothing about the others.
+    recorded = (splits_path and recorded_tasks(splits_path)) or {}
+    sources = catalogue.load([name for name in names if name in recorded] or names)
+    for key in _MUST_AGREE:
+        if any(source.get_config(key) != sources[0].get_config(key) for source in sources):
+            raise DeconIEPError(f"The tasks of {benchmark} differ in {key}. Give each its own split tasks.")
+    return sources

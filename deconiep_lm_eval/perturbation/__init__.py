@@ -1,0 +1,1 @@
+"""The generator, its saved form, and adding δ to a model's embeddings."""

@@ -1,0 +1,92 @@
+"""Adding δ to what a model's embedding layer returns.
+
+A hook on that layer is exact on every architecture. Passing `inputs_embeds` is not: some models also read
+the token ids, and some scale embeddings only when they look them up themselves.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.perturbation.generator import Generator, Memory
+
+log = logging.getLogger(__name__)
+
+# Takes the token ids and their embeddings. Returns new embeddings, or None for ids that are not its own.
+Edit = Callable[[Tensor, Tensor], Tensor | None]
+
+
+@torch.no_grad()
+def sample_embeddings(model: Any) -> Tensor:
+    """What the layer returns over the vocabulary. Its width and scale can differ from the stored table's."""
+    layer = model.get_input_embeddings()
+    table = layer.weight
+    device = model.device if table.is_meta else table.device
+    ids = torch.arange(0, len(table), max(1, len(table) // 4096), device=device)
+    return layer(ids[None])[0].float()
+
+
+@contextmanager
+def editing_embeddings(model: Any, edit: Edit) -> Iterator[None]:
+    edited = False
+
+    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Tensor | None:
+        nonlocal edited
+        result = edit(args[0] if args else next(iter(kwargs.values())), output)
+        edited = edited or result is not None
+        return result
+
+    with model.get_input_embeddings().register_forward_hook(hook, with_kwargs=True):
+        yield
+    if not edited:
+        raise DeconIEPError(
+            f"{type(model).__name__} did not pass the prompt through get_input_embeddings(), so δ cannot be "
+            "added. This model can only be scored plainly, with --model hf."
+        )
+
+
+class Perturbation:
+    """A generator with its bound ζ."""
+
+    def __init__(self, generator: Generator, zeta: float) -> None:
+        self.generator = generator
+        self.zeta = zeta
+        self._rounding_checked = False
+
+    def delta(
+        self,
+        embeddings: Tensor,
+        positions: Tensor | None = None,
+        visible: Tensor | None = None,
+        memory: Memory | None = None,
+    ) -> Tensor:
+        """δ in float32. The arguments are the generator's."""
+        return self.zeta * self.generator(embeddings, positions, visible, memory)
+
+    def add(self, embeddings: Tensor, delta: Tensor) -> Tensor:
+        """`embeddings + delta` in the embeddings' type, where even the rounded change is within ζ."""
+        exact = embeddings.float() + delta
+        with torch.no_grad():
+            rounded = exact.to(embeddings.dtype)
+            beyond = (rounded.float() - embeddings.float()).abs() > self.zeta
+            rounded = torch.where(beyond, torch.nextafter(rounded, embeddings), rounded)
+            self._warn_if_rounded_away(embeddings, delta, rounded)
+        if not exact.requires_grad:
+            return rounded
+        return rounded + (exact - exact.detach()).to(embeddings.dtype)
+
+    def _warn_if_rounded_away(self, embeddings: Tensor, delta: Tensor, rounded: Tensor) -> None:
+        if self._rounding_checked or self.generator.training or not delta.any():
+            return
+        self._rounding_checked = True
+        lost = float((rounded == embeddings)[delta != 0].float().mean())
+        if lost > 0.5:
+            log.warning(
+                f"{lost:.0%} of δ rounds away in {embeddings.dtype} at zeta={self.zeta:g}, so scores stay close "
+                "to the plain ones. Use dtype=float32 or a larger zeta."
+            )

@@ -1,0 +1,188 @@
+"""Generating from perturbed prompts, reusing the cache of a prefix that they share."""
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicLayer
+
+from deconiep_lm_eval.perturbation.embedding import Perturbation, editing_embeddings
+from deconiep_lm_eval.scoring import exactness
+from deconiep_lm_eval.scoring.request import Tokens, common_prefix
+from deconiep_lm_eval.scoring.scorer import Scorer
+
+log = logging.getLogger(__name__)
+
+KeysAndValues = list[tuple[Tensor, Tensor]]
+
+_WORTH_SHARING = 16
+# Under these options, generation only ever appends to the cache, with one row for each prompt.
+_PLAIN_OPTIONS = {
+    "attention_mask",
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+}
+_CACHE_SETTINGS = ("cache_implementation", "prefill_chunk_size", "prompt_lookup_num_tokens", "guidance_scale")
+
+
+class _AppendingLayer(DynamicLayer):
+    """Keeps room for the next tokens. The stock layer copies the whole cache for each one."""
+
+    _room: tuple[Tensor, ...] = ()
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        start = self.get_seq_length()
+        stop = start + key_states.shape[-2]
+        if not self._room or stop > self._room[0].shape[-2]:
+            grown = tuple(
+                new.new_empty(*new.shape[:-2], stop + 32, new.shape[-1]) for new in (key_states, value_states)
+            )
+            for larger, old in zip(grown, self._room, strict=False):
+                larger[..., :start, :] = old[..., :start, :]
+            self._room = grown
+        self._room[0][..., start:stop, :], self._room[1][..., start:stop, :] = key_states, value_states
+        self.keys, self.values = (room[..., :stop, :] for room in self._room)
+        return self.keys, self.values
+
+
+class _PromptEdit:
+    """Adds δ wherever generation embeds the prompt: whole, in chunks, for each beam, or again at each step."""
+
+    def __init__(self, perturbation: Perturbation, prompts: Tensor, delta: Tensor, start: int) -> None:
+        self.perturbation, self.prompts, self.delta, self.position = perturbation, prompts, delta, start
+
+    def __call__(self, ids: Tensor, embeddings: Tensor) -> Tensor | None:
+        rows, length = self.prompts.shape
+        if ids.ndim != 2 or len(ids) % rows:
+            return None
+        start = 0 if ids.shape[1] > length else self.position
+        stop = min(length, start + ids.shape[1])
+        copies = len(ids) // rows
+        expected = self.prompts[:, start:stop].repeat_interleave(copies, 0)
+        if start == stop or not torch.equal(ids[:, : stop - start], expected.to(ids.device)):
+            return None
+        self.position = stop
+        delta = torch.zeros_like(embeddings, dtype=torch.float32)
+        delta[:, : stop - start] = self.delta[:, start:stop].repeat_interleave(copies, 0)
+        return self.perturbation.add(embeddings, delta)
+
+
+class Generation:
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer = scorer
+        self._forward = scorer.forward
+        self._previous: Tokens = ()
+        self._prefix: Tokens = ()
+        self._prefix_states: KeysAndValues = []
+        self._own_cache_works: bool | None = None
+
+    @torch.no_grad()
+    def run(self, generate: Callable[..., Tensor], ids: Tensor, max_length: int, options: dict[str, Any]) -> Tensor:
+        """Call `generate(**options)` for the left-padded prompts `ids`."""
+        perturbation, model = self._scorer.perturbation, self._forward.model
+        prompts = [tuple(row[kept.bool()].tolist()) for row, kept in zip(ids, options["attention_mask"], strict=True)]
+        delta = self._deltas(perturbation, ids, prompts) if perturbation else None
+        cached = 0
+        if self._takes_own_cache(max_length, options):
+            cached = self._share_prefix(prompts, delta)
+            options = {
+                **options,
+                self._forward.cache_argument: _padded_cache(self._prefix_states, prompts, cached),
+            }
+        editing: Any = nullcontext()
+        if perturbation and delta is not None:
+            editing = editing_embeddings(model, _PromptEdit(perturbation, ids, delta, cached))
+        with editing:
+            return generate(**options)
+
+    def _deltas(self, perturbation: Perturbation, ids: Tensor, prompts: list[Tokens]) -> Tensor:
+        """Each prompt's δ is computed without its padding, so it does not depend on the batch."""
+        embeddings = self._forward.model.get_input_embeddings()(ids)
+        delta = torch.zeros_like(embeddings, dtype=torch.float32)
+        for row, prompt in enumerate(prompts):
+            if (first := prompts.index(prompt)) < row:
+                delta[row] = delta[first]
+            elif prompt:
+                delta[row, -len(prompt) :] = perturbation.delta(embeddings[row, -len(prompt) :])
+        return delta
+
+    def _takes_own_cache(self, max_length: int, options: dict[str, Any]) -> bool:
+        defaults = self._forward.model.generation_config
+        if (
+            self._scorer.unshared_because
+            or max_length > self._scorer.span
+            or options.keys() - _PLAIN_OPTIONS
+            or max(defaults.num_beams or 1, defaults.num_return_sequences or 1) > 1
+            or any(getattr(defaults, name, None) for name in _CACHE_SETTINGS)
+        ):
+            return False
+        if self._own_cache_works is None:
+            reason = exactness.obstacle(self._cache_obstacle)
+            self._own_cache_works = reason is None
+            if reason:
+                log.warning(f"Generation shares no prefix on this model, which is exact but slower: {reason}.")
+        return self._own_cache_works
+
+    def _cache_obstacle(self) -> str | None:
+        model, tokens = self._forward.model, tuple(exactness.sample_tokens(self._forward.model, 8))
+        prompts = [tokens, tokens[:6]]
+        ids = torch.tensor([tokens, (0, 0, *tokens[:6])], device=self._forward.device)
+        mask = torch.ones_like(ids)
+        mask[1, :2] = 0
+        cache = _padded_cache(self._states_of(tokens[:5], None), prompts, 5)
+        options = {
+            "do_sample": False,
+            "max_new_tokens": 2,
+            "output_logits": True,
+            "return_dict_in_generate": True,
+        }
+        found, expected = (
+            torch.cat(model.generate(input_ids=ids, attention_mask=mask, pad_token_id=0, **options, **extra).logits)
+            for extra in ({self._forward.cache_argument: cache}, {})
+        )
+        return None if exactness.agree(self._forward, found, expected) else "its logits change"
+
+    def _share_prefix(self, prompts: list[Tokens], delta: Tensor | None) -> int:
+        """Make sure the common prefix is cached, and return its length."""
+        common = common_prefix(prompts)[: min(map(len, prompts)) - 1]
+        # A prompt on its own can still share with those before and after it.
+        wanted = common if len(prompts) > 1 else common_prefix([common, self._previous])
+        self._previous = prompts[0]
+        if len(wanted) >= len(common_prefix([common, self._prefix])) + _WORTH_SHARING:
+            own = None if delta is None else delta[:1, -len(prompts[0]) :][:, : len(wanted)]
+            self._prefix, self._prefix_states = wanted, self._states_of(wanted, own)
+        return len(common_prefix([common, self._prefix]))
+
+    def _states_of(self, tokens: Tokens, delta: Tensor | None) -> KeysAndValues:
+        ids, first = torch.tensor([tokens]), torch.zeros(1, dtype=torch.long)
+        perturbation = self._scorer.perturbation
+        edit = _PromptEdit(perturbation, ids, delta, 0) if perturbation and delta is not None else None
+        cache = Cache(layer_class_to_replicate=DynamicLayer)
+        self._forward(ids, first, first, edit, use_cache=True, **{self._forward.cache_argument: cache})
+        return [(layer.keys, layer.values) for layer in cache.layers]
+
+
+def _padded_cache(states: KeysAndValues, prompts: list[Tokens], columns: int) -> Cache:
+    """The first `columns` columns of a left-padded batch: in each row, its padding and then the prefix."""
+    longest = max(map(len, prompts))
+
+    def padded(prefix: Tensor) -> Tensor:
+        rows = prefix.new_zeros(len(prompts), *prefix.shape[1:-2], columns, prefix.shape[-1])
+        for row, prompt in enumerate(prompts):
+            padding = min(columns, longest - len(prompt))
+            rows[row, ..., padding:, :] = prefix[0, ..., : columns - padding, :]
+        return rows
+
+    cache = Cache(layer_class_to_replicate=_AppendingLayer)
+    for index, (keys, values) in enumerate(states if columns else []):
+        cache.update(padded(keys), padded(values), index)
+    return cache

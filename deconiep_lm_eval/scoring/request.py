@@ -1,0 +1,46 @@
+"""What is scored, and what a forward pass gives back."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+Tokens = tuple[int, ...]
+
+
+def common_prefix(sequences: Sequence[Tokens]) -> Tokens:
+    # What the first and the last in sort order share, all share.
+    first, last = min(sequences), max(sequences)
+    return first[: next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))]
+
+
+class Request(NamedTuple):
+    """The model reads `prompt + rest`; its last outputs predict `targets`. Only `prompt` gets δ."""
+
+    prompt: Tokens
+    rest: Tokens
+    targets: Tokens
+
+    @classmethod
+    def fitted(
+        cls, context: Sequence[int], continuation: Sequence[int], max_length: int, perturb_all: bool = False
+    ) -> "Request":
+        """Cut on the left as the harness does, so that δ is computed on what the model sees."""
+        inputs = (*context, *continuation)[-(max_length + 1) : -1]
+        boundary = len(inputs) if perturb_all else len(inputs) - len(continuation) + 1
+        return cls(inputs[:boundary], inputs[boundary:], tuple(continuation))
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.rest)
+
+
+class Readout(NamedTuple):
+    """Logits at the scored positions of one pass. Read i is target `offset[i]` of request `request[i]`,
+    the token `token[i]`, predicted by `logits[row[i]]`."""
+
+    logits: Tensor
+    row: Tensor
+    request: Tensor
+    offset: Tensor
+    token: Tensor

@@ -1,0 +1,59 @@
+"""The unshared path: a right-padded row for each request, as in the harness. It is exact on any model."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from deconiep_lm_eval.perturbation.embedding import Perturbation
+from deconiep_lm_eval.scoring.forward import Forward
+from deconiep_lm_eval.scoring.request import Readout, Request, Tokens
+
+
+def score_rows(
+    forward: Forward, perturbation: Perturbation | None, requests: Mapping[int, Request], batch_size: int
+) -> Iterator[Readout]:
+    # Choices of one token have the same row. Keyed on the boundary too, since δ ends there.
+    readers: dict[tuple[Tokens, Tokens], list[int]] = defaultdict(list)
+    for index, request in requests.items():
+        readers[request.prompt, request.rest].append(index)
+    # Siblings stay together, so each prompt's δ is computed once.
+    ordered = sorted(readers, key=lambda row: (-len(row[0]), row))
+    deltas: dict[Tokens, Tensor] = {}
+
+    for start in range(0, len(ordered), batch_size):
+        batch = ordered[start : start + batch_size]
+        ids = pad_sequence([torch.tensor(prompt + rest) for prompt, rest in batch], batch_first=True)
+        places: dict[tuple[int, int], int] = {}
+        reads = []
+        for row, key in enumerate(batch):
+            for index in readers[key]:
+                request = requests[index]
+                for offset, token in enumerate(request.targets):
+                    column = request.length - len(request.targets) + offset
+                    reads.append((places.setdefault((row, column), len(places)), index, offset, token))
+        prompts = [prompt for prompt, _ in batch]
+        deltas = {prompt: deltas[prompt] for prompt in prompts if prompt in deltas}
+        edit = partial(_perturb_prompts, perturbation, prompts, deltas) if perturbation else None
+        rows, columns = torch.tensor(list(places)).T
+        logits = forward(ids, rows, columns, edit, use_cache=False)
+        yield Readout(logits, *torch.tensor(reads, device=logits.device).T)
+        del logits  # Not to be held during the next pass.
+
+
+def _perturb_prompts(
+    perturbation: Perturbation,
+    prompts: list[Tokens],
+    deltas: dict[Tokens, Tensor],
+    _: Tensor,
+    embeddings: Tensor,
+) -> Tensor:
+    delta = torch.zeros_like(embeddings, dtype=torch.float32)
+    for row, prompt in enumerate(prompts):
+        if prompt not in deltas:
+            deltas[prompt] = perturbation.delta(embeddings[row, : len(prompt)])
+        delta[row, : len(prompt)] = deltas[prompt]
+    return perturbation.add(embeddings, delta)

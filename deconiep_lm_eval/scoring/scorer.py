@@ -1,0 +1,117 @@
+"""Scores requests by the cheapest path that is exact for the model. Training uses it too, with gradients."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deconiep_lm_eval.perturbation.embedding import Perturbation
+from deconiep_lm_eval.scoring import exactness
+from deconiep_lm_eval.scoring.forward import Forward
+from deconiep_lm_eval.scoring.request import Readout, Request
+from deconiep_lm_eval.scoring.rows import score_rows
+from deconiep_lm_eval.scoring.tree import PrefixTree, score_tree
+
+log = logging.getLogger(__name__)
+
+
+class Scorer:
+    def __init__(
+        self,
+        model: Any,
+        perturbation: Perturbation | None = None,
+        autocast: torch.dtype | None = None,
+        share: bool = True,
+    ) -> None:
+        self.forward = Forward(model, autocast)
+        self.perturbation = perturbation
+        self.span = exactness.attention_span(model)
+        # Attention within a pass is dense, so a pass is only as long as it takes to keep the device busy.
+        self.pass_tokens = 256 if self.forward.device.type == "cpu" else 2048
+        self.unshared_because: str | None = None if share else "share_prefixes=False"
+        self._verified = (0, 0)
+        self._span_logged = False
+        if reason := exactness.obstacle(lambda: exactness.head_obstacle(self.forward)):
+            self.forward.narrow_head = False
+            log.info(f"The vocabulary head runs at every position: on fewer, {reason}.")
+        if share:
+            self._stop_sharing_if(exactness.obstacle(lambda: exactness.design_obstacle(self.forward)))
+
+    def _stop_sharing_if(self, reason: str | None) -> None:
+        if reason:
+            self.unshared_because = reason
+            log.warning(
+                f"Sharing prefixes would not be exact for this model: {reason}. "
+                "Each request is scored on its own, which is exact but slower."
+            )
+
+    def verify(self, requests: Sequence[Request], pass_tokens: int) -> None:
+        """Try sharing at the size about to be used. A window that no config names shows only at length."""
+        longest = max((r for r in requests if r.length <= self.span), key=lambda r: r.length, default=None)
+        if self.unshared_because or longest is None:
+            return
+        if longest.length > self._verified[0] or pass_tokens > self._verified[1]:
+            self._verified = (max(longest.length, 2, self._verified[0]), max(pass_tokens, self._verified[1]))
+            tokens = list(islice(cycle(longest.prompt + longest.rest), self._verified[0]))
+            self._stop_sharing_if(
+                exactness.obstacle(lambda: exactness.tree_obstacle(self.forward, tokens, self._verified[1]))
+            )
+
+    def readouts(self, requests: Sequence[Request], batch_size: int, share: bool = True) -> Iterator[Readout]:
+        """A readout for each pass. A pass holds no more tokens than `batch_size` of the longest request."""
+        shared = {i: r for i, r in enumerate(requests) if share and r.length <= self.span}
+        if shared and not self.unshared_because:
+            tree = PrefixTree(shared)
+            # With gradients every activation is kept anyway, and checkpointing cannot replay a cache.
+            pass_tokens = len(tree)
+            if not torch.is_grad_enabled():
+                longest = max(request.length for request in shared.values())
+                pass_tokens = min(pass_tokens, self.pass_tokens, batch_size * longest)
+            self.verify(requests, pass_tokens)
+            if not self.unshared_because:
+                yield from score_tree(self.forward, self.perturbation, tree, pass_tokens)
+        if self.unshared_because:
+            shared = {}
+        elif share and len(shared) < len(requests) and not self._span_logged:
+            self._span_logged = True
+            log.warning(
+                f"Requests longer than the model's attention window ({self.span} tokens) are each scored on "
+                "their own, which is exact but slower."
+            )
+        alone = {i: r for i, r in enumerate(requests) if i not in shared}
+        yield from score_rows(self.forward, self.perturbation, alone, batch_size)
+
+    @torch.no_grad()
+    def answers(
+        self,
+        requests: Sequence[Request],
+        batch_size: int,
+        softmax_dtype: torch.dtype | None,
+        share: bool = True,
+    ) -> Iterator[tuple[int, tuple[float, bool]]]:
+        """Each request's index, log-likelihood and whether it is the greedy text, as soon as it is whole."""
+        unfinished: dict[int, list[tuple[float, bool]]] = defaultdict(list)
+        for readout in self.readouts(requests, batch_size, share):
+            log_probs = readout.logits.log_softmax(-1, dtype=softmax_dtype)
+            values = log_probs[readout.row, readout.token]
+            greedy = log_probs.argmax(-1)[readout.row] == readout.token
+            reads = list(zip(readout.request.tolist(), values.tolist(), greedy.tolist(), strict=True))
+            del readout, log_probs  # Not to be held during the next pass.
+            for index, value, is_greedy in reads:
+                unfinished[index].append((value, is_greedy))
+                if len(unfinished[index]) == len(requests[index].targets):
+                    parts, matches = zip(*unfinished.pop(index), strict=True)
+                    # Rounded as `hf` rounds it: in bfloat16, ties between choices move accuracy.
+                    yield index, (float(torch.tensor(parts, dtype=values.dtype).sum()), all(matches))
+
+    def log_likelihoods(self, requests: Sequence[Request], batch_size: int) -> Tensor:
+        """Each request's summed log-probability, in float32, with gradients where they are enabled."""
+        totals = torch.zeros(len(requests), device=self.forward.device)
+        for readout in self.readouts(requests, batch_size):
+            log_probs = readout.logits.log_softmax(-1, dtype=torch.float32)[readout.row, readout.token]
+            totals = totals.index_add(0, readout.request.to(totals.device), log_probs.to(totals.device))
+        return totals

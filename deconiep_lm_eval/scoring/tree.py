@@ -1,0 +1,145 @@
+"""The shared path: requests merged into a prefix tree, so that each distinct token is computed once.
+
+The tree is laid out depth first and cut into passes. Within a pass, a mask shows each token its ancestors
+alone. Between passes, the key-value cache keeps just the ancestors of the next token, so memory depends on
+the longest request and not on how many there are.
+"""
+
+from array import array
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from deconiep_lm_eval.perturbation.embedding import Perturbation
+from deconiep_lm_eval.perturbation.generator import Memory
+from deconiep_lm_eval.scoring.forward import Forward
+from deconiep_lm_eval.scoring.request import Readout, Request, common_prefix
+
+
+def _shared_length(a: Request, b: Request) -> int:
+    # The same token is another node in a prompt than after one: only the first gets δ.
+    if a.prompt != b.prompt:
+        return len(common_prefix([a.prompt, b.prompt]))
+    return len(a.prompt) + len(common_prefix([a.rest, b.rest]))
+
+
+class PrefixTree:
+    """Nodes are numbered depth first: node j is an ancestor of node i when j <= i < end[j]."""
+
+    def __init__(self, requests: Mapping[int, Request]) -> None:
+        token, position, in_prompt, end, reads = (array("q") for _ in range(5))
+        path: list[int] = []
+        previous = Request((), (), ())
+
+        def close_branch(depth: int) -> None:
+            for node in path[depth:]:
+                end[node] = len(token)
+            del path[depth:]
+
+        for index in sorted(requests, key=requests.__getitem__):
+            request = requests[index]
+            shared = _shared_length(previous, request)
+            close_branch(shared)
+            depths = range(shared, request.length)
+            path.extend(range(len(token), len(token) + len(depths)))
+            token.extend((request.prompt + request.rest)[shared:])
+            position.extend(depths)
+            in_prompt.extend(depth < len(request.prompt) for depth in depths)
+            end.extend(depths)
+            first = request.length - len(request.targets)
+            for offset, target in enumerate(request.targets):
+                reads.extend((path[first + offset], index, offset, target))
+            previous = request
+        close_branch(0)
+
+        self.token, self.position, self.in_prompt, self.end = (
+            torch.from_numpy(np.asarray(column)) for column in (token, position, in_prompt, end)
+        )
+        table = torch.from_numpy(np.asarray(reads)).view(-1, 4)
+        self._reads = table[table[:, 0].argsort(stable=True)].T.contiguous()
+
+    def __len__(self) -> int:
+        return len(self.token)
+
+    def reads(self, start: int, stop: int) -> Tensor:
+        """Node, request, offset and target of each read from these nodes."""
+        first, last = torch.searchsorted(self._reads[0], torch.tensor([start, stop])).tolist()
+        return self._reads[:, first:last]
+
+
+def score_tree(
+    forward: Forward,
+    perturbation: Perturbation | None,
+    tree: PrefixTree,
+    pass_tokens: int,
+    first_pass: int = 0,
+) -> Iterator[Readout]:
+    cuts = [0, *range(first_pass or pass_tokens, len(tree), pass_tokens), len(tree)]
+    device, dtype = forward.device, forward.model.dtype
+    cache = DynamicCache() if len(cuts) > 2 else None
+    memory: Memory = []
+    remembered = torch.empty(0, dtype=torch.long)
+
+    for start, stop in pairwise(cuts):
+        nodes = torch.arange(start, stop)
+        seen = torch.cat([remembered, nodes])
+        here = nodes.to(device)[:, None]
+        visible = (seen.to(device) <= here) & (here < tree.end[seen].to(device))
+        positions = tree.position[start:stop].to(device)
+        reads = tree.reads(start, stop)
+        scored, row = (reads[0] - start).unique(return_inverse=True)
+        edit = None
+        if perturbation:
+            edit = partial(_perturb, perturbation, tree.in_prompt[start:stop], positions, visible, memory)
+
+        # A pass in the middle of a long prompt scores nothing, but a model cannot return no logits.
+        columns = scored if len(scored) else torch.zeros(1, dtype=torch.long)
+        mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+        logits = forward(
+            tree.token[None, start:stop],
+            torch.zeros_like(columns),
+            columns,
+            edit,
+            attention_mask=mask[None, None],
+            position_ids=positions[None],
+            use_cache=cache is not None,
+            **({} if cache is None else {forward.cache_argument: cache}),
+        )
+        if cache is not None:
+            still_open = (tree.end[seen] > stop).nonzero()[:, 0]
+            remembered = seen[still_open]
+            _keep_columns(cache, memory, still_open, len(seen))
+        if len(scored):
+            yield Readout(logits, row.to(logits.device), *reads[1:].to(logits.device))
+        del logits  # Not to be held during the next pass.
+
+
+def _perturb(
+    perturbation: Perturbation,
+    in_prompt: Tensor,
+    positions: Tensor,
+    visible: Tensor,
+    memory: Memory,
+    _: Tensor,
+    embeddings: Tensor,
+) -> Tensor:
+    device = embeddings.device
+    delta = perturbation.delta(embeddings[0], positions.to(device), visible.to(device), memory)
+    return perturbation.add(embeddings, (delta * in_prompt.to(device)[:, None])[None])
+
+
+def _keep_columns(cache: Any, memory: Memory, columns: Tensor, width: int) -> None:
+    def keep(states: Tensor) -> Tensor:
+        if states.shape[-2] != width:
+            raise ValueError("the cache does not hold one entry for each token")
+        return states.index_select(-2, columns.to(states.device))
+
+    for layer in cache.layers:
+        layer.keys, layer.values = keep(layer.keys), keep(layer.values)
+    memory[:] = [(keep(keys), keep(values)) for keys, values in memory]

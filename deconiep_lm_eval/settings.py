@@ -1,0 +1,214 @@
+"""What each command can be told. The command line is made from these classes, so none may import torch."""
+
+import dataclasses
+import json
+import math
+import re
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from deconiep_lm_eval.errors import DeconIEPError
+
+MIN_ITEMS = 8
+
+
+def checked_number(name: str, value: Any, *, least: float = 0, below: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < below:
+        limit = "" if below == math.inf else f" and below {below:g}"
+        raise DeconIEPError(f"{name} must be a finite number, {least:g} or more{limit}, but is {value!r}.")
+    return float(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSettings:
+    """What every command that reads a benchmark takes."""
+
+    tasks: str
+    """Harness tasks or groups, separated by commas, or the path of your own benchmark file."""
+    include_path: str | None = None
+    """A folder of further task YAML files, as in lm_eval."""
+    metadata: str | None = None
+    """JSON passed to the tasks, as in lm_eval."""
+    device: str | None = None
+    """As in lm_eval. By default, a GPU if there is one."""
+    batch_size: str | int = "auto"
+    """Items in one forward pass, or auto. It changes memory use, not the result."""
+    trust_remote_code: bool = False
+    """Allow a model's own code to run, as in lm_eval."""
+    seed: int = 0
+    """Seeds every random choice."""
+    overwrite: bool = False
+    """Replace an earlier output, or drop an unfinished run that had other settings."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            literals = [t for t in (field.type, *typing.get_args(field.type)) if typing.get_origin(t) is Literal]
+            if literals and value is not None and value not in (allowed := typing.get_args(literals[0])):
+                raise DeconIEPError(f"{_flag(field.name)} must be one of {', '.join(allowed)}, not {value!r}.")
+        if not re.fullmatch(r"[1-9]\d*|auto(:\d+)?", str(self.batch_size)):
+            raise DeconIEPError(f"--batch-size must be a positive integer or auto, not {self.batch_size!r}.")
+        self._at_least(0, "seed")
+        self.task_metadata()
+
+    def _at_least(self, least: float, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                checked_number(_flag(name), getattr(self, name), least=least)
+
+    def task_metadata(self) -> dict[str, Any]:
+        try:
+            return {**json.loads(self.metadata or "{}")}
+        except (ValueError, TypeError) as error:
+            raise DeconIEPError(f'--metadata must be a JSON object such as {{"key": "value"}}: {error}') from None
+
+    @property
+    def items_per_pass(self) -> int | None:
+        return None if str(self.batch_size).startswith("auto") else int(self.batch_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FittingSettings(TaskSettings):
+    """What `train` and `simulate` share."""
+
+    out: Path
+    """The folder to write."""
+    model_args: str = ""
+    """Arguments of `lm_eval --model hf`, such as dtype=bfloat16,parallelize=True."""
+    num_fewshot: int | None = None
+    """As in lm_eval."""
+    apply_chat_template: bool = False
+    """As in lm_eval."""
+    fewshot_as_multiturn: bool = True
+    """As in lm_eval. It matters only with a chat template."""
+    system_instruction: str | None = None
+    """As in lm_eval."""
+    items_per_step: int = 8
+    """Items in one optimiser step, over all processes."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    save_every: float = 120
+    """Seconds between the saves that a killed run resumes from."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(0, "num_fewshot", "save_every")
+        self._at_least(1, "items_per_step")
+
+    def affecting_result(self) -> dict[str, Any]:
+        """The settings that a resumed run must repeat."""
+        free = {"out", "overwrite", "save_every", "batch_size", "device", "gradient_checkpointing"}
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in free}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(FittingSettings):
+    """Settings of `train`. Those left as None come from the preset."""
+
+    model: str
+    """The checkpoint under suspicion: a Hub id or a folder."""
+    reference: str
+    """A less contaminated model, usually the checkpoint's base."""
+    reference_args: str = ""
+    """Like --model-args, for the reference."""
+    splits: Path | None = None
+    """Train on the auxiliary items of this splits.json, or of this list of leaked questions."""
+    preset: Literal["default", "paper"] = "default"
+    """Where the settings below come from. A flag beside it overrides that one setting."""
+    aux_size: int | None = None
+    """Benchmark items to use, held-out ones included. 400 in both presets."""
+    epochs: int | None = None
+    """Passes over the items."""
+    lr: float | None = None
+    """Peak learning rate."""
+    zeta: float | None = None
+    """The bound on δ, in embedding units. By default it follows the size of the model's embeddings."""
+    objective: Literal["choices", "tokens"] | None = None
+    """KL over an item's choices, or over the vocabulary at each answer token. By default, choices for
+    items that have them."""
+    kl_direction: Literal["forward", "reverse"] | None = None
+    """forward is KL(reference ‖ checkpoint); reverse is the paper's."""
+    ce_weight: float | None = None
+    """Weight of the cross-entropy against the reference's answer, beside KL at weight 1."""
+    layers: int | None = None
+    """The generator's depth."""
+    width: int | None = None
+    """The generator's width."""
+    dropout: float | None = None
+    """Dropout in the generator's blocks."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(0, "zeta", "lr", "ce_weight")
+        self._at_least(1, "epochs", "layers")
+        self._at_least(2, "width")
+        if self.aux_size is not None and self.aux_size < MIN_ITEMS:
+            raise DeconIEPError(f"--aux-size {self.aux_size} is too few items. Training needs {MIN_ITEMS} or more.")
+        if self.dropout is not None:
+            checked_number("--dropout", self.dropout, below=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimulateSettings(FittingSettings):
+    """Settings of `simulate`."""
+
+    base: str
+    """The model to fine-tune: a Hub id or a folder."""
+    leak_size: int | None = None
+    """Items to leak. By default half of the benchmark, 1,000 at most."""
+    occurrences: int = 3
+    """How often each leaked item is seen."""
+    leak: Literal["full", "answer", "paraphrase"] = "full"
+    """Loss on an item's whole text, on its answer alone, or on the whole text of its paraphrase."""
+    paraphrases: Path | None = None
+    """The file of paraphrases for --leak paraphrase."""
+    general: str = "Open-Orca/OpenOrca"
+    """The general instruction mix: a dataset id, or a file of instructions and responses."""
+    general_size: int | None = None
+    """General samples beside the leaked ones. By default, as many as there are leaked items."""
+    aux_size: int = 400
+    """Items set aside for training a generator. Half of them are leaked ones."""
+    lora_rank: int = 0
+    """Tune LoRA adapters of this rank and merge them. 0 tunes every weight."""
+    lr: float | None = None
+    """Peak learning rate. By default it falls with the model's width."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "leak_size", "occurrences")
+        self._at_least(0, "general_size", "aux_size", "lora_rank", "lr")
+        if (self.leak == "paraphrase") != (self.paraphrases is not None):
+            raise DeconIEPError(
+                "--leak paraphrase and --paraphrases FILE go together. Give both or neither; "
+                f"`deconiep paraphrase --tasks {self.tasks} --out FILE` makes the file."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParaphraseSettings(TaskSettings):
+    """Settings of `paraphrase`."""
+
+    out: Path
+    """The JSON Lines file to write, or to go on with."""
+    model: str = "Qwen/Qwen2.5-7B-Instruct"
+    """The rewriter: a Hub id, a folder, or a harness model type such as vllm or local-chat-completions."""
+    model_args: str = ""
+    """Its arguments, as in lm_eval."""
+    rewrites: Path | None = None
+    """Use no model: put the {question, paraphrase} rows of this file through the checks."""
+    splits: Path | None = None
+    """Rewrite only the items that this splits file marks as leaked."""
+    limit: int | None = None
+    """Rewrite only the first so many items of each task."""
+    attempts: int = 4
+    """Tries for each item before it is left without a paraphrase."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "limit", "attempts")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,112 @@
+"""Stored results: versioned JSON, and folders that appear whole or not at all."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from deconiep_lm_eval.errors import DeconIEPError
+
+
+def digest(value: Any) -> str:
+    """A short, stable hash of anything JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def folder_stamp(name: Any) -> list[tuple[str, int, int]]:
+    """Changes when a local model is saved again under the same name. Empty for a Hub id."""
+    files = sorted(Path(name).iterdir()) if isinstance(name, str) and Path(name).is_dir() else []
+    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch file that takes the place of `path` only if the block finishes."""
+    scratch = path.with_name(f".{path.name}.writing")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(value, indent=1, default=str) + "\n", encoding="utf-8")
+
+
+def check_format_version(record: Any, supported: int, source: object, kind: str) -> None:
+    version = record.get("format_version") if isinstance(record, dict) else None
+    if type(version) is not int or version < 1:
+        raise DeconIEPError(f"{source} is not {kind}: it has no valid format_version. Check the path.")
+    if version > supported:
+        raise DeconIEPError(
+            f"{source} has format_version {version}, newer than this release reads ({supported}). "
+            "Upgrade deconiep-lm-eval."
+        )
+
+
+class OutputFolder:
+    """A long job's output. Work collects in `<out>.partial`, where a rerun finds it, until `publish`.
+
+    `marker` is a file that every finished output of this kind holds, with `signature` in its text.
+    """
+
+    def __init__(self, out: Path, marker: str, signature: str, overwrite: bool) -> None:
+        self.out = out.expanduser().resolve()
+        self.partial = self.out.with_name(self.out.name + ".partial")
+        self.result = self.partial / "result"
+        self._overwrite = overwrite
+        if self.out.is_file():
+            raise DeconIEPError(f"{out} is a file. Give a folder as --out.")
+        if self.out == Path.cwd():
+            raise DeconIEPError("--out is the working directory, which cannot be replaced. Name a new folder.")
+        if self.out.exists() and any(self.out.iterdir()):
+            marked = self.out / marker
+            if not (marked.is_file() and signature.encode() in marked.read_bytes()):
+                raise DeconIEPError(
+                    f"{out} already exists and holds files that this command did not write, "
+                    "so even --overwrite leaves it alone. Choose another --out."
+                )
+            if not overwrite:
+                raise DeconIEPError(f"{out} already exists. Choose another --out, or pass --overwrite.")
+
+    def begin(self, job: Any) -> None:
+        """Create the work folder, or take up the one that the same job left."""
+        record = self.partial / "job.json"
+        if self.partial.exists() and any(not f.name.startswith(".") for f in self.partial.iterdir()):
+            if not record.is_file():
+                raise DeconIEPError(f"{self.partial} is in the way. Move it, or choose another --out.")
+            if json.loads(record.read_text(encoding="utf-8")).get("job") != digest(job):
+                if not self._overwrite:
+                    raise DeconIEPError(
+                        f"{self.partial} holds an unfinished run with other settings, models or data. "
+                        "Repeat that command to resume it, or pass --overwrite to start anew."
+                    )
+                shutil.rmtree(self.partial)
+        self.partial.mkdir(parents=True, exist_ok=True)
+        write_json(record, {"format_version": 1, "job": digest(job)})
+        self.result.mkdir(exist_ok=True)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.partial, ignore_errors=True)
+
+    def publish(self) -> None:
+        """Move the result into place. Files that the user added to an old output stay."""
+        previous = self.partial / "previous"
+        if self.out.exists():
+            shutil.rmtree(previous, ignore_errors=True)
+            self.out.rename(previous)
+        try:
+            self.result.rename(self.out)
+        except BaseException:
+            if previous.exists():
+                previous.rename(self.out)
+            raise
+        for kept in previous.iterdir() if previous.exists() else ():
+            if not (self.out / kept.name).exists():
+                kept.rename(self.out / kept.name)
+        self.discard()

@@ -1,0 +1,1 @@
+"""Experiments with a known truth: simulated leaks, paraphrases and the demo."""

@@ -1,0 +1,1 @@
+"""The objective and the loop that fit a generator."""

@@ -1,0 +1,116 @@
+"""The optimisation loop of `train` and `simulate`: seeded, data-parallel and resumable."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.storage import OutputFolder, digest, replacing
+from deconiep_lm_eval.training import processes
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_MOMENTS = ("exp_avg", "exp_avg_sq", "step")
+
+
+@dataclass(frozen=True)
+class Run:
+    label: str
+    lr: float
+    seed: int
+    state: Path
+    save_every: float
+
+
+@contextmanager
+def resumable(output: OutputFolder, job: object) -> Iterator[None]:
+    """Take up `job`'s unfinished work, and publish its result if the block ends well."""
+    with processes.all_wait() as is_main:
+        if is_main:
+            output.begin(job)
+    try:
+        yield
+    except DeconIEPError:
+        # The same settings would fail again, and the leftovers would block corrected ones.
+        if is_main and not any(output.result.iterdir()):
+            output.discard()
+        raise
+    with processes.all_wait():
+        if is_main:
+            output.publish()
+
+
+def fit(
+    parameters: Mapping[str, nn.Parameter],
+    steps: Sequence[T],
+    losses: Callable[[T], Iterable[Tensor]],
+    run: Run,
+) -> None:
+    """One Adam update for each of `steps`. `losses` yields this process's parts of a step's loss."""
+    weights = list(parameters.values())
+    optimiser = torch.optim.AdamW(weights, lr=run.lr, weight_decay=0, fused=True)
+    done = _restore(run.state, parameters, optimiser) if run.state.exists() else 0
+    if done:
+        log.info(f"{run.label}: resuming after step {done} of {len(steps)}.")
+    saved_at = time.monotonic()
+    with tqdm(desc=run.label, total=len(steps), initial=done, unit="step", disable=not processes.is_main()) as bar:
+        for number in range(done, len(steps)):
+            # Dropout depends on the step alone, so a resumed run draws what a whole one would.
+            torch.manual_seed(int(digest([run.seed, number, processes.rank()])[:15], 16))
+            total = torch.zeros((), device=weights[0].device)
+            for loss in losses(steps[number]):
+                loss.backward()
+                total += loss.detach().to(total.device)
+            for weight in weights:
+                # A process with no items in this step, or an expert that no token chose.
+                weight.grad = processes.sum_in_place(torch.zeros_like(weight) if weight.grad is None else weight.grad)
+            value, norm = float(processes.sum_in_place(total)), float(nn.utils.clip_grad_norm_(weights, 1.0))
+            if not math.isfinite(value + norm):
+                raise DeconIEPError(
+                    f"{run.label}: the loss or its gradient turned NaN or infinite at step {number + 1}. Nothing "
+                    "was saved. Lower --lr, or use dtype=bfloat16 or float32 in place of float16."
+                )
+            optimiser.param_groups[0]["lr"] = run.lr * _schedule(number, len(steps))
+            optimiser.step()
+            optimiser.zero_grad()
+            bar.set_postfix(loss=f"{value:.3f}", refresh=False)
+            bar.update()
+            if processes.is_main() and time.monotonic() - saved_at >= run.save_every:
+                _save(run.state, parameters, optimiser, number + 1)
+                saved_at = time.monotonic()
+
+
+def _schedule(step: int, steps: int) -> float:
+    """Linear warm-up over a twentieth of the run, then linear decay."""
+    warm_up = max(1, steps // 20)
+    return min((step + 1) / warm_up, (steps - step) / max(1, steps - warm_up))
+
+
+def _save(path: Path, parameters: Mapping[str, nn.Parameter], optimiser: torch.optim.Optimizer, done: int) -> None:
+    tensors = {f"weight/{name}": weight.detach() for name, weight in parameters.items()}
+    for name, weight in parameters.items():
+        tensors |= {f"{moment}/{name}": optimiser.state[weight][moment] for moment in _MOMENTS}
+    with replacing(path) as scratch:
+        save_file({name: t.contiguous() for name, t in tensors.items()}, scratch, metadata={"done": str(done)})
+
+
+def _restore(path: Path, parameters: Mapping[str, nn.Parameter], optimiser: torch.optim.Optimizer) -> int:
+    with safe_open(path, "pt") as saved, torch.no_grad():
+        for name, weight in parameters.items():
+            weight.copy_(saved.get_tensor(f"weight/{name}"))
+            optimiser.state[weight] = {
+                moment: saved.get_tensor(f"{moment}/{name}").to(weight.device, copy=True) for moment in _MOMENTS
+            }
+        return int(saved.metadata()["done"])

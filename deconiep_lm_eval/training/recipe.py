@@ -1,0 +1,64 @@
+"""The presets, and the settings that a preset and the flags beside it come to."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from deconiep_lm_eval.settings import TrainSettings
+
+# ζ as a multiple of the RMS of the model's embeddings. docs/results.md has the measurements behind this preset.
+RELATIVE_ZETA = 0.3
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """None stands for a value that depends on the model or on the items."""
+
+    aux_size: int
+    epochs: int | None
+    lr: float
+    zeta: float | None
+    objective: str | None
+    kl_direction: str
+    ce_weight: float
+    layers: int
+    width: int | None
+    dropout: float
+
+    def epochs_for(self, steps_per_epoch: int) -> int:
+        """A small pool gets more passes, or there would be too few steps to learn anything."""
+        return self.epochs or max(4, min(12, math.ceil(120 / steps_per_epoch)))
+
+
+PRESETS = {
+    "default": Recipe(
+        aux_size=400,
+        epochs=None,
+        lr=1e-3,
+        zeta=None,
+        objective=None,
+        kl_direction="forward",
+        ce_weight=0,
+        layers=2,
+        width=192,
+        dropout=0,
+    ),
+    # The paper gives neither its number of steps nor the weights of its two terms.
+    "paper": Recipe(
+        aux_size=400,
+        epochs=4,
+        lr=1e-5,
+        zeta=1e-3,
+        objective="tokens",
+        kl_direction="reverse",
+        ce_weight=1,
+        layers=4,
+        width=None,
+        dropout=0.2,
+    ),
+}
+
+
+def recipe_for(settings: TrainSettings) -> Recipe:
+    given = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Recipe)}
+    return dataclasses.replace(PRESETS[settings.preset], **{k: v for k, v in given.items() if v is not None})

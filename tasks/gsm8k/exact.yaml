@@ -1,0 +1,3 @@
+task: deconiep_gsm8k_exact
+class: !function deconiep_lm_eval.SplitTask
+benchmark: gsm8k

@@ -1,0 +1,3 @@
+task: deconiep_humaneval_exact
+class: !function deconiep_lm_eval.SplitTask
+benchmark: deconiep_humaneval_all

@@ -1,0 +1,3 @@
+task: deconiep_truthfulqa_lettered_domain
+class: !function deconiep_lm_eval.SplitTask
+benchmark: deconiep_truthfulqa_lettered_all

@@ -1,0 +1,77 @@
+import functools
+import json
+import logging
+import os
+import tempfile
+
+# Before the libraries read them. No test reaches the network or the user's caches.
+_HOME = tempfile.TemporaryDirectory(prefix="deconiep-tests-")
+os.environ.update(HF_HOME=_HOME.name, HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+os.environ["LM_HARNESS_CACHE_PATH"] = f"{_HOME.name}/requests"
+
+import pytest  # noqa: E402
+import tiny  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+from deconiep_lm_eval.cli.main import run  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+COLOURS = ["red", "green", "blue", "black"]
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    @functools.cache
+    def build(kind="llama", seed=0, chat=False, bos=False, other_vocabulary=False, **changes):
+        folder = tmp_path_factory.mktemp("model")
+        tiny.build_model(kind, seed, **changes).save_pretrained(folder)
+        tiny.build_tokenizer(chat, bos, other_vocabulary).save_pretrained(folder)
+        return str(folder)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def generator_folder(tmp_path_factory):
+    @functools.cache
+    def build(kind="llama", seed=0):
+        return tiny.save_random_generator(tmp_path_factory.mktemp("generator"), tiny.build_model(kind), seed)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def quiz(tmp_path_factory):
+    """Forty multiple-choice items, as a user's file."""
+    path = tmp_path_factory.mktemp("quiz") / "quiz.jsonl"
+    rows = [{"question": f"What colour is lamp {n}?", "choices": COLOURS, "answer": n * n % 7 % 4} for n in range(40)]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def general(tmp_path_factory):
+    path = tmp_path_factory.mktemp("general") / "general.jsonl"
+    rows = [{"instruction": f"Count on from {n}.", "response": f"{n + 1} and {n + 2}"} for n in range(200)]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `deconiep` in this process. Returns the exit code, the output and the log."""
+    logger = logging.getLogger("deconiep_lm_eval")
+
+    def call(*words):
+        capsys.readouterr()
+        try:
+            code = run([str(word) for word in words])
+        finally:
+            logger.handlers, logger.propagate = [], True
+        return code, *capsys.readouterr()
+
+    return call
