@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from accelerate import PartialState
 from lm_eval.models.huggingface import HFLM
 from lm_eval.utils import simple_parse_args_string
 
@@ -35,6 +37,8 @@ def model_arguments(name: str, text: str, settings: TaskSettings) -> dict[str, A
     if loose := [part for part in text.split(",") if part.strip() and "=" not in part]:
         raise DeconIEPError(f"A model argument has no value ({len(loose)} in all). Write key=value,key=value.")
     given = {key.strip(): value for key, value in simple_parse_args_string(text).items()}
+    if "tp_plan" in given:
+        raise DeconIEPError("tp_plan works only for scoring. Use parallelize=True to spread a model over devices.")
     device = available_device(given.pop("device", settings.device))
     arguments: dict[str, Any] = {"pretrained": name, "device": device}
     if device == "cpu":  # Most CPUs emulate bfloat16, many times slower.
@@ -72,8 +76,11 @@ class CausalLM(HFLM):
         if isinstance(pretrained, str) and pretrained.startswith(("/", ".")) and not Path(pretrained).exists():
             raise DeconIEPError(f"The model folder '{pretrained}' was not found. Check the path.")
         arguments = {key: value for key, value in arguments.items() if key not in TASK_ARGUMENTS}
+        device = available_device(device)
+        if device == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            PartialState(cpu=True)  # Unless told, accelerate leaves CPU processes unaware of each other.
         with explained_errors(type(self), pretrained):
-            super().__init__(pretrained, device=available_device(device), **arguments)
+            super().__init__(pretrained, device=device, **arguments)
         if hasattr(self, "accelerator"):
             self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
 

@@ -1,0 +1,101 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from huggingface_hub import constants
+
+from deconiep_lm_eval import DeconIEPError
+from deconiep_lm_eval.perturbation.generator import Architecture, Generator
+from deconiep_lm_eval.perturbation.saved import load_generator
+from deconiep_lm_eval.storage import OutputFolder
+from deconiep_lm_eval.training.recipe import PRESETS
+
+
+@pytest.fixture
+def folder(generator_folder, tmp_path):
+    return Path(shutil.copytree(generator_folder(), tmp_path / "generator"))
+
+
+def test_generator_is_causal_and_bounded():
+    generator, embeddings = tiny.random_generator(32), torch.randn(9, 32) * 100
+    whole = generator(embeddings)
+    torch.testing.assert_close(generator(embeddings[:4]), whole[:4], atol=1e-5, rtol=0)
+    assert 0.5 < whole.abs().max() <= 1
+
+
+def test_default_generator_is_under_a_hundredth_of_an_8b_model():
+    recipe = PRESETS["default"]
+    generator = Generator(Architecture.sized(4096, recipe.width, recipe.layers, recipe.dropout))
+    assert sum(weight.numel() for weight in generator.parameters()) < 8e9 / 100
+
+
+def test_round_trip_draws_no_random_numbers(folder):
+    expected, embeddings = tiny.random_generator(32), torch.randn(5, 32)
+    state = torch.get_rng_state()
+    assert torch.equal(load_generator(str(folder)).generator(embeddings), expected(embeddings))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert sorted(file.name for file in folder.iterdir()) == ["README.md", "config.json", "model.safetensors"]
+
+
+def test_loads_by_hub_id(folder):
+    """Through the real client, from a download cache laid out as the Hub leaves it."""
+    repository, commit = Path(constants.HF_HUB_CACHE) / "models--team--generator", "a" * 40
+    shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    assert load_generator("team/generator").fingerprint == load_generator(str(folder)).fingerprint
+
+
+@pytest.mark.parametrize("source", ["/no/such/folder", "nowhere", "team/absent"])
+def test_missing_generator(source):
+    with pytest.raises(DeconIEPError, match=r"not found.*deconiep train"):
+        load_generator(source)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_cut_off_or_missing_file(folder, name):
+    os.truncate(folder / name, (folder / name).stat().st_size // 2)
+    with pytest.raises(DeconIEPError, match="damaged or cut off"):
+        load_generator(str(folder))
+    (folder / name).unlink()
+    with pytest.raises(DeconIEPError, match=f"missing {name}"):
+        load_generator(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2}, "newer than this release.*Upgrade"),
+        ({"format_version": None}, "not a DeconIEP generator"),
+        ({"zeta": -1}, "zeta in .* must be"),
+        ({"architecture": {"embedding_width": 32, "width": 16, "layers": 3, "heads": 1, "dropout": 0}}, "damaged"),
+        ({"architecture": {"embedding_width": 32, "width": 16, "layers": 10**9, "heads": 1, "dropout": 0}}, "damaged"),
+    ],
+)
+def test_loading_is_strict(folder, change, message):
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(DeconIEPError, match=message):
+        load_generator(str(folder))
+
+
+def test_interrupted_publishing_leaves_the_old_output_whole(folder, monkeypatch):
+    before = {file.name: file.read_bytes() for file in folder.iterdir()}
+    output = OutputFolder(folder, "config.json", "deconiep-generator", overwrite=True)
+    output.begin("job")
+    (output.result / "config.json").write_text("new")
+    rename = Path.rename
+
+    def interrupted(source, target):
+        if source == output.result:
+            raise KeyboardInterrupt
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        output.publish()
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
