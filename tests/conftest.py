@@ -9,6 +9,7 @@ _HOME = tempfile.TemporaryDirectory(prefix="deconiep-tests-")
 os.environ.update(HF_HOME=_HOME.name, HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 os.environ["LM_HARNESS_CACHE_PATH"] = f"{_HOME.name}/requests"
 
+import local_datasets  # noqa: E402
 import pytest  # noqa: E402
 import tiny  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
@@ -75,3 +76,17 @@ def cli(capsys):
         return code, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture(scope="session")
+def benchmarks_folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("benchmarks")
+    local_datasets.write_all(root)
+    return root
+
+
+@pytest.fixture
+def benchmarks(benchmarks_folder, monkeypatch):
+    """Work from a folder where the harness's stock tasks find small local datasets."""
+    monkeypatch.chdir(benchmarks_folder)
+    return benchmarks_folder

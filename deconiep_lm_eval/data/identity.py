@@ -20,9 +20,12 @@ def normalised(text: str) -> str:
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield normalised(value)
+    elif isinstance(value, int | float):
+        yield str(value)
     elif isinstance(value, Mapping):
         for key, inner in value.items():
-            if not _BOOKKEEPING.fullmatch(str(key)):
+            # The index of the right choice moves when the choices do.
+            if not (_BOOKKEEPING.fullmatch(str(key)) or (key == "answer" and isinstance(inner, int))):
                 yield from _texts(inner)
     elif isinstance(value, list | tuple):
         for inner in value:
@@ -31,10 +34,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 def item_id(doc: Doc) -> str:
     """A hash of the item's texts. Prompt format, letter case, spacing and the choices' order do not count."""
-    numbers = {key: value for key, value in doc.items() if isinstance(value, int | float)}
-    texts = sorted(_texts(doc))
-    # Numbers are mostly labels, which move with the choices. They count only where there is no text.
-    return digest(texts or numbers or dict(doc))
+    return digest(sorted(_texts(doc)))
 
 
 def question_hash(question: str) -> str:

@@ -50,6 +50,9 @@ class Catalogue:
         """The names of the tasks that a task, group, tag or pattern stands for."""
         index = self._manager.task_index
         name = _OFFLINE_TWINS.get(name, name)
+        if name.endswith(".yaml"):
+            self._add_stock_tasks()  # It may be a group of them.
+            return [name]
         if name not in index:
             # Most tasks are in a folder that their name begins with. A tag may reach into others.
             folder = _STOCK_FOLDER / name.partition("_")[0]
@@ -75,7 +78,8 @@ class Catalogue:
 
     def benchmark_of(self, name: str) -> str | None:
         """For a split task, the benchmark that it splits."""
-        return (self._manager.task_index[name].cfg or {}).get("benchmark")
+        entry = self._manager.task_index.get(name)
+        return entry.cfg.get("benchmark") if entry and entry.cfg else None
 
     def split_tasks_of(self, benchmark: str) -> list[str]:
         names = (name for name in self._manager.task_index if name.endswith(("_exact", "_domain")))
@@ -83,7 +87,7 @@ class Catalogue:
 
     def load(self, names: Sequence[str]) -> list[Any]:
         tasks = []
-        for name in dict.fromkeys(names):
+        for name in dict.fromkeys(leaf for given in names for leaf in self.leaves(given)):
             try:
                 tasks += self._manager.load([name])["tasks"].values()
             except DeconIEPError:
@@ -133,21 +137,12 @@ def select_tasks(settings: TaskSettings, model_arguments: dict[str, Any]) -> Sel
         metadata["file"] = files[0]
         names[names.index(files[0])] = "deconiep_file"
     catalogue = Catalogue(settings.include_path, model_arguments | metadata)
-    benchmarks, leaves, names_a_split = [], [], False
-    for name in names:
-        if name.endswith(".yaml"):
-            benchmarks.append(name)
-            leaves.append(name)
-            continue
-        splitting = [b for leaf in catalogue.leaves(name) if (b := catalogue.benchmark_of(leaf))]
-        names_a_split = names_a_split or bool(splitting)
-        benchmarks += splitting or [name]
-        leaves += [
-            inner for leaf in catalogue.leaves(name) for inner in catalogue.leaves(catalogue.benchmark_of(leaf) or leaf)
-        ]
-    found = [catalogue.split_tasks_of(benchmark) for benchmark in dict.fromkeys(benchmarks)]
-    split_tasks = [name for group in found for name in group] if all(found) else []
-    return Selection(catalogue.load(leaves), names, split_tasks, names_a_split, metadata)
+    split_of = {name: [catalogue.benchmark_of(leaf) for leaf in catalogue.leaves(name)] for name in names}
+    names_a_split = any(any(found) for found in split_of.values())
+    benchmarks = list(dict.fromkeys(benchmark or name for name in names for benchmark in split_of[name]))
+    groups = [catalogue.split_tasks_of(benchmark) for benchmark in benchmarks]
+    split_tasks = [name for group in groups for name in group] if all(groups) else []
+    return Selection(catalogue.load(benchmarks), names, split_tasks, names_a_split, metadata)
 
 
 def prepare_prompts(tasks: Sequence[Any], settings: FittingSettings, lm: Any) -> PromptFormat:
