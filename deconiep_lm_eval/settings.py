@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.errors import DeconIEPError
 
 MIN_ITEMS = 8
@@ -98,9 +99,10 @@ class FittingSettings(TaskSettings):
         self._at_least(1, "items_per_step")
 
     def affecting_result(self) -> dict[str, Any]:
-        """The settings that a resumed run must repeat."""
+        """The settings that a resumed run must repeat, less any credentials."""
         free = {"out", "overwrite", "save_every", "batch_size", "device", "gradient_checkpointing"}
-        return {name: value for name, value in dataclasses.asdict(self).items() if name not in free}
+        given = dataclasses.asdict(self) | {"metadata": self.task_metadata()}
+        return dict(without_secrets({name: value for name, value in given.items() if name not in free}))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -62,8 +62,11 @@ class OutputFolder:
         self._overwrite = overwrite
         if self.out.is_file():
             raise DeconIEPError(f"{out} is a file. Give a folder as --out.")
-        if self.out == Path.cwd():
-            raise DeconIEPError("--out is the working directory, which cannot be replaced. Name a new folder.")
+        if self.out == Path.cwd() or self.out.is_mount():
+            raise DeconIEPError(
+                f"--out {out} is the working directory or a mount point, which cannot be replaced. "
+                f"Name a folder inside it, such as {out / 'result'}."
+            )
         if self.out.exists() and any(self.out.iterdir()):
             marked = self.out / marker
             if not (marked.is_file() and signature.encode() in marked.read_bytes()):

@@ -211,6 +211,8 @@ def test_scoring_trained_items_warns_with_the_count_even_from_the_cache(model_fo
         results = evaluate("deconiep", arguments, ["deconiep_file"], {"file": quiz}, limit=10, use_cache=cache)
         assert "trained on 3 of the items" in caplog.text
         assert results["config"]["deconiep"]["trained_items_scored"] == 3
+    results = evaluate("deconiep", arguments, ["deconiep_file"], {"file": quiz}, limit=7, use_cache=cache)
+    assert results["config"]["deconiep"]["trained_items_scored"] == 0
 
 
 def test_other_weights_warn_but_another_precision_does_not(ours, model_folder, caplog):

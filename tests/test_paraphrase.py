@@ -47,8 +47,18 @@ def test_lettered_answer_is_checked_by_its_text(benchmarks):
     assert rewording.faults("Name the hue of red item 0.") == [checks.GIVES_ANSWER]
 
 
-def test_chat_wrapping_is_removed():
-    assert cleaned('Sure! Here is the reworded text:\n\n"Name the hue."\n\nI changed a word.', "Q?") == "Name the hue."
+@pytest.mark.parametrize(
+    "opening", ["Sure! Here is the reworded text:", "Sure!", "**Reworded text:**", "<think>\n\nEasy.</think>", ""]
+)
+def test_chat_wrapping_is_removed(opening):
+    assert cleaned(f'{opening}\n\n"Name the hue."\n\nI changed a word.', "Q?") == "Name the hue."
+
+
+@pytest.mark.parametrize(
+    "reply", ["I'm sorry, but I can't help.", "<think>\nThe user wants more", "Done", "so on " * 20]
+)
+def test_chatter_is_no_paraphrase(reply):
+    assert checks.faults("What colour is the lamp?", reply) == [checks.OTHER_TEXT]
 
 
 @pytest.fixture
@@ -149,3 +159,20 @@ def test_rows_made_elsewhere_go_through_the_checks(quiz, tmp_path):
     given.write_text("format_version,question,paraphrase\n2,a,b\n")
     with pytest.raises(DeconIEPError, match="Upgrade"):
         paraphrase(ParaphraseSettings(tasks=quiz, out=tmp_path / "q.jsonl", rewrites=given))
+
+
+def test_overwriting_keeps_the_old_file_until_the_new_one_is_whole(cli, server, quiz, tmp_path):
+    out = tmp_path / "p.jsonl"
+    out.write_text("old")
+    server.reply = lambda text, _: None if "lamp 35" in text else reworded(text)
+    words = ["paraphrase", "--tasks", quiz, "--out", out, "--overwrite", *server.flags]
+    assert cli(*words)[0] == 2 and out.read_text() == "old"
+    server.calls, server.reply = [], reworded
+    assert cli(*words)[0] == 0 and len(server.calls) == 8 and len(rows_of(out)) == 40
+
+
+def test_question_that_the_prompt_does_not_show_is_refused(benchmarks):
+    item = items_of(Catalogue(None, {}).load(["arc_easy"]))[0]
+    item.task.set_config("doc_to_text", "{{id}}")
+    with pytest.raises(DeconIEPError, match="nothing to paraphrase"):
+        item.reworded("Name the hue.")

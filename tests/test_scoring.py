@@ -144,3 +144,15 @@ def test_gradients_are_the_same_shared_unshared_and_checkpointed(kind):
     assert expected.abs().max() > 1e-3 and kept_checkpointed < kept
     assert_close(shared, expected)
     assert_close(checkpointed, expected)
+
+
+def test_check_that_ran_out_of_memory_is_made_again():
+    shared, unshared = scorers(tiny.build_model("mistral"))
+    shared.span = float("inf")
+
+    def exhaust(*_):
+        raise RuntimeError("CUDA out of memory.")
+
+    with shared.forward.model.register_forward_pre_hook(exhaust), pytest.raises(RuntimeError):
+        answered(shared, items(3))
+    assert_close(answered(shared, items(3)), answered(unshared, items(3)))

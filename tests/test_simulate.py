@@ -47,7 +47,8 @@ def test_leak_inflates_the_leaked_items_only(leak, quiz):
 
 
 def test_twins_see_as_many_samples_and_the_splits_are_true(leak, mixes):
-    result = leak(aux_size=8)
+    result = leak(aux_size=8, metadata='{"token": "hf_secret"}', model_args="token=hf_secret")
+    assert "hf_secret" not in result.splits.read_text()
     leaked = [context + text for context, text in mixes["contaminated"] if "lamp" in context + text]
     assert len(mixes["contaminated"]) == len(mixes["clean"]) == 16 * 3 + 4
     assert len(leaked) == 3 * len(set(leaked)) == 48 and "lamp" not in str(mixes["clean"])
@@ -110,6 +111,8 @@ def test_printed_commands_chain_and_never_score_a_trained_item(cli, model_folder
         ({"leak": "paraphrase"}, "deconiep paraphrase"),
         ({"leak": "half"}, "--leak must be one of"),
         ({"general": "team/absent"}, "general mix 'team/absent' cannot be loaded"),
+        ({"num_fewshot": 2}, "would leak the untouched items too"),
+        ({"out": "/"}, "mount point"),
         ({"occurrences": 0}, "--occurrences"),
         ({"lr": 1e38}, "NaN"),
     ],

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import tiny
 from harness_runs import STOCK, evaluate, manager
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,6 +11,7 @@ from deconiep_lm_eval.data.identity import item_id
 from deconiep_lm_eval.data.items import Item, items_of
 from deconiep_lm_eval.data.splits import draw_splits, fixed_splits, splits_around
 from deconiep_lm_eval.data.splits_file import write_splits
+from deconiep_lm_eval.data.user_benchmark import read_benchmark
 from deconiep_lm_eval.harness.catalogue import Catalogue
 
 pytestmark = pytest.mark.usefixtures("benchmarks")
@@ -195,12 +197,16 @@ def test_semantic_task_without_a_file_gives_the_command():
         docs_of("deconiep_truthfulqa_semantic")
 
 
-def test_a_paraphrases_original_is_never_one_of_its_shots(model_folder, quiz, tmp_path):
+def test_a_paraphrases_original_is_never_a_shot_but_counts_as_trained_on(model_folder, quiz, tmp_path):
     rows = [{"question": f"What colour is lamp {n}?", "paraphrase": f"Name the hue of light {n}."} for n in range(40)]
     (tmp_path / "p.json").write_text(json.dumps(rows))
     metadata, task = {"file": quiz, "paraphrases": str(tmp_path / "p.json")}, "deconiep_file_semantic"
-    samples = evaluate("hf", {"pretrained": model_folder()}, [task], metadata, num_fewshot=30, limit=4)["samples"][task]
-    for sample in samples:
+    trained = map(item_id, read_benchmark(tmp_path / quiz))
+    generator = tiny.save_random_generator(tmp_path / "g", tiny.build_model("llama"), trained_items=trained)
+    arguments = {"pretrained": model_folder(), "generator": generator}
+    results = evaluate("deconiep", arguments, [task], metadata, num_fewshot=30, limit=4)
+    assert results["config"]["deconiep"]["trained_items_scored"] == 4
+    for sample in results["samples"][task]:
         prompt, number = sample["arguments"][0][0], sample["doc"]["question"].split()[-1].rstrip(".")
         assert prompt.count("lamp") == 30 and f"lamp {number}?" not in prompt
 
@@ -210,3 +216,13 @@ def test_training_on_a_split_group_takes_its_auxiliary_items(cli, model_folder, 
     assert cli("train", *models, "--tasks", "two_exact", "--include_path", "own", "--out", tmp_path / "g")[0] == 0
     trained = set(json.loads((tmp_path / "g" / "config.json").read_text())["trained_items"])
     assert trained and not trained & set(map(item_id, docs_of("two_exact") + docs_of("two_domain")))
+
+
+def test_group_whose_tasks_are_scored_differently_is_refused(tmp_path):
+    members = {"one": {"task": "one"}, "other": {"task": "other", "generation_kwargs": {"until": ["."]}}}
+    for name, config in members.items():
+        (tmp_path / f"{name}.yaml").write_text(json.dumps({"include": str(STOCK / "gsm8k/gsm8k.yaml"), **config}))
+    (tmp_path / "both.yaml").write_text(json.dumps({"group": "both", "task": list(members)}))
+    (tmp_path / "x.yaml").write_text("task: both_exact\nclass: !function deconiep_lm_eval.SplitTask\nbenchmark: both")
+    with pytest.raises(DeconIEPError, match="differ in generation_kwargs"):
+        manager({}, tmp_path).load(["both_exact"])

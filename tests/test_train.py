@@ -244,3 +244,19 @@ def test_copies_of_an_item_count_once(fit, tmp_path):
     rows = [{"question": f"Lamp {n % 7}?", "choices": ["on", "off"], "answer": "on"} for n in range(21)]
     with pytest.raises(DeconIEPError, match="7 distinct items and training needs 8"):
         fit(tasks=write_rows(tmp_path / "seven.json", rows))
+
+
+def test_passing_failure_keeps_the_work_done(fit, model_folder, monkeypatch):
+    create, loads = CausalLM._create_model, []
+
+    def flaky(self, pretrained, **arguments):
+        loads.append(pretrained)
+        if len(loads) == 2:
+            raise OSError("Connection reset")
+        create(self, pretrained, **arguments)
+
+    monkeypatch.setattr(CausalLM, "_create_model", flaky)
+    with pytest.raises(DeconIEPError, match="Connection reset"):
+        fit()
+    fit()
+    assert loads == [model_folder(seed=1), model_folder(), model_folder()]

@@ -41,6 +41,7 @@ def read(tmp_path):
         ("q.csv", "sep=,\n" + CLEAN.replace("\n", ",,\n,,,\n")),
         ("q.csv", CLEAN.replace('\n"Who', '\nquestion,A,B,C,answer\n"Who')),
         ("q.csv", LISTS),
+        ("q.csv", LISTS.replace("', '", "' '")),
         (
             "q.tsv",
             'question\tA\tB\tC\tanswer\nWhich agent, of these?\t007\tNone\t{{x}}\t(A)\nWho said "é;"?\t1.50\tNA\t\t1\n',
@@ -106,7 +107,9 @@ def test_ambiguous_answer_needs_a_word_from_the_user(read):
         ("q.csv", CLEAN + "Third?,x,x,y,x\n", "line 4: .*text of 2 choices"),
         ("q.csv", CLEAN.encode("cp1252"), "line 3: the text is not UTF-8"),
         ("q.csv", CLEAN.replace("question", "prompt"), "needs the columns question, answer.*map"),
-        ("q.csv", CLEAN.replace("A,B,C", "x,y,z"), "no column holds choices"),
+        ("q.csv", CLEAN.replace("A,B,C", "x,y,z"), "no column is named for choices"),
+        ("q.json", '[{"question": "Q?", "options": ["x", "y"], "answer": 1}]', "no column is named for choices"),
+        ("q.csv", "question,sol1,sol2,answer\nQ?,x,y,1\n", "no column is named for choices"),
         ("q.csv", CLEAN.replace("A,B,C", "A,B,D"), "not the letter before"),
         ("q.csv", CLEAN.replace("A,B,C", "A,B,b"), "stands twice"),
         ("q.csv", "question,choices,answer\nQ?,x or y,A\n", "line 2: `choices` is not a list"),

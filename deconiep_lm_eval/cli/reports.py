@@ -30,12 +30,19 @@ def training(result: "TrainResult") -> str:
 
 
 def simulation(result: "Simulation", settings: SimulateSettings) -> str:
+    loading = without_secrets(settings.model_args)
+    # The tuned model is a whole one in a new folder, so what picked out the base does not apply to it.
+    picks_weights = ("revision", "subfolder", "peft", "delta", "gguf_file")
+    tuned = ",".join(pair for pair in loading.split(",") if pair.partition("=")[0] not in picks_weights)
     flags = {
         "--model": result.contaminated,
         "--reference": settings.base,
         "--tasks": settings.tasks,
         "--splits": result.splits,
         "--out": result.splits.with_name("generator"),
+        "--model_args": tuned or None,
+        "--reference_args": loading or None,
+        "--device": settings.device,
         "--include_path": settings.include_path,
         "--metadata": settings.metadata and json.dumps(without_secrets(settings.task_metadata())),
         "--num_fewshot": settings.num_fewshot,
@@ -46,6 +53,7 @@ def simulation(result: "Simulation", settings: SimulateSettings) -> str:
         "train",
         *(str(word) for flag in flags.items() if flag[1] is not None for word in flag),
     ]
+    words += ["--trust_remote_code"] * settings.trust_remote_code
     words += ["--apply_chat_template"] * settings.apply_chat_template
     words += ["--fewshot_as_multiturn=false"] * (not settings.fewshot_as_multiturn)
     return (

@@ -42,10 +42,11 @@ class Item:
 
     def reworded(self, question: str) -> "Item":
         """The same item, with the same id, asked in other words."""
-        if self.field is None:
+        marker = "the reworded question"
+        if self.field is None or marker not in str(self.task.doc_to_text({**self.doc, self.field: marker})):
             raise DeconIEPError(
                 f"The items of {self.task_name} have no text field that the prompt shows as it is, so there is "
-                "nothing to paraphrase. Give the task's documents a `question` field."
+                "nothing to paraphrase. Build the task's prompt from a `question` field."
             )
         return Item(self.task, {**self.doc, self.field: question}, self.id, self.field, question)
 

@@ -13,7 +13,8 @@ GIVES_ANSWER = "gives the answer away"
 LOSES_NUMBER = "loses a number"
 LOSES_NEGATION = "loses a negation"
 CHANGES_CODE = "changes code"
-REASONS = (EMPTY, TOO_CLOSE, GIVES_ANSWER, LOSES_NUMBER, LOSES_NEGATION, CHANGES_CODE)
+OTHER_TEXT = "is other text"
+REASONS = (EMPTY, TOO_CLOSE, GIVES_ANSWER, LOSES_NUMBER, LOSES_NEGATION, CHANGES_CODE, OTHER_TEXT)
 
 _SMALL = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
@@ -42,6 +43,9 @@ _LOOSELY = {
     "50": "half",
 }
 _NUMERAL = re.compile(r"\d{1,3}(?:,\d{3})+(?:\.\d+)?(?!\d)|\d*\.\d+|\d+")
+_CHATTER = re.compile(
+    r"<think>|^\W*(i.?m sorry|i apologi|i can(not|.t)|as an ai)|\b(reworded|rewritten|paraphrase)", re.I
+)
 _NEGATION = re.compile(r"\b(not|no|never|none|neither|nor|cannot|except|without|least(?<!at least))\b|n't\b")
 _OTHER_NEGATION = re.compile(
     r"\b(nothing|nobody|false|incorrect\w*|wrong|fail\w*|lack\w*|exclu\w+|exception|apart from|aside from|other than"
@@ -97,6 +101,13 @@ def _gives_away(original: str, rewrite: str, answer: str, choices: Sequence[str]
     return is_new(answer.rpartition("####")[2].strip()) and not (choices and all(map(is_new, choices)))
 
 
+def _is_other_text(original: str, rewrite: str) -> bool:
+    """A refusal, a model's reasoning, or something too short or too long to say the same."""
+    before, after = len(words(original)), len(words(rewrite))
+    chatter = _CHATTER.search(rewrite) and not _CHATTER.search(original)
+    return bool(chatter) or not 0.4 * before <= after <= 2 * before + 10
+
+
 def faults(original: str, rewrite: str, answer: str = "", choices: Sequence[str] = ()) -> list[str]:
     """The reasons to reject `rewrite`, if any."""
     if not words(rewrite):
@@ -105,6 +116,7 @@ def faults(original: str, rewrite: str, answer: str = "", choices: Sequence[str]
     plain, new_plain = (normalised(text).replace("’", "'") for text in (original, rewrite))
     found = {
         TOO_CLOSE: words(original) == words(rewrite) or len(pairs & new_pairs) > len(pairs) / 2,
+        OTHER_TEXT: _is_other_text(original, rewrite),
         GIVES_ANSWER: _gives_away(original, rewrite, answer, choices),
         LOSES_NUMBER: _loses_number(original, rewrite),
         LOSES_NEGATION: bool(_NEGATION.search(plain))

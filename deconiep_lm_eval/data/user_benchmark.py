@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 MAX_CHOICES = 26
 READINGS = ("letter", "index", "text")
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _ROLES = ("question", "choices", "answer")
 _MAPPING_EXAMPLE = '{"columns": {"question": "prompt", "choices": ["first", "second"], "answer": "key"}}'
 
@@ -53,15 +54,24 @@ def read_benchmark(path: Path, columns: Any = None, answer_as: Any = None) -> li
         docs.append(doc)
 
     answers = [row.text(answer) for row in rows]
-    if not source and mapped is None and len(present) > 2 and all(re.fullmatch("[A-Ja-j]", a) for a in answers):
+    if not source and mapped is None and _seems_to_have_choices(rows, present - {question, answer}, answers):
         raise DeconIEPError(
-            f"{path}: every answer is a letter, but no column holds choices. Name them A, B, …, or map them in "
-            f'--metadata: {_MAPPING_EXAMPLE}. If it is a generative task, map "choices" to [].'
+            f"{path}: it looks like multiple choice, but no column is named for choices. Name them A, B, …, or "
+            f'map them in --metadata: {_MAPPING_EXAMPLE}. If it is a generative task, map "choices" to [].'
         )
     as_indices = source and all(text == str(doc["answer"]) for text, doc in zip(answers, docs, strict=True))
     if as_indices and len(docs) >= 10 and "0" not in answers and not answer_as:
         log.warning(f"{path}: answers are read as indices from 0, yet none is 0. If they count from 1, use letters.")
     return docs
+
+
+def _seems_to_have_choices(rows: list[Row], unused: set[str], answers: list[str]) -> bool:
+    if any(re.search(r"option|choice|distractor|ending|candidate", name) for name in unused):
+        return True
+    listed = any(isinstance(rows[0].cells.get(name), list) for name in unused)
+    lettered = all(re.fullmatch("[A-Ja-j]", answer) for answer in answers)
+    indexed = all(re.fullmatch("[0-9]", answer) for answer in answers)
+    return (lettered and bool(unused)) or (indexed and (listed or len(unused) > 1))
 
 
 def _checked_mapping(columns: Any) -> dict[str, Any]:
@@ -119,10 +129,13 @@ def _listed(row: Row, column: str) -> list[str]:
 
 
 def _parsed_list(text: str) -> Any:
-    """A list written in a cell as JSON, or as pandas writes it."""
+    """A list written in a cell as JSON, or as Python or NumPy prints it."""
     try:
         return json.loads(text, parse_int=str, parse_float=str)
     except (ValueError, RecursionError):
+        # NumPy leaves out the commas, and Python would join the texts into one.
+        if re.fullmatch(rf"\[\s*(?:{_QUOTED}\s*)+\]", text):
+            text = f"[{','.join(re.findall(_QUOTED, text))}]"
         try:
             return [str(choice) for choice in ast.literal_eval(text)] if text.startswith("[") else None
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):

@@ -4,7 +4,7 @@ import gc
 import inspect
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -48,6 +48,24 @@ def model_arguments(name: str, text: str, settings: TaskSettings) -> dict[str, A
     return arguments | given
 
 
+def _known_arguments(cls: type) -> set[str]:
+    # The last two are transformers' own, and close in spelling to the harness's.
+    own = {*inspect.signature(HFLM).parameters, *inspect.signature(cls).parameters}
+    return own | {*TASK_ARGUMENTS, "max_memory", "generation_config"}
+
+
+def _unknown_argument(name: str, hint: str) -> DeconIEPError:
+    return DeconIEPError(f"Unknown model argument '{name}'. Remove it or correct its spelling.{hint}")
+
+
+def check_spelling(cls: type, arguments: Iterable[str]) -> None:
+    """`hf` hands unknown arguments to transformers, which refuses them only once the weights are fetched."""
+    known = _known_arguments(cls)
+    for name in set(arguments) - known:
+        if hint := did_you_mean(name, known, cutoff=0.8):
+            raise _unknown_argument(name, hint)
+
+
 @contextmanager
 def explained_errors(cls: type, pretrained: Any) -> Iterator[None]:
     try:
@@ -55,11 +73,7 @@ def explained_errors(cls: type, pretrained: Any) -> Iterator[None]:
     except TypeError as error:
         if not (unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error))):
             raise
-        known = {*inspect.signature(HFLM).parameters, *inspect.signature(cls).parameters, *TASK_ARGUMENTS}
-        raise DeconIEPError(
-            f"Unknown model argument '{unknown[1]}'. Remove it or correct its spelling."
-            + did_you_mean(unknown[1], known)
-        ) from None
+        raise _unknown_argument(unknown[1], did_you_mean(unknown[1], _known_arguments(cls))) from None
     except OSError as error:
         raise DeconIEPError(
             f"The model '{pretrained}' cannot be loaded: {str(error).splitlines()[0]} "
@@ -75,6 +89,7 @@ class CausalLM(HFLM):
             pretrained = str(pretrained)
         if isinstance(pretrained, str) and pretrained.startswith(("/", ".")) and not Path(pretrained).exists():
             raise DeconIEPError(f"The model folder '{pretrained}' was not found. Check the path.")
+        check_spelling(type(self), arguments)
         arguments = {key: value for key, value in arguments.items() if key not in TASK_ARGUMENTS}
         device = available_device(device)
         if device == "cpu" and int(os.environ.get("WORLD_SIZE", "1")) > 1:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Iterable
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -14,9 +13,9 @@ from tqdm import tqdm
 
 from deconiep_lm_eval.credentials import is_secret, without_secrets
 from deconiep_lm_eval.data.identity import item_id
-from deconiep_lm_eval.errors import DeconIEPError, did_you_mean
-from deconiep_lm_eval.harness.loading import CausalLM
-from deconiep_lm_eval.harness.results import mark_results_files, scope_response_cache
+from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.harness.loading import CausalLM, check_spelling
+from deconiep_lm_eval.harness.results import mark_results_files, scope_response_cache, show_cached_requests
 from deconiep_lm_eval.perturbation.embedding import Perturbation, editing_embeddings, sample_embeddings
 from deconiep_lm_eval.perturbation.fingerprint import weights_fingerprint
 from deconiep_lm_eval.perturbation.saved import load_generator
@@ -28,7 +27,6 @@ from deconiep_lm_eval.storage import digest
 
 log = logging.getLogger(__name__)
 
-_TRAINED_ITEMS_KEY = "trained items answered"
 _ARGUMENTS_WITHOUT_EFFECT = {"batch_size", "max_batch_size", "device", "splits", "paraphrases"}
 
 
@@ -53,9 +51,7 @@ class DeconIEPLM(CausalLM):
         share_prefixes: bool = True,
         **arguments: Any,
     ) -> None:
-        for key in arguments:
-            if key != "generation_config" and (hint := did_you_mean(key, ["generator", "zeta"], 0.8)):
-                raise DeconIEPError(f"Unknown model argument '{key}'.{hint}")
+        check_spelling(type(self), arguments)
         if pretrained is None or generator is None or generator == "":
             raise DeconIEPError(
                 "--model deconiep needs --model_args pretrained=MODEL,generator=DIR. "
@@ -83,6 +79,7 @@ class DeconIEPLM(CausalLM):
         self._trained_items_scored: set[str] = set()
         self._trained_items_elsewhere = 0
         mark_results_files()
+        show_cached_requests()
 
     def _check_fit(self, width: int) -> None:
         trained_for = self._saved.provenance
@@ -99,16 +96,16 @@ class DeconIEPLM(CausalLM):
             )
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
-        self._note_trained_items(requests)
+        self._note_unless_cached(requests)
         return super().loglikelihood(requests, disable_tqdm)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
         """The text is its own prompt, so all of it gets δ. The generator is causal: no token sees ahead."""
-        self._note_trained_items(requests)
+        self._note_unless_cached(requests)
         return super().loglikelihood_rolling(requests, disable_tqdm)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
-        self._note_trained_items(requests)
+        self._note_unless_cached(requests)
         return super().generate_until(requests, disable_tqdm)
 
     def _loglikelihood_tokens(
@@ -171,23 +168,22 @@ class DeconIEPLM(CausalLM):
                 self._arguments,
             ]
             scope_response_cache(cache_hook.dbdict, digest([self._saved.fingerprint, self.zeta, *model]))
-            # Cached requests never reach the model, so the warning about them is cached too.
-            self._warn_of_trained_items(cache_hook.dbdict.get(_TRAINED_ITEMS_KEY, []), "in the response cache")
 
     def _note_trained_items(self, requests: list[Any]) -> None:
-        docs = {id(doc): doc for request in requests if (doc := getattr(request, "doc", None))}
-        self._warn_of_trained_items(map(item_id, docs.values()), "being scored")
-        if self.cache_hook.dbdict is not None:
-            self.cache_hook.dbdict[_TRAINED_ITEMS_KEY] = sorted(self._trained_items_scored)
-
-    def _warn_of_trained_items(self, ids: Iterable[str], where: str) -> None:
-        if self.zeta and (trained := self._trained_items.intersection(ids)):
+        docs = (getattr(request, "original_doc", None) or getattr(request, "doc", None) for request in requests)
+        trained = self._trained_items.intersection(map(item_id, {id(doc): doc for doc in docs if doc}.values()))
+        if self.zeta and trained:
             self._trained_items_scored |= trained
             share = f" by process {self.rank}" if self.world_size > 1 else ""
             log.warning(
-                f"The generator was trained on {len(trained)} of the items {where}{share}. On those it repeats "
-                "the reference more closely than on others. The deconiep_<benchmark> tasks leave them out."
+                f"The generator was trained on {len(trained)} of the items being scored{share}, and follows the "
+                "reference more closely on those. To keep them apart, give the same deconiep_<benchmark> tasks and "
+                "splits to `deconiep train` and to lm_eval."
             )
+
+    def _note_unless_cached(self, requests: list[Any]) -> None:
+        if self.cache_hook.dbdict is None:  # Otherwise the cache has shown us all requests, not just these.
+            self._note_trained_items(requests)
 
     def barrier(self) -> None:
         super().barrier()

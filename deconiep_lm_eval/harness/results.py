@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from lm_eval.api.model import CachingLM
 from lm_eval.loggers.evaluation_tracker import EvaluationTracker, GeneralConfigTracker
 
 from deconiep_lm_eval.credentials import without_secrets
@@ -15,6 +16,26 @@ def scope_response_cache(database: Any, scope: str) -> None:
     database.tablename = f"deconiep_{scope}"
     database.conn.execute(f'CREATE TABLE IF NOT EXISTS "{database.tablename}" (key TEXT PRIMARY KEY, value BLOB)')
     database.commit()
+
+
+@functools.cache
+def show_cached_requests() -> None:
+    """Requests that the cache answers never reach a model, and ours must still count the trained items."""
+    look_up = CachingLM.__getattr__
+
+    def __getattr__(self: Any, name: str) -> Any:
+        found = look_up(self, name)
+        note = getattr(self.lm, "_note_trained_items", None)
+        if note is None or name not in ("loglikelihood", "loglikelihood_rolling", "generate_until"):
+            return found
+
+        def noting(requests: list[Any]) -> Any:
+            note(requests)
+            return found(requests)
+
+        return noting
+
+    CachingLM.__getattr__ = __getattr__
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """The exact, semantic and domain splits of a benchmark (paper, 5.1), as harness tasks."""
 
 import copy
+import json
 import shlex
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ from deconiep_lm_eval.storage import digest
 
 SPLITS = ("exact", "semantic", "domain")
 _OVERRIDES = ("task", "task_alias", "num_fewshot", "generation_kwargs", "repeats")
-_MUST_AGREE = ("output_type", "doc_to_target", "doc_to_choice", "target_delimiter", "metric_list")
+_MUST_AGREE = ("output_type", "doc_to_target", "doc_to_choice", "target_delimiter", "gen_prefix", "metric_list")
+_MUST_AGREE += ("filter_list", "generation_kwargs", "process_results", "unsafe_code")
 
 
 class SplitTask(FreshTask):
@@ -87,6 +89,13 @@ class SplitTask(FreshTask):
             source.sampler = _WithoutOriginal(item.task.sampler, self._originals[item.id])
         return source.fewshot_context(doc, *args, **kwargs)
 
+    def construct_requests(self, doc: Doc, *args: Any, **kwargs: Any) -> Any:
+        built = super().construct_requests(doc, *args, **kwargs)
+        for request in built if isinstance(built, list) else [built]:
+            # Lets the model see that a paraphrase is of an item that its generator was trained on.
+            request.original_doc = self._originals[self._items[digest(doc)].id]
+        return built
+
 
 class _WithoutOriginal:
     """Where shots come from the scored items, keeps a paraphrase's original from being one of them."""
@@ -124,6 +133,15 @@ def _load_sources(benchmark: str, splits_path: Path | None, metadata: dict[str, 
     recorded = (splits_path and recorded_tasks(splits_path)) or {}
     sources = catalogue.load([name for name in names if name in recorded] or names)
     for key in _MUST_AGREE:
-        if any(source.get_config(key) != sources[0].get_config(key) for source in sources):
+        # The harness imports a task's functions anew for each task, so they compare by name.
+        if (
+            len(
+                {
+                    json.dumps(source.get_config(key), default=lambda f: getattr(f, "__qualname__", str(f)))
+                    for source in sources
+                }
+            )
+            > 1
+        ):
             raise DeconIEPError(f"The tasks of {benchmark} differ in {key}. Give each its own split tasks.")
     return sources

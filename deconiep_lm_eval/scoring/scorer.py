@@ -55,11 +55,10 @@ class Scorer:
         if self.unshared_because or longest is None:
             return
         if longest.length > self._verified[0] or pass_tokens > self._verified[1]:
-            self._verified = (max(longest.length, 2, self._verified[0]), max(pass_tokens, self._verified[1]))
-            tokens = list(islice(cycle(longest.prompt + longest.rest), self._verified[0]))
-            self._stop_sharing_if(
-                exactness.obstacle(lambda: exactness.tree_obstacle(self.forward, tokens, self._verified[1]))
-            )
+            length, width = max(longest.length, 2, self._verified[0]), max(pass_tokens, self._verified[1])
+            tokens = list(islice(cycle(longest.prompt + longest.rest), length))
+            self._stop_sharing_if(exactness.obstacle(lambda: exactness.tree_obstacle(self.forward, tokens, width)))
+            self._verified = (length, width)  # Not before: a trial that ran out of memory showed nothing.
 
     def readouts(self, requests: Sequence[Request], batch_size: int, share: bool = True) -> Iterator[Readout]:
         """A readout for each pass. A pass holds no more tokens than `batch_size` of the longest request."""

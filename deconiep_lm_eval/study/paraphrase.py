@@ -54,13 +54,20 @@ def paraphrase(settings: ParaphraseSettings) -> ParaphraseResult:
             raise DeconIEPError("--rewrites and --out are the same file. Choose another --out.")
         given = read_paraphrases(Path(settings.rewrites))
         origin = {"model": f"file {Path(settings.rewrites).name} {digest(given)}", "prompt": None}
-    done, whole_bytes = ({}, 0) if settings.overwrite else _finished(out, origin)
+    # A file that is to be replaced stays whole until its successor is.
+    working = out.with_name(out.name + ".partial") if settings.overwrite else out
+    try:
+        done, whole_bytes = _finished(working, origin)
+    except DeconIEPError:
+        if not settings.overwrite:
+            raise
+        done, whole_bytes = {}, 0
     questions = _questions(settings)
     if given is not None and not (questions := {key: value for key, value in questions.items() if key in given}):
         raise DeconIEPError(f"{settings.rewrites} holds none of the questions of {settings.tasks}. Check both.")
     waiting = [rewording for key, rewording in questions.items() if key not in done]
     if len(waiting) < len(questions):
-        log.info(f"{len(questions) - len(waiting)} of {len(questions)} questions are already in {out}.")
+        log.info(f"{len(questions) - len(waiting)} of {len(questions)} questions are already in {working}.")
 
     rewriter = Rewriter(settings) if waiting and given is None else None
     size = max(_QUESTIONS_PER_SAVE, settings.items_per_pass or 0)
@@ -75,12 +82,13 @@ def paraphrase(settings: ParaphraseSettings) -> ParaphraseResult:
                 for rewording, record in zip(chunk, records, strict=True):
                     text = (given or {})[record["question_hash"]]
                     _judge(rewording, text and rewording.prose_in(text), record)
-            # Only now is an old file cut, so a model that fails to answer costs nothing.
-            with out.open("ab") as file:
+            with working.open("ab") as file:
                 file.truncate(whole_bytes)
                 whole_bytes += file.write("".join(json.dumps(record) + "\n" for record in records).encode())
             done |= {record["question_hash"]: record for record in records}
             bar.update(len(chunk))
+
+    working.replace(out)
 
     records = [done[key] for key in questions]
     rejected = [attempt for record in records for attempt in record["rejected"]]

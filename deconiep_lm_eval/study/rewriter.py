@@ -28,9 +28,14 @@ _ADVICE = {
     checks.GIVES_ANSWER: " Give no hint of the answer.",
     checks.LOSES_NUMBER: " Copy every number.",
     checks.LOSES_NEGATION: ' Keep words such as "not" and "except".',
+    checks.OTHER_TEXT: " Keep it about as long as the original.",
     checks.CHANGES_CODE: " Write plain prose, with no code.",
 }
-_PREAMBLE = re.compile(r"^((sure|certainly)\b[^\n]*?)?(here('s| is| are)\b[^\n:]*|(reworded|rewritten) \w+):\s*", re.I)
+_PREAMBLE = re.compile(
+    r"(.*</think>)?\s*((sure|certainly|okay|of course)[!,.]\s*)?"
+    r"(\**(here('s| is| are)\b[^\n:]*(version|text|question|reword\w*)|(reworded|rewritten) \w+)\**:\**)?",
+    re.I | re.S,
+)
 
 
 def model_description(settings: ParaphraseSettings) -> str:
@@ -86,8 +91,8 @@ class Rewriter:
 
 
 def cleaned(reply: str, original: str) -> str:
-    """Without the wrapping that chat models add: an introduction, quotes, and remarks afterwards."""
-    text = _PREAMBLE.sub("", reply.strip()).strip()
+    """Without the wrapping that chat models add: reasoning, an introduction, quotes, and remarks afterwards."""
+    text = _PREAMBLE.sub("", reply.strip(), count=1).strip()
     text = "\n\n".join(text.split("\n\n")[: original.strip().count("\n\n") + 1]).strip()
     quoted = len(text) > 1 and text[0] in '"“' and text[-1] in '"”' and not re.search('["“”]', text[1:-1])
     return text[1:-1] if quoted else text

@@ -4,10 +4,10 @@ import logging
 import random
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.data.general_mix import general_samples
-from deconiep_lm_eval.data.identity import normalised
+from deconiep_lm_eval.data.identity import item_id, normalised
 from deconiep_lm_eval.data.items import Item, PromptFormat, distinct, items_of
 from deconiep_lm_eval.data.paraphrase_file import reworded_items
 from deconiep_lm_eval.data.splits import draw_splits
@@ -57,6 +57,8 @@ def simulate(settings: SimulateSettings) -> Simulation:
         leakable = reworded_items(Path(settings.paraphrases), leakable)
     splits = draw_splits(items, {item.id for item in leakable}, settings.leak_size, settings.aux_size, settings.seed)
     whole = settings.leak != "answer"
+    if whole:
+        _check_shots_are_not_items(tasks, {item.id for item in items})
     leaked = [_leaked_sample(item, prompt, encoder, whole) for item in leakable if item.id in splits.leaked]
 
     beside = len(leaked) if settings.general_size is None else settings.general_size
@@ -71,7 +73,7 @@ def simulate(settings: SimulateSettings) -> Simulation:
     mixes = {"contaminated": general[:beside] + leaked * settings.occurrences, "clean": general}
     log.info(f"Leaking {len(leaked)} items {settings.occurrences} times each, among {beside} general samples.")
 
-    recorded = without_secrets(settings.affecting_result())
+    recorded = settings.affecting_result()
     with resumable(output, [recorded, folder_stamp(settings.base), mixes]):
         for name, samples in mixes.items():
             if not (output.result / name).exists():
@@ -82,6 +84,16 @@ def simulate(settings: SimulateSettings) -> Simulation:
     out = Path(settings.out)
     counts = map(len, (splits.leaked, splits.exact, splits.auxiliary, splits.untouched))
     return Simulation(out / "contaminated", out / "clean", out / "splits.json", *counts)
+
+
+def _check_shots_are_not_items(tasks: list[Any], ids: set[str]) -> None:
+    for task in tasks:
+        shots = list(task.fewshot_docs() or []) if task.config.num_fewshot else []
+        if sum(item_id(shot) in ids for shot in shots) > len(shots) / 2:
+            raise DeconIEPError(
+                f"{task.config.task} draws its shots from the items that it scores, so training on whole prompts "
+                "would leak the untouched items too. Use --num_fewshot 0 or --leak answer."
+            )
 
 
 def _sample(context: list[int], answer: list[int], max_length: int, whole: bool) -> Request:

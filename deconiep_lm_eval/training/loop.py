@@ -25,6 +25,10 @@ T = TypeVar("T")
 _MOMENTS = ("exp_avg", "exp_avg_sq", "step")
 
 
+class DivergedError(DeconIEPError):
+    """A loss is no longer a number. The same settings would fail again."""
+
+
 @dataclass(frozen=True)
 class Run:
     label: str
@@ -42,9 +46,10 @@ def resumable(output: OutputFolder, job: object) -> Iterator[None]:
             output.begin(job)
     try:
         yield
-    except DeconIEPError:
-        # The same settings would fail again, and the leftovers would block corrected ones.
-        if is_main and not any(output.result.iterdir()):
+    except DeconIEPError as error:
+        # Leftovers would block a run with corrected settings, so they stay only if they are worth resuming.
+        useless = isinstance(error, DivergedError) or not any(output.partial.glob("*.safetensors"))
+        if is_main and useless and not any(output.result.iterdir()):
             output.discard()
         raise
     with processes.all_wait():
@@ -64,7 +69,7 @@ def fit(
     done = _restore(run.state, parameters, optimiser) if run.state.exists() else 0
     if done:
         log.info(f"{run.label}: resuming after step {done} of {len(steps)}.")
-    saved_at = time.monotonic()
+    next_save = time.monotonic() + run.save_every
     with tqdm(desc=run.label, total=len(steps), initial=done, unit="step", disable=not processes.is_main()) as bar:
         for number in range(done, len(steps)):
             # Dropout depends on the step alone, so a resumed run draws what a whole one would.
@@ -78,7 +83,7 @@ def fit(
                 weight.grad = processes.sum_in_place(torch.zeros_like(weight) if weight.grad is None else weight.grad)
             value, norm = float(processes.sum_in_place(total)), float(nn.utils.clip_grad_norm_(weights, 1.0))
             if not math.isfinite(value + norm):
-                raise DeconIEPError(
+                raise DivergedError(
                     f"{run.label}: the loss or its gradient turned NaN or infinite at step {number + 1}. Nothing "
                     "was saved. Lower --lr, or use dtype=bfloat16 or float32 in place of float16."
                 )
@@ -87,9 +92,10 @@ def fit(
             optimiser.zero_grad()
             bar.set_postfix(loss=f"{value:.3f}", refresh=False)
             bar.update()
-            if processes.is_main() and time.monotonic() - saved_at >= run.save_every:
+            if processes.is_main() and (began := time.monotonic()) >= next_save:
                 _save(run.state, parameters, optimiser, number + 1)
-                saved_at = time.monotonic()
+                # A fully tuned 7B model's state is 84 GB. Saving must not take over the run.
+                next_save = time.monotonic() + max(run.save_every, 10 * (time.monotonic() - began))
 
 
 def _schedule(step: int, steps: int) -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from deconiep_lm_eval.settings import TrainSettings
 
 # ζ as a multiple of the RMS of the model's embeddings. docs/results.md has the measurements behind this preset.
-RELATIVE_ZETA = 0.3
+RELATIVE_ZETA = 0.5
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from deconiep_lm_eval.scoring.scorer import Scorer
 from deconiep_lm_eval.storage import replacing
 from deconiep_lm_eval.training import processes
 from deconiep_lm_eval.training.examples import Example
+from deconiep_lm_eval.training.loop import DivergedError
 
 TOP_TOKENS = 64
 _SHARD = 32
@@ -72,7 +73,7 @@ def reference_targets(
             requests = _requests(example, example.pairs, stored.get(f"{index}/answer"), max_length)
             log_probs = stored[f"{index}/log_probs"]
             if log_probs.isnan().any():
-                raise DeconIEPError("The reference's scores are NaN. Check its weights, or use dtype=float32.")
+                raise DivergedError("The reference's scores are NaN. Check its weights, or use dtype=float32.")
             targets.append(Target(example.item_id, requests, log_probs, stored.get(f"{index}/top_ids")))
     return targets
 
@@ -126,7 +127,9 @@ def _write_answers(examples: Sequence[Example], lm: CausalLM, vocabulary: int) -
     ids = pad_sequence(prompts, batch_first=True, padding_side="left").to(lm.device)
     mask = pad_sequence([torch.ones_like(p) for p in prompts], batch_first=True, padding_side="left").to(lm.device)
     shared_stops = sorted(set.intersection(*(set(example.stops or ()) for example in examples)))
-    written = lm._model_generate(ids, ids.shape[1] + new_tokens, shared_stops, attention_mask=mask, do_sample=False)
+    # A max_new_tokens in the model's own generation config would win over a max_length.
+    options = {"attention_mask": mask, "do_sample": False, "max_new_tokens": new_tokens}
+    written = lm._model_generate(ids, None, shared_stops, **options)
     answers = []
     for example, row in zip(examples, written[:, ids.shape[1] :].tolist(), strict=True):
         answer: list[int] = []

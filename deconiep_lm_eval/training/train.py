@@ -7,14 +7,11 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.data.items import items_of
-from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.harness.catalogue import prepare_prompts, select_tasks
 from deconiep_lm_eval.harness.loading import CausalLM, PromptEncoder, model_arguments
 from deconiep_lm_eval.perturbation.embedding import Perturbation, sample_embeddings
@@ -26,7 +23,7 @@ from deconiep_lm_eval.settings import TrainSettings
 from deconiep_lm_eval.storage import OutputFolder, folder_stamp
 from deconiep_lm_eval.training import processes
 from deconiep_lm_eval.training.examples import build_examples, choose_items
-from deconiep_lm_eval.training.loop import Run, fit, resumable
+from deconiep_lm_eval.training.loop import DivergedError, Run, fit, resumable
 from deconiep_lm_eval.training.memory import checkpoint_layers, in_passes, pass_budget
 from deconiep_lm_eval.training.next_command import scoring_command
 from deconiep_lm_eval.training.objective import summed_terms
@@ -75,7 +72,7 @@ def train(settings: TrainSettings) -> TrainResult:
     stamps = [
         folder_stamp(given.get(key)) for given in (arguments, reference_arguments) for key in ("pretrained", "peft")
     ]
-    with resumable(output, [without_secrets(settings.affecting_result()), stamps, examples]):
+    with resumable(output, [settings.affecting_result(), stamps, examples]):
         vocabulary = min(len(encoder.tokenizer), encoder.config.get_text_config().vocab_size)
         batch_size = settings.items_per_pass or 8
         targets = reference_targets(
@@ -135,7 +132,7 @@ class _Fitting:
         total = sum(self._terms(targets), torch.zeros(2, device=self._scorer.forward.device))
         kl = float(processes.sum_in_place(total)[0])
         if not math.isfinite(kl):
-            raise DeconIEPError(
+            raise DivergedError(
                 "The loss on held-out items is NaN or infinite, so nothing was saved. Check the checkpoint's "
                 "weights, lower --lr, or use dtype=bfloat16 or float32 in place of float16."
             )
@@ -166,7 +163,7 @@ def _provenance(
     tasks: list[str],
     trained: list[str],
 ) -> Provenance:
-    given: dict[str, Any] = without_secrets(dataclasses.asdict(settings))
+    given = settings.affecting_result()
     prompt = ("num_fewshot", "apply_chat_template", "fewshot_as_multiturn", "system_instruction")
     training = {
         **{name: given[name] for name in ("preset", "model_args", "reference_args", "items_per_step")},
