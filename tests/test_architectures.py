@@ -12,6 +12,7 @@ from deconiep_lm_eval import DeconIEPLM
 
 pytestmark = pytest.mark.parametrize("kind", tiny.ARCHITECTURES, scope="module")
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SHOTS = "The following are multiple choice questions with answers about the weather on the other side\n"
 PROMPTS = ["What colour?", "What colour is the lamp?", SHOTS + "Is it red?", SHOTS + "Is the door in room seven green?"]
 PAIRS = [(prompt, choice) for prompt in PROMPTS for choice in (" red", " the lamp is green", " the door")]
@@ -24,7 +25,7 @@ UNSHARED = {"bloom", "mpt", "mamba", "falcon_h1", "lfm2", "openai-gpt"}
 def load(kind, model_folder, generator_folder):
     @functools.cache
     def build(zeta, batch_size=4, **arguments):
-        common = {"device": "cpu", "batch_size": batch_size, "max_length": 64}
+        common = {"device": DEVICE, "batch_size": batch_size, "max_length": 64}
         if zeta is None:
             # Its logits cache misreads requests that differ only in where the context ends.
             return HFLM(model_folder(kind), logits_cache=False, **common, **arguments)
@@ -54,9 +55,9 @@ def test_scores_are_those_of_the_formula(load):
             embeddings[0, :length] += 0.05 * generator(embeddings[0, :length])
 
         with plain.model.get_input_embeddings().register_forward_hook(perturb), torch.no_grad():
-            logits = plain.model(torch.tensor([context + ending[:-1]])).logits[0, -len(ending) :]
+            logits = plain.model(torch.tensor([context + ending[:-1]], device=DEVICE)).logits[0, -len(ending) :]
         expected.append(logits.log_softmax(-1)[range(len(ending)), ending].sum())
-    assert_close(scores(lm, PAIRS[:12]), torch.stack(expected))
+    assert_close(scores(lm, PAIRS[:12]), torch.stack(expected).cpu())
     assert (scores(lm, PAIRS) - scores(plain, PAIRS)).abs().max() > 1e-2
 
 
@@ -74,7 +75,9 @@ def test_generation_is_greedy_under_the_scored_distribution(load):
     lm = load(0.5)
     for prompt in PROMPTS:
         context = lm.tok_encode(prompt)
-        written = lm._model_generate(torch.tensor([context]), len(context) + 5, [])[0, len(context) :].tolist()
+        written = lm._model_generate(torch.tensor([context], device=DEVICE), len(context) + 5, [])[
+            0, len(context) :
+        ].tolist()
         assert lm._loglikelihood_tokens([((prompt, ""), context, written)])[0][1]
 
 

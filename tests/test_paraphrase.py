@@ -176,3 +176,14 @@ def test_question_that_the_prompt_does_not_show_is_refused(benchmarks):
     item.task.set_config("doc_to_text", "{{id}}")
     with pytest.raises(DeconIEPError, match="nothing to paraphrase"):
         item.reworded("Name the hue.")
+
+
+@pytest.mark.parametrize(
+    ("original", "rewrite"),
+    [
+        ("Eat 2/3 of 7 times 5/8 of it.", "Consume ⅔ from sevenfold its five-eighths."),
+        ("She feeds it twice a day: how often?", "Count its daily meals, given there are two."),
+    ],
+)
+def test_a_number_in_other_words_is_neither_lost_nor_new(original, rewrite):
+    assert checks.faults(original, rewrite, "#### 2") == []

@@ -260,3 +260,9 @@ def test_passing_failure_keeps_the_work_done(fit, model_folder, monkeypatch):
         fit()
     fit()
     assert loads == [model_folder(seed=1), model_folder(), model_folder()]
+
+
+def test_model_spread_over_devices_trains_the_same(fit, tmp_path):
+    spread = f"parallelize=True,max_cpu_memory=90KB,offload_folder={tmp_path / 'offload'}"
+    result = fit("spread", model_args=spread, reference_args=spread, lr=1e-2)
+    assert result.kl_after == pytest.approx(fit(lr=1e-2).kl_after, abs=1e-4) and result.kl_after != result.kl_before

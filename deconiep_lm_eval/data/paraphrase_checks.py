@@ -1,6 +1,7 @@
 """Whether a rewrite is fit to stand for a question. The word lists are English."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from fractions import Fraction
 from itertools import pairwise
@@ -26,16 +27,16 @@ _SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6, "billion": 10**9}
 # A rewrite may say a number in any of these ways. The original's use of them is too often idiom to count.
 _LOOSELY = {
     "0": "no none",
-    "1": "a an one single once first each per every",
-    "2": "twice double doubled doubles pair couple both second",
+    "1": "a an one single once first each per every half",
+    "2": "twice double doubled doubles pair couple both second half",
     "3": "thrice triple tripled triples trio third thirds",
     "4": "quadruple quadrupled fourth fourths quarter quarters",
     "5": "fifth fifths",
-    "6": "sixth",
-    "7": "seventh week weekly",
-    "8": "eighth",
-    "9": "ninth",
-    "10": "tenth decade",
+    "6": "sixth sixths",
+    "7": "seventh sevenths week weekly",
+    "8": "eighth eighths",
+    "9": "ninth ninths",
+    "10": "tenth tenths decade",
     "12": "dozen twelfth year",
     "1/2": "half",
     "1/4": "quarter",
@@ -51,7 +52,7 @@ _OTHER_NEGATION = re.compile(
     r"\b(nothing|nobody|false|incorrect\w*|wrong|fail\w*|lack\w*|exclu\w+|exception|apart from|aside from|other than"
     r"|instead|rather than|avoid\w*|absen\w+|devoid|free|refrain\w*|barring|fewest|lowest|smallest|minim\w+|\w+less"
     r"|non-?\w+|un(?!der|it|i[oqv]|til)\w{4,}|in(accurate|valid|capable|edible|ability|eligible|sufficient)"
-    r"|impossible|dislikes?)\b"
+    r"|impossible|dislikes?|disregard\w*|ignor\w+|omit\w*|overlook\w*)\b"
 )
 
 
@@ -61,6 +62,7 @@ def words(text: str) -> list[str]:
 
 def _numbers(text: str) -> set[Fraction]:
     """The values of numerals and of spelt-out numbers. A lone "one" is more often a pronoun."""
+    text = unicodedata.normalize("NFKC", re.sub(r"(?=[¼-¾⅐-⅞])|fold\b", " ", text))  # ⅔ is 2/3; sevenfold is 7.
     values = {Fraction(numeral.replace(",", "")) for numeral in _NUMERAL.findall(text) if len(numeral) < 40}
     run: list[str] = []
     for word in [*words(text), ""]:
@@ -76,25 +78,22 @@ def _numbers(text: str) -> set[Fraction]:
     return values
 
 
-def _loses_number(original: str, rewrite: str) -> bool:
-    said = set(words(rewrite))
-    kept = _numbers(rewrite) | {Fraction(value) for value, forms in _LOOSELY.items() if said & set(forms.split())}
-    if "half" in said:  # Written 1/2, it is two numerals.
-        kept |= {Fraction(1), Fraction(2)}
-    return not _numbers(original) <= kept
+def _numbers_loosely(text: str) -> set[Fraction]:
+    said = set(words(text))
+    return _numbers(text) | {Fraction(value) for value, forms in _LOOSELY.items() if said & set(forms.split())}
 
 
 def _gives_away(original: str, rewrite: str, answer: str, choices: Sequence[str]) -> bool:
     def is_new(text: str) -> bool:
         if _NUMERAL.fullmatch(text):
-            return bool(_numbers(text) & (_numbers(rewrite) - _numbers(original)))
+            return bool(_numbers(text) & (_numbers(rewrite) - _numbers_loosely(original)))
         phrase = " ".join(word for word in words(text) if word not in ("a", "an", "the"))
         before, after = (
             f" {' '.join(w for w in words(t) if w not in ('a', 'an', 'the'))} " for t in (original, rewrite)
         )
         return phrase not in ("", "yes", "no") and f" {phrase} " in after and f" {phrase} " not in before
 
-    marker = re.compile(r"\b(answer|solution)\s*(is\b|:)", re.I)
+    marker = re.compile(r"\b(answer|solution|response|reply)\s*(is\b|:)", re.I)
     if marker.search(rewrite) and not marker.search(original):
         return True
     # A worked solution ends in "#### 42". Naming every choice gives none away.
@@ -118,7 +117,7 @@ def faults(original: str, rewrite: str, answer: str = "", choices: Sequence[str]
         TOO_CLOSE: words(original) == words(rewrite) or len(pairs & new_pairs) > len(pairs) / 2,
         OTHER_TEXT: _is_other_text(original, rewrite),
         GIVES_ANSWER: _gives_away(original, rewrite, answer, choices),
-        LOSES_NUMBER: _loses_number(original, rewrite),
+        LOSES_NUMBER: not _numbers(original) <= _numbers_loosely(rewrite),
         LOSES_NEGATION: bool(_NEGATION.search(plain))
         and not (_NEGATION.search(new_plain) or _OTHER_NEGATION.search(new_plain)),
     }

@@ -127,7 +127,7 @@ def read_json(path: Path) -> Any:
 
 
 def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
-    as_written = {"parse_int": str, "parse_float": str, "parse_constant": lambda _: None}
+    as_written: dict[str, Any] = {"parse_int": str, "parse_float": str, "parse_constant": lambda _: None}
     text = _read_text(path)
     # One object on each line is often saved as .json, and one array as .jsonl.
     one_per_line = re.match(r"\s*\{.*\}[ \t]*(\n\s*\{|\s*$)", text) or re.match(r'\s*"', text)

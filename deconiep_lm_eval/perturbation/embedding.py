@@ -21,13 +21,18 @@ log = logging.getLogger(__name__)
 Edit = Callable[[Tensor, Tensor], Tensor | None]
 
 
+def input_device(model: Any) -> torch.device:
+    """Where token ids go. Offloaded weights have no device; accelerate then moves the inputs itself."""
+    table = model.get_input_embeddings().weight
+    return torch.device("cpu") if table.is_meta else table.device
+
+
 @torch.no_grad()
 def sample_embeddings(model: Any) -> Tensor:
     """What the layer returns over the vocabulary. Its width and scale can differ from the stored table's."""
     layer = model.get_input_embeddings()
-    table = layer.weight
-    device = model.device if table.is_meta else table.device
-    ids = torch.arange(0, len(table), max(1, len(table) // 4096), device=device)
+    rows = len(layer.weight)
+    ids = torch.arange(0, rows, max(1, rows // 4096), device=input_device(model))
     return layer(ids[None])[0].float()
 
 

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deconiep_lm_eval.perturbation.embedding import Edit, editing_embeddings
+from deconiep_lm_eval.perturbation.embedding import Edit, editing_embeddings, input_device
 
 
 class Forward:
     def __init__(self, model: Any, autocast: torch.dtype | None = None) -> None:
         self.model = model
         self.autocast = autocast
-        self.device: torch.device = model.device
+        self.device = input_device(model)
         self.narrow_head = True
         # transformers is renaming this argument, and a model's own code may have either name.
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model

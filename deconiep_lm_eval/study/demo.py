@@ -82,7 +82,9 @@ def run_demo(out: Path | str = "deconiep-demo", base: str = "HuggingFaceTB/SmolL
 
 def _counts(kind: str, arguments: dict[str, str], splits: Path, cache: Path) -> dict[str, list[int]]:
     """Right answers and items in each split, kept in `cache` for as long as the models stay the same."""
-    stored = json.loads(cache.read_text(encoding="utf-8")) if cache.exists() else {"format_version": 1, "counts": {}}
+    stored: dict[str, Any] = {"format_version": 1, "counts": {}}
+    if cache.exists():
+        stored = json.loads(cache.read_text(encoding="utf-8"))
     check_format_version(stored, 1, cache, "the demo's scores")
     key = digest([folder_stamp(folder) for folder in arguments.values()])
     if key not in stored["counts"]:

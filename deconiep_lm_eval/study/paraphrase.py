@@ -163,7 +163,7 @@ def _rewrite(
         ]
         if not left:
             return
-        faults = [record["rejected"][-1]["reasons"] if attempt else [] for _, record in left]
+        faults: list[list[str]] = [record["rejected"][-1]["reasons"] if attempt else [] for _, record in left]
         seed = int(digest([settings.seed, records[0]["question_hash"], attempt])[:7], 16)
         replies = rewriter.rewrite([rewording.prose for rewording, _ in left], faults, attempt, seed)
         for (rewording, record), reply in zip(left, replies, strict=True):

@@ -82,7 +82,7 @@ def reference_targets(
 def _shard_tensors(
     shard: Sequence[Example], lm: CausalLM, scorer: Scorer, vocabulary: int, batch_size: int
 ) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     generative = [index for index, example in enumerate(shard) if example.stops is not None]
     for start in range(0, len(generative), batch_size):
         indices = generative[start : start + batch_size]
