@@ -17,6 +17,7 @@ from tiny import assert_close, generations, perplexities, scores
 from deconiep_lm_eval import DeconIEPError, DeconIEPLM
 from deconiep_lm_eval.data.identity import item_id
 from deconiep_lm_eval.data.user_benchmark import read_benchmark
+from deconiep_lm_eval.harness.loading import PromptEncoder
 
 PAIRS = [("What colour is the lamp?", choice) for choice in (" red", " the lamp is green")]
 LONG = "The following are multiple choice questions with answers about the weather. " * 2
@@ -270,3 +271,15 @@ def test_unscorable_item_is_named(ours, pair):
 
 def test_simple_evaluate_needs_no_import_of_ours():
     assert lm_eval.api.registry.get_model("deconiep") is DeconIEPLM
+
+
+def test_context_length_in_a_nested_config(ours, stock, tmp_path):
+    text = tiny.ARCHITECTURES["llama"] | {"vocab_size": tiny.VOCABULARY, "max_position_embeddings": 24}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    tiny.build_tokenizer().save_pretrained(tmp_path)
+    lm, pairs = ours(pretrained=tmp_path, zeta=0), [(LONG, " red"), *PAIRS]
+    assert lm.max_length == PromptEncoder(tmp_path).max_length == 24
+    assert_close(scores(lm, pairs), scores(stock(pretrained=str(tmp_path)), pairs))
+    assert (scores(ours(pretrained=tmp_path), pairs) - scores(lm, pairs)).abs().max() > 1e-3

@@ -1,0 +1,72 @@
+"""A new generator in front of the frozen checkpoint."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from deconiep_lm_eval.harness.loading import CausalLM
+from deconiep_lm_eval.perturbation.embedding import Perturbation, sample_embeddings
+from deconiep_lm_eval.perturbation.generator import Architecture, Generator
+from deconiep_lm_eval.scoring.scorer import Scorer
+from deconiep_lm_eval.settings import TrainSettings
+from deconiep_lm_eval.training import processes
+from deconiep_lm_eval.training.loop import DivergedError, Run, fit
+from deconiep_lm_eval.training.memory import checkpoint_layers, in_passes, pass_budget
+from deconiep_lm_eval.training.objective import summed_terms
+from deconiep_lm_eval.training.recipe import RELATIVE_ZETA, Recipe
+from deconiep_lm_eval.training.targets import Target
+
+
+class Fitting:
+    def __init__(self, lm: CausalLM, recipe: Recipe, settings: TrainSettings, targets: Sequence[Target]) -> None:
+        self._recipe, self._settings = recipe, settings
+        model = lm.model.requires_grad_(False)
+        embeddings = sample_embeddings(model)
+        width = embeddings.shape[-1]
+        zeta = recipe.zeta
+        if zeta is None:
+            zeta = float(f"{RELATIVE_ZETA * embeddings.square().mean().sqrt():.3g}")
+        torch.manual_seed(settings.seed)
+        generator = Generator(Architecture.sized(width, recipe.width or width, recipe.layers, recipe.dropout))
+        self.perturbation = Perturbation(generator.to(embeddings.device).eval(), zeta)
+        if settings.gradient_checkpointing:
+            checkpoint_layers(model)
+        self._scorer = Scorer(model, self.perturbation, lm.mixed_precision_dtype)
+        self._scorer.verify([request for target in targets for request in target.requests], pass_budget(self._scorer))
+
+    def _terms(self, targets: Sequence[Target]) -> Iterator[Tensor]:
+        """This process's parts of the mean KL and cross-entropy."""
+        mine = processes.my_share(targets)
+        for group in in_passes(mine, lambda target: target.requests, self._scorer, self._settings.items_per_pass):
+            yield summed_terms(self._scorer, group, self._recipe.kl_direction) / len(targets)
+
+    @torch.no_grad()
+    def mean_kl(self, targets: Sequence[Target]) -> float:
+        total = sum(self._terms(targets), torch.zeros(2, device=self._scorer.forward.device))
+        kl = float(processes.sum_in_place(total)[0])
+        if not math.isfinite(kl):
+            raise DivergedError(
+                "The loss on held-out items is NaN or infinite, so nothing was saved. Check the checkpoint's "
+                "weights, lower --lr, or use dtype=bfloat16 or float32 in place of float16."
+            )
+        return max(kl, 0.0)
+
+    def fit(self, targets: Sequence[Target], state: Path) -> int:
+        """Returns the number of epochs."""
+        settings, generator = self._settings, self.perturbation.generator
+        size, shuffler = settings.items_per_step, random.Random(settings.seed)
+        epochs = self._recipe.epochs_for(math.ceil(len(targets) / size))
+        orders = [shuffler.sample(targets, len(targets)) for _ in range(epochs)]
+        generator.train()
+        fit(
+            dict(generator.named_parameters()),
+            [order[start : start + size] for order in orders for start in range(0, len(order), size)],
+            lambda step: (kl + self._recipe.ce_weight * ce for kl, ce in self._terms(step)),
+            Run("Training the generator", self._recipe.lr, settings.seed, state, settings.save_every),
+        )
+        generator.eval()
+        return epochs
