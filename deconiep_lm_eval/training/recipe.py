@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from deconiep_lm_eval.settings import TrainSettings
 
 # ζ as a multiple of the RMS of the model's embeddings. docs/results.md has the measurements behind this preset.
-RELATIVE_ZETA = 0.5
+RELATIVE_ZETA = 0.6
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Recipe:
 
     def epochs_for(self, steps_per_epoch: int) -> int:
         """A small pool gets more passes, or there would be too few steps to learn anything."""
-        return self.epochs or max(4, min(12, math.ceil(120 / steps_per_epoch)))
+        return self.epochs or max(2, min(12, math.ceil(90 / steps_per_epoch)))
 
 
 PRESETS = {
