@@ -31,7 +31,13 @@ from deconiep_lm_eval.perturbation.generator import Architecture, Generator
 from deconiep_lm_eval.perturbation.saved import Provenance, save_generator
 from deconiep_lm_eval.training.recipe import PRESETS
 
-CASES = ["truthfulqa_mc1:0:40", "mmlu_anatomy:5:135", "arc_easy:0:150", "mmlu_anatomy:0:135", "gsm8k:5:6"]
+CASES = [
+    "truthfulqa_mc1:0:40",
+    "mmlu_abstract_algebra:5:100",
+    "arc_easy:0:150",
+    "mmlu_abstract_algebra:0:100",
+    "gsm8k:5:6",
+]
 SHAPE_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
 SHAPE_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
 

@@ -57,7 +57,7 @@ class OutputFolder:
 
     def __init__(self, out: Path, marker: str, signature: str, overwrite: bool) -> None:
         self.out = out.expanduser().resolve()
-        self.partial = self.out.with_name(self.out.name + ".partial")
+        self.partial = Path(f"{self.out}.partial")
         self.result = self.partial / "result"
         self._overwrite = overwrite
         if self.out.is_file():
