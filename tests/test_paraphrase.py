@@ -187,3 +187,12 @@ def test_question_that_the_prompt_does_not_show_is_refused(benchmarks):
 )
 def test_a_number_in_other_words_is_neither_lost_nor_new(original, rewrite):
     assert checks.faults(original, rewrite, "#### 2") == []
+
+
+@pytest.mark.parametrize("original", ["Where does the lamp stand?", "The lamp stands in"])
+def test_statement_answers_the_question_even_in_other_words(original):
+    choices = ["the hall", "the garden"]
+    assert checks.faults(original, "One sees this light near an entrance.", choices[0], choices) == [
+        checks.GIVES_ANSWER
+    ]
+    assert checks.faults(original, "One sees this light within", choices[0], choices) == []

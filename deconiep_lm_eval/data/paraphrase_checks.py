@@ -44,6 +44,11 @@ _LOOSELY = {
     "50": "half",
 }
 _NUMERAL = re.compile(r"\d{1,3}(?:,\d{3})+(?:\.\d+)?(?!\d)|\d*\.\d+|\d+")
+_ASKING = re.compile(
+    r"\?|__|\.\.\.|\b(what|which|who|how|why|name|find|calculate|determine|compute|identify|select|choose|pick|state"
+    r"|count|figure|work out|estimate|evaluate|describe|explain|give|provide|tell|solve|specify|indicate)\b",
+    re.I,
+)
 _CHATTER = re.compile(
     r"<think>|^\W*(i.?m sorry|i apologi|i can(not|.t)|as an ai)|\b(reworded|rewritten|paraphrase)", re.I
 )
@@ -93,6 +98,10 @@ def _gives_away(original: str, rewrite: str, answer: str, choices: Sequence[str]
         )
         return phrase not in ("", "yes", "no") and f" {phrase} " in after and f" {phrase} " not in before
 
+    # A question, or a sentence for the choices to finish, that has become a statement has been answered.
+    asked = "?" in original or (choices and not original.rstrip().endswith((".", "!")))
+    if asked and rewrite.rstrip().endswith((".", "!")) and not _ASKING.search(rewrite):
+        return True
     marker = re.compile(r"\b(answer|solution|response|reply)\s*(is\b|:)", re.I)
     if marker.search(rewrite) and not marker.search(original):
         return True
