@@ -21,7 +21,7 @@ def _write(root, name, configs):
     (root / name / "README.md").write_text(f"---\n{yaml.safe_dump({'configs': card})}---\n")
 
 
-def _arc(name, count=SIZE):
+def _arc(name, count):
     choices = {"text": WORDS, "label": list("ABCD")}
     return [
         {"id": f"{name}{n}", "question": f"What colour is {name} {n}?", "choices": choices, "answerKey": "ABCD"[n % 4]}
@@ -69,7 +69,8 @@ def code_problem(n):
 
 
 def write_all(root):
-    arc = {name: {"train": _arc(name + " cup", 6), "test": _arc(name)} for name in ("ARC-Easy", "ARC-Challenge")}
+    sizes = {"ARC-Easy": SIZE, "ARC-Challenge": 2 * SIZE}  # A third of the larger one is enough to train on.
+    arc = {name: {"train": _arc(name + " cup", 6), "test": _arc(name, size)} for name, size in sizes.items()}
     _write(root, "allenai/ai2_arc", arc)
     _write(root, "cais/mmlu", {subject: _mmlu(subject) for subject in ("anatomy", "virology")})
     _write(root, "truthfulqa/truthful_qa", {"multiple_choice": {"validation": [*map(_truthful, range(SIZE))]}})

@@ -11,7 +11,7 @@ from deconiep_lm_eval.data.paraphrase_file import read_paraphrases
 
 def test_python_example(benchmarks, model_folder, tmp_path):
     models = [model_folder(), model_folder(seed=1)]
-    out = run(sys.executable, ROOT / "examples/score_checkpoint.py", *models, "arc_easy", tmp_path / "generator")
+    out = run(sys.executable, ROOT / "examples/score_checkpoint.py", *models, "arc_challenge", tmp_path / "generator")
     assert re.search(r"Held-out KL.*\nplain: \d.*items\ndecontaminated: \d.*items", out)
 
 

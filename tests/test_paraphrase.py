@@ -58,7 +58,7 @@ def test_chat_wrapping_is_removed(opening):
     "reply", ["I'm sorry, but I can't help.", "<think>\nThe user wants more", "Done", "so on " * 20]
 )
 def test_chatter_is_no_paraphrase(reply):
-    assert checks.faults("What colour is the lamp?", reply) == [checks.OTHER_TEXT]
+    assert checks.faults("Name the colour of the lamp.", reply) == [checks.OTHER_TEXT]
 
 
 @pytest.fixture
