@@ -101,9 +101,10 @@ class SplitTask(FreshTask):
 
     def construct_requests(self, doc: Doc, *args: Any, **kwargs: Any) -> Any:
         built = super().construct_requests(doc, *args, **kwargs)
+        original = self._originals[self._items[digest(doc)].id]
         for request in built if isinstance(built, list) else [built]:
             # Lets the model see that a paraphrase is of an item that its generator was trained on.
-            request.original_doc = self._originals[self._items[digest(doc)].id]
+            request.original_doc = original
         return built
 
 
@@ -143,15 +144,11 @@ def _load_sources(benchmark: str, splits_path: Path | None, metadata: dict[str, 
     recorded = (splits_path and recorded_tasks(splits_path)) or {}
     sources = catalogue.load([name for name in names if name in recorded] or names)
     for key in _MUST_AGREE:
-        # The harness imports a task's functions anew for each task, so they compare by name.
-        if (
-            len(
-                {
-                    json.dumps(source.get_config(key), default=lambda f: getattr(f, "__qualname__", str(f)))
-                    for source in sources
-                }
-            )
-            > 1
-        ):
+        if len({_comparable(source.get_config(key)) for source in sources}) > 1:
             raise DeconIEPError(f"The tasks of {benchmark} differ in {key}. Give each its own split tasks.")
     return sources
+
+
+def _comparable(setting: Any) -> str:
+    """The harness imports a task's functions anew for each task, so they compare by name."""
+    return json.dumps(setting, default=lambda function: getattr(function, "__qualname__", str(function)))

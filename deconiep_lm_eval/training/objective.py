@@ -52,9 +52,9 @@ def _over_tokens(scorer: Scorer, targets: Sequence[Target], direction: str) -> T
         # Each item counts once, however long its answer.
         torch.cat([torch.full((len(target.log_probs),), 1 / len(target.log_probs)) for target in targets]),
     )
-    terms = []
+    starts, terms = first_positions(requests), []
     for readout in scorer.readouts(requests, len(requests)):
-        place = first_positions(requests)[readout.request.cpu()] + readout.offset.cpu()
+        place = starts[readout.request.cpu()] + readout.offset.cpu()
         reference, top_ids, weight = (column[place].to(readout.logits.device) for column in columns)
         perturbed = readout.logits.log_softmax(-1, dtype=torch.float32)[readout.row[:, None], top_ids]
         kl = divergence(with_remainder(reference), with_remainder(perturbed), direction)

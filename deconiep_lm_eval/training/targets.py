@@ -101,10 +101,11 @@ def _shard_tensors(
     tokens = {index: own for index, own in requests.items() if index not in choices}
     if tokens:
         flat = [request for own in tokens.values() for request in own]
+        starts = first_positions(flat)
         places, values, ids = [], [], []
         for readout in scorer.readouts(flat, batch_size):
             top = readout.logits.log_softmax(-1, dtype=torch.float32)[:, :vocabulary].topk(min(TOP_TOKENS, vocabulary))
-            places.append(first_positions(flat).to(readout.row.device)[readout.request] + readout.offset)
+            places.append(starts.to(readout.row.device)[readout.request] + readout.offset)
             values.append(top.values[readout.row])
             ids.append(top.indices[readout.row].int())
         order = torch.cat(places).argsort()
