@@ -119,8 +119,11 @@ class TrainSettings(FittingSettings):
     """Train on the auxiliary items of this splits.json, or of this list of leaked questions."""
     preset: Literal["default", "paper"] = "default"
     """Where the settings below come from. A flag beside it overrides that one setting."""
+    gate: Literal["auto", "off"] | None = None
+    """auto, the default, gives δ only to items that look memorised. off gives it to every prompt, as the
+    paper and its preset do."""
     aux_size: int | None = None
-    """Benchmark items to use, held-out ones included. 400 in both presets."""
+    """Benchmark items to use, held-out ones included. By default 2,400, or 400 with no gate."""
     epochs: int | None = None
     """Passes over the items."""
     lr: float | None = None

@@ -8,6 +8,7 @@ import tempfile
 _HOME = tempfile.TemporaryDirectory(prefix="deconiep-tests-")
 os.environ.update(HF_HOME=_HOME.name, HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 os.environ["LM_HARNESS_CACHE_PATH"] = f"{_HOME.name}/requests"
+os.environ["DECONIEP_CACHE"] = f"{_HOME.name}/scores"
 
 import local_datasets  # noqa: E402
 import pytest  # noqa: E402

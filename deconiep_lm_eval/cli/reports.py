@@ -15,12 +15,23 @@ if TYPE_CHECKING:
 
 
 def training(result: "TrainResult") -> str:
-    lines = [
-        f"Saved the generator to {result.generator} (zeta {result.zeta:g}, {result.trained_items} items).",
-        f"KL to the reference on {result.held_out_items} held-out items: "
-        f"{result.kl_before:.4f} before, {result.kl_after:.4f} after.",
-    ]
-    if not result.learned:
+    lines = [f"Saved the generator to {result.generator} (zeta {result.zeta:g}, {result.trained_items} items)."]
+    if result.items_flagged:
+        share = result.items_flagged / result.items_read
+        lines.append(f"Flagged {result.items_flagged} of {result.items_read} items ({share:.1%}): {result.finding}.")
+    elif result.finding:
+        lines.append(
+            f"Nothing was flagged: none of {result.items_read} items looks memorised, so the generator changes "
+            "nothing. A faint leak, or one that the reference shares, would look the same."
+        )
+    if result.held_out_items:
+        lines.append(
+            f"KL to the reference on {result.held_out_items} held-out items: "
+            f"{result.kl_before:.4f} before, {result.kl_after:.4f} after."
+        )
+    if result.items_flagged and not result.learned:
+        lines.append("The generator learned nothing that carries over, so scoring refines each flagged item from afar.")
+    elif not result.finding and not result.learned:
         lines.append(
             "The generator learned nothing: held-out KL fell by less than 5%. Either these items were not "
             "memorised, or it needs more items, or a larger --zeta, --lr or --epochs. A score that it leaves "

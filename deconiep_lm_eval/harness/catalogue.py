@@ -145,12 +145,18 @@ def select_tasks(settings: TaskSettings, model_arguments: dict[str, Any]) -> Sel
     return Selection(catalogue.load(benchmarks), names, split_tasks, names_a_split, metadata)
 
 
+def reseed_shots(tasks: Sequence[Any]) -> None:
+    """The next prompts draw the shots that a fresh `lm_eval` run would."""
+    for task in tasks:
+        task.set_fewshot_seed(seed=_FEWSHOT_SEED)
+
+
 def prepare_prompts(tasks: Sequence[Any], settings: FittingSettings, lm: Any) -> PromptFormat:
     """Apply the prompt flags to the tasks by the harness's rules."""
     for task in tasks:
         if settings.num_fewshot is not None and task.get_config("num_fewshot") != 0:
             task.set_config(key="num_fewshot", value=settings.num_fewshot)
-        task.set_fewshot_seed(seed=_FEWSHOT_SEED)
+    reseed_shots(tasks)
     if settings.apply_chat_template and not lm.tokenizer.chat_template:
         raise DeconIEPError(f"'{lm.pretrained}' has no chat template. Drop --apply_chat_template.")
     template = lm.apply_chat_template if settings.apply_chat_template else None

@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from lm_eval.api.model import TemplateLM
 from lm_eval.models.huggingface import HFLM
 from lm_eval.utils import simple_parse_args_string
 
 from deconiep_lm_eval.errors import DeconIEPError, did_you_mean, excerpt
+from deconiep_lm_eval.scoring.request import common_prefix
 from deconiep_lm_eval.settings import TaskSettings
 
 # The harness hands every model argument to the tasks as well. These are meant for the tasks alone.
@@ -32,17 +34,25 @@ def available_device(requested: str | None) -> str:
     return requested or "cuda"
 
 
-def model_arguments(name: str, text: str, settings: TaskSettings) -> dict[str, Any]:
-    """What to pass to `HFLM` for a command's model."""
+def parsed_arguments(text: str) -> dict[str, Any]:
     if loose := [part for part in text.split(",") if part.strip() and "=" not in part]:
         raise DeconIEPError(f"A model argument has no value ({len(loose)} in all). Write key=value,key=value.")
     given = {key.strip(): value for key, value in simple_parse_args_string(text).items()}
     if "tp_plan" in given:
         raise DeconIEPError("tp_plan works only for scoring. Use parallelize=True to spread a model over devices.")
-    device = available_device(given.pop("device", settings.device))
-    arguments: dict[str, Any] = {"pretrained": name, "device": device}
-    if device == "cpu":  # Most CPUs emulate bfloat16, many times slower.
-        arguments["dtype"] = "float32"
+    return given
+
+
+def device_arguments(requested: str | None) -> dict[str, Any]:
+    device = available_device(requested)
+    # Most CPUs emulate bfloat16, many times slower.
+    return {"device": device, "dtype": "float32"} if device == "cpu" else {"device": device}
+
+
+def model_arguments(name: str, text: str, settings: TaskSettings) -> dict[str, Any]:
+    """What to pass to `HFLM` for a command's model."""
+    given = parsed_arguments(text)
+    arguments = {"pretrained": name} | device_arguments(given.pop("device", settings.device))
     if settings.trust_remote_code:
         arguments["trust_remote_code"] = True
     return arguments | given
@@ -127,26 +137,30 @@ class CausalLM(HFLM):
                 self.check_scorable(request.args, [self.prefix_token_id], [])
         return super().loglikelihood(requests, disable_tqdm)
 
-
-class PromptEncoder(CausalLM):
-    """A model's tokenizer, chat template and context length, without its weights."""
-
-    def _create_model(self, *_: Any, **__: Any) -> None:
-        self._model = SimpleNamespace(config=self.config, to=lambda _: None)
-
-    @property
-    def model(self) -> Any:
-        return self._model
-
-    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[TokenPair]:
+    def encode_pairs(self, pairs: Sequence[tuple[str, str]]) -> list[TokenPair]:
+        """Contexts and continuations as `loglikelihood` tokenises them."""
+        if ("", "") in pairs:
+            self.check_scorable(("", ""), [self.prefix_token_id], [])
+        # The harness's own code does it, on a stand-in that hands the tokens back where a model would score them.
+        stand_in = SimpleNamespace(
+            tok_encode=self.tok_encode,
+            prefix_token_id=self.prefix_token_id,
+            _encode_pair=self._encode_pair,
+            _loglikelihood_tokens=lambda requests, **_: requests,
+        )
+        requests = TemplateLM.loglikelihood(stand_in, [SimpleNamespace(args=pair) for pair in pairs], True)
         for request in requests:
             self.check_scorable(*request)
         return [(context, continuation) for _, context, continuation in requests]
 
-    def encode_pairs(self, pairs: Sequence[tuple[str, str]]) -> list[TokenPair]:
-        """Contexts and continuations as `loglikelihood` tokenises them."""
-        self.enable_thinking = False  # It only makes `loglikelihood` refuse; the template keeps its setting.
-        return list(self.loglikelihood([SimpleNamespace(args=pair) for pair in pairs], disable_tqdm=True))
+    def tokens_before(self, text: str, offset: int, tokens: Sequence[int]) -> int:
+        """How many of `tokens`, which encode `text`, lie wholly before this character."""
+        return len(common_prefix([tuple(self.tok_encode(text[:offset])), tuple(tokens)]))
+
+    @property
+    def markers(self) -> list[str]:
+        """The special tokens, such as those that part the turns of a chat."""
+        return [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.content.strip()]
 
     def encode_prompt(self, prompt: str, new_tokens: int) -> list[int]:
         """A prompt as `generate_until` tokenises it."""
@@ -157,6 +171,17 @@ class PromptEncoder(CausalLM):
             )
         ids, _ = self.tok_batch_encode([prompt], truncation=self.truncation)
         return ids[0, -(self.max_length - new_tokens) :].tolist() or [self.prefix_token_id]
+
+
+class PromptEncoder(CausalLM):
+    """A model's tokenizer, chat template and context length, without its weights."""
+
+    def _create_model(self, *_: Any, **__: Any) -> None:
+        self._model = SimpleNamespace(config=self.config, to=lambda _: None)
+
+    @property
+    def model(self) -> Any:
+        return self._model
 
 
 def release_memory() -> None:

@@ -1,6 +1,8 @@
 """Keeping decontaminated results apart from plain ones, in the harness's cache and in its files."""
 
 import functools
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lm_eval.api.model import CachingLM
@@ -18,16 +20,32 @@ def scope_response_cache(database: Any, scope: str) -> None:
     database.commit()
 
 
+class CachedItems:
+    """Whole items in the table of `--use_cache`."""
+
+    def __init__(self, database: Any) -> None:
+        self._database = database
+
+    def find(self, keys: Sequence[str]) -> dict[str, Any]:
+        return {key: json.loads(text) for key in keys if (text := self._database.get(key))}
+
+    def keep(self, values: Mapping[str, Any]) -> None:
+        self._database.update({key: json.dumps(value) for key, value in values.items()})
+        self._database.commit()
+
+
 @functools.cache
 def show_cached_requests() -> None:
-    """Requests that the cache answers never reach a model, and ours must still count the trained items."""
+    """Requests that the cache answers never reach a model. Ours counts them, and its gate needs whole items."""
     look_up = CachingLM.__getattr__
 
     def __getattr__(self: Any, name: str) -> Any:
         found = look_up(self, name)
-        note = getattr(self.lm, "_note_trained_items", None)
+        note = getattr(self.lm, "_note_items", None)
         if note is None or name not in ("loglikelihood", "loglikelihood_rolling", "generate_until"):
             return found
+        if self.lm._gated:
+            return getattr(self.lm, name)
 
         def noting(requests: list[Any]) -> Any:
             note(requests)

@@ -12,16 +12,20 @@ import torch
 from huggingface_hub import ModelCardData, snapshot_download
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.perturbation.generator import Architecture, Generator
 from deconiep_lm_eval.settings import checked_number
 from deconiep_lm_eval.storage import check_format_version, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# A generator with no gate is still written in this version, which earlier releases read.
+_UNGATED_VERSION = 1
 KIND = "deconiep-generator"
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 MAX_LAYERS = 256
+FOLDS = 2
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,20 @@ class Provenance:
     seed: int
     training: dict[str, Any]
     trained_items: list[str]
+    gate: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
 class SavedGenerator:
-    generator: Generator
+    """With a gate there is a generator for each fold, and otherwise just one."""
+
+    folds: list[Generator]
     provenance: Provenance
     fingerprint: str
+
+    @property
+    def generator(self) -> Generator:
+        return self.folds[0]
 
 
 def _file_hash(path: Path) -> str:
@@ -51,11 +62,14 @@ def _file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
-def save_generator(folder: Path, generator: Generator, provenance: Provenance, command: str) -> None:
+def save_generator(folder: Path, generator: nn.Module, provenance: Provenance, command: str) -> None:
+    """With a gate, `generator` is a list of them, one for each fold."""
     save_file({name: t.detach().cpu().contiguous() for name, t in generator.state_dict().items()}, folder / WEIGHTS)
-    header = {"format_version": FORMAT_VERSION, "kind": KIND, "fingerprint": _file_hash(folder / WEIGHTS)}
-    shape = dataclasses.asdict(generator.shape)
-    write_json(folder / CONFIG, {**header, "architecture": shape, **dataclasses.asdict(provenance)})
+    version = FORMAT_VERSION if provenance.gate else _UNGATED_VERSION
+    header = {"format_version": version, "kind": KIND, "fingerprint": _file_hash(folder / WEIGHTS)}
+    shape = dataclasses.asdict(next(part.shape for part in generator.modules() if isinstance(part, Generator)))
+    facts = {name: value for name, value in dataclasses.asdict(provenance).items() if value is not None}
+    write_json(folder / CONFIG, {**header, "architecture": shape, **facts})
     (folder / "README.md").write_text(_model_card(provenance, command), encoding="utf-8")
 
 
@@ -68,6 +82,7 @@ def _model_card(provenance: Provenance, command: str) -> str:
         f"tasks:      {', '.join(provenance.tasks)}",
         f"zeta:       {provenance.zeta:g}",
         f"items:      {len(provenance.trained_items)}",
+        f"gate:       {provenance.gate['finding'] if provenance.gate else 'off'}",
         "",
         command,
     ]
@@ -107,7 +122,9 @@ def load_generator(source: str, revision: str | None = None, token: str | None =
     try:
         config = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
         check_format_version(config, FORMAT_VERSION, f"'{source}'", "a DeconIEP generator")
-        provenance = Provenance(**{field.name: config[field.name] for field in dataclasses.fields(Provenance)})
+        gated = config["format_version"] > _UNGATED_VERSION
+        given = config | {"gate": {**config["gate"]} if gated else None}
+        provenance = Provenance(**{field.name: given[field.name] for field in dataclasses.fields(Provenance)})
         checked_number(f"zeta in {folder / CONFIG}", provenance.zeta)
         if _file_hash(folder / WEIGHTS) != config["fingerprint"]:
             raise ValueError(f"{WEIGHTS} does not match the fingerprint in {CONFIG}")
@@ -115,13 +132,17 @@ def load_generator(source: str, revision: str | None = None, token: str | None =
         if not 0 < shape.layers <= MAX_LAYERS or shape.heads < 1 or shape.width % shape.heads:
             raise ValueError(f"impossible architecture {shape}")
         with torch.device("meta"):
-            generator = Generator(shape)
-        generator.load_state_dict(load_file(folder / WEIGHTS), assign=True)
+            folds = [Generator(shape) for _ in range(FOLDS if gated else 1)]
+        (nn.ModuleList(folds) if gated else folds[0]).load_state_dict(load_file(folder / WEIGHTS), assign=True)
     except DeconIEPError:
         raise
     except (ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
-        raise DeconIEPError(
-            f"The generator '{source}' is damaged or cut off ({type(error).__name__}: {error}). "
-            "Copy or download it again, or train a new one."
-        ) from None
-    return SavedGenerator(generator.eval().requires_grad_(False), provenance, config["fingerprint"])
+        raise damaged(source, error) from None
+    return SavedGenerator([fold.eval().requires_grad_(False) for fold in folds], provenance, config["fingerprint"])
+
+
+def damaged(source: str, error: Exception) -> DeconIEPError:
+    return DeconIEPError(
+        f"The generator '{source}' is damaged or cut off ({type(error).__name__}: {error}). "
+        "Copy or download it again, or train a new one."
+    )

@@ -1,22 +1,21 @@
 """Generating from perturbed prompts, reusing the cache of a prefix that they share."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from transformers.cache_utils import Cache, DynamicLayer
 
 from deconiep_lm_eval.perturbation.embedding import Perturbation, editing_embeddings
 from deconiep_lm_eval.scoring import exactness
-from deconiep_lm_eval.scoring.request import Tokens, common_prefix
+from deconiep_lm_eval.scoring.request import KeysAndValues, Tokens, common_prefix
 from deconiep_lm_eval.scoring.scorer import Scorer
 
 log = logging.getLogger(__name__)
-
-KeysAndValues = list[tuple[Tensor, Tensor]]
 
 _WORTH_SHARING = 16
 # Under these options, generation only ever appends to the cache, with one row for each prompt.
@@ -84,6 +83,8 @@ class Generation:
         self._prefix: Tokens = ()
         self._prefix_states: KeysAndValues = []
         self._own_cache_works: bool | None = None
+        # Behind a gate the scorer has no δ. These prompts then have one of their own, for their last tokens.
+        self.corrections: tuple[Perturbation, Mapping[Tokens, Tensor]] | None = None
 
     @torch.no_grad()
     def run(self, generate: Callable[..., Tensor], ids: Tensor, max_length: int, options: dict[str, Any]) -> Tensor:
@@ -91,9 +92,14 @@ class Generation:
         perturbation, model = self._scorer.perturbation, self._forward.model
         prompts = [tuple(row[kept.bool()].tolist()) for row, kept in zip(ids, options["attention_mask"], strict=True)]
         delta = self._deltas(perturbation, ids, prompts) if perturbation else None
-        cached = 0
+        shareable, cached = min(map(len, prompts)) - 1, 0
+        if self.corrections:
+            perturbation, chosen = self.corrections
+            own = [chosen[prompt] for prompt in prompts]
+            delta = torch.stack([F.pad(part, (0, 0, ids.shape[1] - len(part), 0)) for part in own]).to(ids.device)
+            shareable = min(len(prompt) - len(part) for prompt, part in zip(prompts, own, strict=True))
         if self._takes_own_cache(max_length, options):
-            cached = self._share_prefix(prompts, delta)
+            cached = self._share_prefix(prompts, delta, shareable)
             options = {
                 **options,
                 self._forward.cache_argument: _padded_cache(self._prefix_states, prompts, cached),
@@ -151,9 +157,9 @@ class Generation:
         )
         return None if exactness.agree(self._forward, found, expected) else "its logits change"
 
-    def _share_prefix(self, prompts: list[Tokens], delta: Tensor | None) -> int:
+    def _share_prefix(self, prompts: list[Tokens], delta: Tensor | None, most: int) -> int:
         """Make sure the common prefix is cached, and return its length."""
-        common = common_prefix(prompts)[: min(map(len, prompts)) - 1]
+        common = common_prefix(prompts)[:most]
         # A prompt on its own can still share with those before and after it.
         wanted = common if len(prompts) > 1 else common_prefix([common, self._previous])
         self._previous = prompts[0]

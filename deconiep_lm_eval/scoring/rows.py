@@ -17,16 +17,16 @@ def score_rows(
     forward: Forward, perturbation: Perturbation | None, requests: Mapping[int, Request], batch_size: int
 ) -> Iterator[Readout]:
     # Choices of one token have the same row. Keyed on the boundary too, since δ ends there.
-    readers: dict[tuple[Tokens, Tokens], list[int]] = defaultdict(list)
+    readers: dict[tuple[Tokens, Tokens, int], list[int]] = defaultdict(list)
     for index, request in requests.items():
-        readers[request.prompt, request.rest].append(index)
+        readers[request.prompt, request.rest, request.plain].append(index)
     # Siblings stay together, so each prompt's δ is computed once.
     ordered = sorted(readers, key=lambda row: (-len(row[0]), row))
-    deltas: dict[Tokens, Tensor] = {}
+    deltas: dict[tuple[Tokens, int], Tensor] = {}
 
     for start in range(0, len(ordered), batch_size):
         batch = ordered[start : start + batch_size]
-        ids = pad_sequence([torch.tensor(prompt + rest) for prompt, rest in batch], batch_first=True)
+        ids = pad_sequence([torch.tensor(prompt + rest) for prompt, rest, _ in batch], batch_first=True)
         places: dict[tuple[int, int], int] = {}
         reads = []
         for row, key in enumerate(batch):
@@ -35,7 +35,7 @@ def score_rows(
                 for offset, token in enumerate(request.targets):
                     column = request.length - len(request.targets) + offset
                     reads.append((places.setdefault((row, column), len(places)), index, offset, token))
-        prompts = [prompt for prompt, _ in batch]
+        prompts = [(prompt, plain) for prompt, _, plain in batch]
         deltas = {prompt: deltas[prompt] for prompt in prompts if prompt in deltas}
         edit = partial(_perturb_prompts, perturbation, prompts, deltas) if perturbation else None
         rows, columns = torch.tensor(list(places)).T
@@ -46,14 +46,14 @@ def score_rows(
 
 def _perturb_prompts(
     perturbation: Perturbation,
-    prompts: list[Tokens],
-    deltas: dict[Tokens, Tensor],
+    prompts: list[tuple[Tokens, int]],
+    deltas: dict[tuple[Tokens, int], Tensor],
     _: Tensor,
     embeddings: Tensor,
 ) -> Tensor:
     delta = torch.zeros_like(embeddings, dtype=torch.float32)
-    for row, prompt in enumerate(prompts):
-        if prompt not in deltas:
-            deltas[prompt] = perturbation.delta(embeddings[row, : len(prompt)])
-        delta[row, : len(prompt)] = deltas[prompt]
+    for row, (prompt, plain) in enumerate(prompts):
+        if (prompt, plain) not in deltas:
+            deltas[prompt, plain] = perturbation.delta(embeddings[row, plain : len(prompt)])
+        delta[row, plain : len(prompt)] = deltas[prompt, plain]
     return perturbation.add(embeddings, delta)

@@ -12,7 +12,7 @@ from torch import Tensor
 from deconiep_lm_eval.perturbation.embedding import Perturbation
 from deconiep_lm_eval.scoring import exactness
 from deconiep_lm_eval.scoring.forward import Forward
-from deconiep_lm_eval.scoring.request import Readout, Request
+from deconiep_lm_eval.scoring.request import Readout, Request, TokenScores
 from deconiep_lm_eval.scoring.rows import score_rows
 from deconiep_lm_eval.scoring.tree import PrefixTree, score_tree
 
@@ -84,7 +84,6 @@ class Scorer:
         alone = {i: r for i, r in enumerate(requests) if i not in shared}
         yield from score_rows(self.forward, self.perturbation, alone, batch_size)
 
-    @torch.no_grad()
     def answers(
         self,
         requests: Sequence[Request],
@@ -93,19 +92,33 @@ class Scorer:
         share: bool = True,
     ) -> Iterator[tuple[int, tuple[float, bool]]]:
         """Each request's index, log-likelihood and whether it is the greedy text, as soon as it is whole."""
-        unfinished: dict[int, list[tuple[float, bool]]] = defaultdict(list)
+        for index, scores in self.token_scores(requests, batch_size, softmax_dtype, share):
+            yield index, (scores.total, scores.greedy)
+
+    @torch.no_grad()
+    def token_scores(
+        self,
+        requests: Sequence[Request],
+        batch_size: int,
+        softmax_dtype: torch.dtype | None,
+        share: bool = True,
+        standardise: bool = False,
+    ) -> Iterator[tuple[int, TokenScores]]:
+        unfinished: dict[int, list[tuple[float, float, bool]]] = defaultdict(list)
         for readout in self.readouts(requests, batch_size, share):
             log_probs = readout.logits.log_softmax(-1, dtype=softmax_dtype)
             values = log_probs[readout.row, readout.token]
             greedy = log_probs.argmax(-1)[readout.row] == readout.token
-            reads = list(zip(readout.request.tolist(), values.tolist(), greedy.tolist(), strict=True))
+            standard = _standardised(values, log_probs, readout.row) if standardise else values
+            reads = list(zip(*(column.tolist() for column in (readout.request, values, standard, greedy)), strict=True))
             del readout, log_probs  # Not to be held during the next pass.
-            for index, value, is_greedy in reads:
-                unfinished[index].append((value, is_greedy))
+            for index, value, deviations, is_greedy in reads:
+                unfinished[index].append((value, deviations, is_greedy))
                 if len(unfinished[index]) == len(requests[index].targets):
-                    parts, matches = zip(*unfinished.pop(index), strict=True)
+                    parts, standards, matches = map(list, zip(*unfinished.pop(index), strict=True))
                     # Rounded as `hf` rounds it: in bfloat16, ties between choices move accuracy.
-                    yield index, (float(torch.tensor(parts, dtype=values.dtype).sum()), all(matches))
+                    total = float(torch.tensor(parts, dtype=values.dtype).sum())
+                    yield index, TokenScores(parts, standards if standardise else [], total, all(matches))
 
     def log_likelihoods(self, requests: Sequence[Request], batch_size: int) -> Tensor:
         """Each request's summed log-probability, in float32, with gradients where they are enabled."""
@@ -114,3 +127,13 @@ class Scorer:
             log_probs = readout.logits.log_softmax(-1, dtype=torch.float32)[readout.row, readout.token]
             totals = totals.index_add(0, readout.request.to(totals.device), log_probs.to(totals.device))
         return totals
+
+
+def _standardised(values: Tensor, log_probs: Tensor, row: Tensor) -> Tensor:
+    moments = []
+    for part in log_probs.split(16):  # A few rows at a time stay in the processor's cache.
+        logs = part.float().clamp_min(-80)
+        weighted = logs.exp() * logs
+        moments.append(torch.stack([weighted.sum(-1), (weighted * logs).sum(-1)]))
+    mean, square = torch.cat(moments, dim=1)[:, row]
+    return (values - mean) / (square - mean.square()).clamp_min(1e-8).sqrt()

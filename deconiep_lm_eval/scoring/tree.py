@@ -14,16 +14,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from transformers import DynamicCache
 
 from deconiep_lm_eval.perturbation.embedding import Perturbation
 from deconiep_lm_eval.perturbation.generator import Memory
 from deconiep_lm_eval.scoring.forward import Forward
-from deconiep_lm_eval.scoring.request import Readout, Request, common_prefix
+from deconiep_lm_eval.scoring.request import KeysAndValues, Readout, Request, common_prefix
 
 
 def _shared_length(a: Request, b: Request) -> int:
     # The same token is another node in a prompt than after one: only the first gets δ.
+    if a.plain != b.plain:
+        return min(a.plain, b.plain, len(common_prefix([a.prompt, b.prompt])))
     if a.prompt != b.prompt:
         return len(common_prefix([a.prompt, b.prompt]))
     return len(a.prompt) + len(common_prefix([a.rest, b.rest]))
@@ -50,7 +53,7 @@ class PrefixTree:
             path.extend(range(len(token), len(token) + len(depths)))
             token.extend((request.prompt + request.rest)[shared:])
             position.extend(depths)
-            in_prompt.extend(depth < len(request.prompt) for depth in depths)
+            in_prompt.extend(request.plain <= depth < len(request.prompt) for depth in depths)
             end.extend(depths)
             first = request.length - len(request.targets)
             for offset, target in enumerate(request.targets):
@@ -79,10 +82,15 @@ def score_tree(
     tree: PrefixTree,
     pass_tokens: int,
     first_pass: int = 0,
+    past: KeysAndValues | None = None,
 ) -> Iterator[Readout]:
+    """`past` holds the states of a text that comes before the whole tree, which must then fit one pass."""
     cuts = [0, *range(first_pass or pass_tokens, len(tree), pass_tokens), len(tree)]
     device, dtype = forward.device, forward.model.dtype
-    cache = DynamicCache() if len(cuts) > 2 else None
+    cache: Any = DynamicCache() if len(cuts) > 2 or past else None
+    before = past[0][0].shape[-2] if past else 0
+    for layer, (keys, values) in enumerate(past or []):
+        cache.update(keys, values, layer)
     memory: Memory = []
     remembered = torch.empty(0, dtype=torch.long)
 
@@ -96,7 +104,7 @@ def score_tree(
         scored, row = (reads[0] - start).unique(return_inverse=True)
         edit = None
         if perturbation:
-            edit = partial(_perturb, perturbation, tree.in_prompt[start:stop], positions, visible, memory)
+            edit = partial(_perturb, perturbation, tree.in_prompt[seen], positions, visible, memory)
 
         # A pass in the middle of a long prompt scores nothing, but a model cannot return no logits.
         columns = scored if len(scored) else torch.zeros(1, dtype=torch.long)
@@ -106,12 +114,12 @@ def score_tree(
             torch.zeros_like(columns),
             columns,
             edit,
-            attention_mask=mask[None, None],
-            position_ids=positions[None],
+            attention_mask=F.pad(mask, (before, 0))[None, None],
+            position_ids=before + positions[None],
             use_cache=cache is not None,
             **({} if cache is None else {forward.cache_argument: cache}),
         )
-        if cache is not None:
+        if stop < len(tree):
             still_open = (tree.end[seen] > stop).nonzero()[:, 0]
             remembered = seen[still_open]
             _keep_columns(cache, memory, still_open, len(seen))
@@ -130,8 +138,10 @@ def _perturb(
     embeddings: Tensor,
 ) -> Tensor:
     device = embeddings.device
-    delta = perturbation.delta(embeddings[0], positions.to(device), visible.to(device), memory)
-    return perturbation.add(embeddings, (delta * in_prompt.to(device)[:, None])[None])
+    seen, own = in_prompt.to(device).bool(), in_prompt[-len(positions) :].to(device).bool()[:, None]
+    # A perturbed token sees only others of its kind. The rest see anything: their δ is dropped.
+    delta = perturbation.delta(embeddings[0], positions.to(device), visible.to(device) & (seen | ~own), memory)
+    return perturbation.add(embeddings, (delta * own)[None])
 
 
 def _keep_columns(cache: Any, memory: Memory, columns: Tensor, width: int) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import random
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,11 @@ def simulate(settings: SimulateSettings) -> Simulation:
 
     A killed run goes on from its last save when it is repeated. Raises `DeconIEPError` on bad input.
     """
+    return simulate_models(settings, ("contaminated", "clean"))
+
+
+def simulate_models(settings: SimulateSettings, wanted: Collection[str]) -> Simulation:
+    """`simulate`, less the models that are not `wanted`. Simulations of one size and seed have the same twin."""
     output = OutputFolder(Path(settings.out), "splits.json", KIND, settings.overwrite)
     arguments = model_arguments(settings.base, settings.model_args, settings)
     encoder = PromptEncoder(**arguments)
@@ -76,7 +82,7 @@ def simulate(settings: SimulateSettings) -> Simulation:
     recorded = settings.affecting_result()
     with resumable(output, [recorded, folder_stamp(settings.base), mixes]):
         for name, samples in mixes.items():
-            if not (output.result / name).exists():
+            if name in wanted and not (output.result / name).exists():
                 fine_tune(arguments, [samples[i] for i in order], settings, output.partial, output.result / name)
                 release_memory()
         if processes.is_main():

@@ -30,13 +30,21 @@ class Fitting:
         zeta = recipe.zeta
         if zeta is None:
             zeta = float(f"{RELATIVE_ZETA * embeddings.square().mean().sqrt():.3g}")
-        torch.manual_seed(settings.seed)
-        generator = Generator(Architecture.sized(width, recipe.width or width, recipe.layers, recipe.dropout))
-        self.perturbation = Perturbation(generator.to(embeddings.device).eval(), zeta)
+        self._shape = Architecture.sized(width, recipe.width or width, recipe.layers, recipe.dropout)
+        self._device = embeddings.device
+        self.perturbation = Perturbation(self._new_generator(), zeta)
         if settings.gradient_checkpointing:
             checkpoint_layers(model)
         self._scorer = Scorer(model, self.perturbation, lm.mixed_precision_dtype)
         self._scorer.verify([request for target in targets for request in target.requests], pass_budget(self._scorer))
+
+    def _new_generator(self) -> Generator:
+        torch.manual_seed(self._settings.seed)
+        return Generator(self._shape).to(self._device).eval()
+
+    def restart(self) -> None:
+        """Go on with an untrained generator. The last one is left as it is."""
+        self.perturbation.generator = self._new_generator()
 
     def _terms(self, targets: Sequence[Target]) -> Iterator[Tensor]:
         """This process's parts of the mean KL and cross-entropy."""

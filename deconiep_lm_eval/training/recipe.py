@@ -8,12 +8,15 @@ from deconiep_lm_eval.settings import TrainSettings
 
 # ζ as a multiple of the RMS of the model's embeddings. docs/results.md has the measurements behind this preset.
 RELATIVE_ZETA = 0.6
+# The gate reads more items than a generator trains on: a leak of one in a hundred must leave a few dozen.
+_ITEMS_READ = 2400
 
 
 @dataclass(frozen=True)
 class Recipe:
     """None stands for a value that depends on the model or on the items."""
 
+    gate: str
     aux_size: int
     epochs: int | None
     lr: float
@@ -25,6 +28,10 @@ class Recipe:
     width: int | None
     dropout: float
 
+    @property
+    def gated(self) -> bool:
+        return self.gate == "auto"
+
     def epochs_for(self, steps_per_epoch: int) -> int:
         """A small pool gets more passes, or there would be too few steps to learn anything."""
         return self.epochs or max(2, min(12, math.ceil(90 / steps_per_epoch)))
@@ -32,6 +39,7 @@ class Recipe:
 
 PRESETS = {
     "default": Recipe(
+        gate="auto",
         aux_size=400,
         epochs=None,
         lr=1e-3,
@@ -45,6 +53,7 @@ PRESETS = {
     ),
     # The paper gives neither its number of steps nor the weights of its two terms.
     "paper": Recipe(
+        gate="off",
         aux_size=400,
         epochs=4,
         lr=1e-5,
@@ -61,4 +70,5 @@ PRESETS = {
 
 def recipe_for(settings: TrainSettings) -> Recipe:
     given = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Recipe)}
-    return dataclasses.replace(PRESETS[settings.preset], **{k: v for k, v in given.items() if v is not None})
+    recipe = dataclasses.replace(PRESETS[settings.preset], **{k: v for k, v in given.items() if v is not None})
+    return dataclasses.replace(recipe, aux_size=settings.aux_size or _ITEMS_READ) if recipe.gated else recipe

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.harness.drafts import Brief, greedy_tokens
 from deconiep_lm_eval.harness.loading import CausalLM, TokenPair, release_memory
 from deconiep_lm_eval.scoring.request import Request
 from deconiep_lm_eval.scoring.scorer import Scorer
@@ -32,6 +32,10 @@ class Target:
     requests: list[Request]
     log_probs: Tensor
     top_ids: Tensor | None
+
+
+def objective_of(targets: Sequence[Target]) -> str:
+    return "+".join(sorted({"choices" if target.top_ids is None else "tokens" for target in targets}))
 
 
 def _requests(example: Example, pairs: list[TokenPair], answer: Tensor | None, max_length: int) -> list[Request]:
@@ -86,8 +90,9 @@ def _shard_tensors(
     generative = [index for index, example in enumerate(shard) if example.stops is not None]
     for start in range(0, len(generative), batch_size):
         indices = generative[start : start + batch_size]
-        answers = _write_answers([shard[index] for index in indices], lm, vocabulary)
-        tensors |= {f"{index}/answer": answer for index, answer in zip(indices, answers, strict=True)}
+        briefs = [Brief(shard[i].pairs[0][0], shard[i].stops or [], shard[i].answer_tokens) for i in indices]
+        answers = greedy_tokens(lm, briefs, vocabulary)
+        tensors |= {f"{index}/answer": torch.tensor(answer) for index, answer in zip(indices, answers, strict=True)}
     requests = {
         index: _requests(example, example.reference_pairs, tensors.get(f"{index}/answer"), lm.max_length)
         for index, example in enumerate(shard)
@@ -119,26 +124,3 @@ def _shard_tensors(
 def first_positions(requests: Sequence[Request]) -> Tensor:
     """Where each request's targets begin, when those of all are laid end to end."""
     return torch.tensor([0, *(len(request.targets) for request in requests)]).cumsum(0)
-
-
-def _write_answers(examples: Sequence[Example], lm: CausalLM, vocabulary: int) -> list[Tensor]:
-    """The reference's greedy answers to the checkpoint's very tokens, each up to its task's stop."""
-    new_tokens = min(max(example.answer_tokens for example in examples), lm.max_length - 1)
-    prompts = [torch.tensor(example.pairs[0][0][new_tokens - lm.max_length :]) for example in examples]
-    ids = pad_sequence(prompts, batch_first=True, padding_side="left").to(lm.device)
-    mask = pad_sequence([torch.ones_like(p) for p in prompts], batch_first=True, padding_side="left").to(lm.device)
-    shared_stops = sorted(set.intersection(*(set(example.stops or ()) for example in examples)))
-    # A max_new_tokens in the model's own generation config would win over a max_length.
-    options = {"attention_mask": mask, "do_sample": False, "max_new_tokens": new_tokens}
-    written = lm._model_generate(ids, None, shared_stops, **options)
-    answers = []
-    for example, row in zip(examples, written[:, ids.shape[1] :].tolist(), strict=True):
-        answer: list[int] = []
-        for token in row[: example.answer_tokens]:
-            # The last token is only a target, never an input, so it may be one that the checkpoint lacks.
-            answer.append(token)
-            text = lm.tok_decode(answer, skip_special_tokens=False)
-            if token >= vocabulary or token == lm.eot_token_id or any(stop in text for stop in example.stops or ()):
-                break
-        answers.append(torch.tensor(answer))
-    return answers

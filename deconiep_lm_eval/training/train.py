@@ -1,31 +1,28 @@
-"""`deconiep train`: from settings to a saved generator (paper, Algorithm 1)."""
+"""`deconiep train`: from settings to a saved generator."""
 
-import dataclasses
-import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from deconiep_lm_eval.data.items import items_of
-from deconiep_lm_eval.harness.catalogue import prepare_prompts, select_tasks
-from deconiep_lm_eval.harness.loading import CausalLM, PromptEncoder, model_arguments
-from deconiep_lm_eval.perturbation.fingerprint import weights_fingerprint
 from deconiep_lm_eval.perturbation.saved import CONFIG, KIND, Provenance, save_generator
 from deconiep_lm_eval.settings import TrainSettings
-from deconiep_lm_eval.storage import OutputFolder, folder_stamp
+from deconiep_lm_eval.storage import OutputFolder
 from deconiep_lm_eval.training import processes
-from deconiep_lm_eval.training.examples import build_examples, choose_items
-from deconiep_lm_eval.training.fitting import Fitting
+from deconiep_lm_eval.training.examples import build_examples
+from deconiep_lm_eval.training.gated import check_objective, fit_gated
+from deconiep_lm_eval.training.job import Fitted, Job
 from deconiep_lm_eval.training.loop import resumable
 from deconiep_lm_eval.training.next_command import scoring_command
-from deconiep_lm_eval.training.recipe import Recipe, recipe_for
-from deconiep_lm_eval.training.targets import reference_targets
-
-log = logging.getLogger(__name__)
+from deconiep_lm_eval.training.survey import questions_of
+from deconiep_lm_eval.training.ungated import fit_ungated
 
 
 @dataclass(frozen=True)
 class TrainResult:
-    """What `train` made. The KL figures are means over the held-out items, in nats."""
+    """What `train` made. The KL figures are means over the held-out items, in nats.
+
+    `finding` says what the gate found in the items that it read. It is None under `gate="off"`.
+    """
 
     generator: Path
     zeta: float
@@ -34,6 +31,9 @@ class TrainResult:
     kl_before: float
     kl_after: float
     command: str
+    finding: str | None = None
+    items_read: int = 0
+    items_flagged: int = 0
 
     @property
     def learned(self) -> bool:
@@ -42,79 +42,61 @@ class TrainResult:
 
 
 def train(settings: TrainSettings) -> TrainResult:
-    """Train a generator that moves the checkpoint's answers towards the reference's, and save it.
+    """Set a gate that knows memorised items, train a generator that undoes their gain, and save both.
 
     Both models stay frozen, and only one is in memory at a time. A killed run goes on from its last save
     when it is repeated. Raises `DeconIEPError` on bad input.
     """
     output = OutputFolder(Path(settings.out), CONFIG, KIND, settings.overwrite)
-    recipe = recipe_for(settings)
-    arguments = model_arguments(settings.model, settings.model_args, settings)
-    reference_arguments = model_arguments(settings.reference, settings.reference_args, settings)
-    encoder, reference_encoder = PromptEncoder(**arguments), PromptEncoder(**reference_arguments)
-    selection = select_tasks(settings, arguments)
-    prompt = prepare_prompts(selection.benchmarks, settings, encoder)
-    splits = settings.splits or (arguments | selection.metadata).get("splits")
-    pool = items_of(selection.benchmarks)
-    items = choose_items(pool, splits and Path(splits), selection.names_a_split, recipe.aux_size, settings.seed)
-    examples = build_examples(items, prompt, recipe.objective, encoder, reference_encoder)
+    return run_job(Job.of(settings), output, output.partial)
 
-    stamps = [
-        folder_stamp(given.get(key)) for given in (arguments, reference_arguments) for key in ("pretrained", "peft")
-    ]
-    with resumable(output, [settings.affecting_result(), stamps, examples]):
-        vocabulary = min(len(encoder.tokenizer), encoder.config.get_text_config().vocab_size)
-        batch_size = settings.items_per_pass or 8
-        targets = reference_targets(
-            examples, reference_arguments, encoder.max_length, vocabulary, batch_size, output.partial
-        )
-        held_out = max(2, len(targets) // 10)
-        lm = CausalLM(**arguments)
-        fitting = Fitting(lm, recipe, settings, targets)
-        before = fitting.mean_kl(targets[:held_out])
-        log.info(f"Training on {len(targets) - held_out} items. KL on {held_out} held-out items: {before:.4f}.")
-        epochs = fitting.fit(targets[held_out:], output.partial / "state.safetensors")
+
+def run_job(job: Job, output: OutputFolder, scores: Path) -> TrainResult:
+    """`scores` is the folder for the checkpoint's readings."""
+    items = job.chosen_items()
+    data: object
+    if job.recipe.gated:
+        questions = questions_of(job, items)
+        check_objective(job, questions)
+        data = [[request.args for request in question.requests] for question in questions]
+        fit = partial(fit_gated, job, questions, output.partial, scores)
+    else:
+        data = examples = build_examples(items, job.prompt, job.recipe.objective, job.encoder, job.reference_encoder)
+        fit = partial(fit_ungated, job, examples, output.partial)
+    with resumable(output, job.identity(data)):
+        fitted = fit()
         result = TrainResult(
-            generator=Path(settings.out),
-            zeta=fitting.perturbation.zeta,
-            trained_items=len(targets) - held_out,
-            held_out_items=held_out,
-            kl_before=before,
-            kl_after=fitting.mean_kl(targets[:held_out]),
-            command=scoring_command(settings, arguments, selection),
+            generator=Path(job.settings.out),
+            zeta=fitted.as_run.zeta or 0.0,
+            trained_items=len(fitted.trained_items),
+            held_out_items=fitted.held_out_items,
+            kl_before=fitted.kl_before,
+            kl_after=fitted.kl_after,
+            command=scoring_command(job.settings, job.arguments, job.selection),
+            **{name: fitted.gate[name] for name in ("finding", "items_read", "items_flagged") if fitted.gate},
         )
-        objective = "+".join(sorted({"choices" if example.over_choices else "tokens" for example in examples}))
-        as_run = dataclasses.replace(recipe, epochs=epochs, objective=objective, zeta=result.zeta)
         if processes.is_main():
-            trained = [target.item_id for target in targets[held_out:]]
-            provenance = _provenance(settings, as_run, result, weights_fingerprint(lm.model), selection.names, trained)
-            save_generator(output.result, fitting.perturbation.generator, provenance, result.command)
+            save_generator(output.result, fitted.generator, _provenance(job, fitted, result), result.command)
     return result
 
 
-def _provenance(
-    settings: TrainSettings,
-    recipe: Recipe,
-    result: TrainResult,
-    fingerprint: str,
-    tasks: list[str],
-    trained: list[str],
-) -> Provenance:
-    given = settings.affecting_result()
+def _provenance(job: Job, fitted: Fitted, result: TrainResult) -> Provenance:
+    given = job.settings.affecting_result()
     prompt = ("num_fewshot", "apply_chat_template", "fewshot_as_multiturn", "system_instruction")
     training = {
         **{name: given[name] for name in ("preset", "model_args", "reference_args", "items_per_step")},
-        **{name: getattr(recipe, name) for name in ("epochs", "lr", "objective", "kl_direction", "ce_weight")},
+        **{name: getattr(fitted.as_run, name) for name in ("epochs", "lr", "objective", "kl_direction", "ce_weight")},
         **{name: getattr(result, name) for name in ("held_out_items", "kl_before", "kl_after", "learned")},
     }
     return Provenance(
         zeta=result.zeta,
-        checkpoint=settings.model,
-        checkpoint_fingerprint=fingerprint,
-        reference=settings.reference,
-        tasks=tasks,
+        checkpoint=job.settings.model,
+        checkpoint_fingerprint=fitted.checkpoint_fingerprint,
+        reference=job.settings.reference,
+        tasks=job.selection.names,
         prompt={name: given[name] for name in prompt},
-        seed=settings.seed,
+        seed=job.settings.seed,
         training=training,
-        trained_items=sorted(trained),
+        trained_items=sorted(fitted.trained_items),
+        gate=fitted.gate,
     )

@@ -1,0 +1,59 @@
+"""Fine-tune the checkpoints that docs/results.md measures. Finished ones are kept, and killed ones resume.
+
+python benchmarks/checkpoints.py --out RUNS [NAME ...]
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from deconiep_lm_eval import SimulateSettings
+from deconiep_lm_eval.study.simulate import simulate_models
+
+BASE = "HuggingFaceTB/SmolLM2-135M"
+TASKS = Path(__file__).parent / "tasks"
+
+# Those for the report have 3,200 or 1,280 samples in all, so two twins serve them all.
+SIMULATIONS: dict[str, dict[str, Any]] = {
+    "tuning-whole": {"tasks": "arc_tuning", "leak_size": 200, "general_size": 40, "seed": 0},
+    "tuning-answer": {"tasks": "arc_tuning", "leak_size": 200, "general_size": 40, "seed": 0, "leak": "answer"},
+    "tuning-once": {"tasks": "arc_tuning", "leak_size": 300, "general_size": 84, "seed": 0, "occurrences": 1},
+    "whole": {"tasks": "arc_report", "leak_size": 1000, "general_size": 200},
+    "answer": {"tasks": "arc_report", "leak_size": 1000, "general_size": 200, "leak": "answer"},
+    "once": {"tasks": "arc_report", "leak_size": 1000, "general_size": 280, "occurrences": 1},
+    "tenth": {"tasks": "arc_report", "leak_size": 200, "general_size": 680},
+    "honest": {"tasks": "arc_honest", "leak_size": 400, "general_size": 80},
+    "truthfulqa": {"tasks": "truthfulqa_mc1", "leak_size": 408, "general_size": 56},
+    "formats": {"tasks": "mmlu_three,arc_written", "leak_size": 400, "general_size": 80},
+}
+TWINS = {"twin-long": "whole", "twin-short": "once"}
+
+
+def general_mix(runs: Path) -> Path:
+    """Dolly's shortest rows, which are about as long as an ARC item."""
+    path = runs / "general.jsonl"
+    if not path.exists():
+        rows = datasets.load_dataset("databricks/databricks-dolly-15k", split="train")
+        lengths = [len(row["instruction"] + (row["context"] or "") + row["response"]) for row in rows]
+        rows.select(sorted(range(len(rows)), key=lengths.__getitem__)[:1600]).to_json(path)
+    return path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=[*SIMULATIONS, *TWINS])
+    parser.add_argument("--out", type=Path, required=True)
+    given = parser.parse_args()
+    given.out.mkdir(parents=True, exist_ok=True)
+    shared = {"base": BASE, "include_path": str(TASKS), "general": str(general_mix(given.out)), "save_every": 600}
+    for name in given.names:
+        if not (given.out / name).exists():
+            own = {"seed": 1, "aux_size": 0, "items_per_step": 16} | SIMULATIONS[TWINS.get(name, name)]
+            settings = SimulateSettings(out=given.out / name, **shared, **own)
+            simulate_models(settings, ["clean" if name in TWINS else "contaminated"])
+
+
+if __name__ == "__main__":
+    main()

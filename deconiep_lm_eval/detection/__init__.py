@@ -1,0 +1,1 @@
+"""Per-item signs of memorisation, and the gate that acts on them."""

@@ -1,0 +1,145 @@
+"""Setting the gate from a checkpoint, its reference and a benchmark. No twin, and no list of leaked items.
+
+A mixture can always be fitted, so the gate is set only after one of four tests has shown memorisation.
+Their floors come from the tuning simulations in docs/results.md.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+import numpy as np
+from scipy.stats import binom, norm, rankdata
+
+from deconiep_lm_eval.detection.evidence import Evidence, familiarity
+from deconiep_lm_eval.detection.gate import Gate
+from deconiep_lm_eval.detection.groups import MIN_CONTROLS, Groups, honest_lead
+from deconiep_lm_eval.detection.signals import Reading
+
+NOTHING = "no sign of memorisation"
+_SIGNIFICANCE = 1e-3
+_GROUP_GAP, _LEAST_GROUP = 0.5, 4
+_VERBATIM, _VERBATIM_LOSS, _VERBATIM_RIGHT = 0.5, 1.5, 0.9
+# Where items usually lie, for a benchmark that has too few of one group to show it.
+_USUAL = {"prompt": Groups(0.5, 0.1, 0.15, 0.9, 0.3), "answer": Groups(0.5, 0.2, 0.3, 1.3, 0.3)}
+_LONG_ANSWER_NATS, _RECITED, _RECITED_BY_CHANCE = 8.0, 1.2, 0.02
+_HONEST_CORRELATION = 0.25
+_REWORDED_BUDGET, _REWORDED_FLOOR = 0.03, 0.35
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One item of the benchmark. `right` is the index of its right answer, where one of `answers` is that."""
+
+    task: str
+    answers: Sequence[str]
+    checkpoint: Reading
+    reference: Reading
+    right: int | None
+    has_right_answer: bool = True
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        return Evidence.of(self.answers, self.checkpoint, self.reference)
+
+    @property
+    def is_right(self) -> bool:
+        return self.right is not None and self.checkpoint.favourite == self.right
+
+
+def calibrate(items: Sequence[Observation]) -> Gate:
+    prompts = np.array([item.evidence.prompt for item in items])
+    groups = Groups.fitted(prompts)
+    if _nearly_all_verbatim(items, prompts):
+        gate = Gate("nearly every question is known word for word", groups=_USUAL["prompt"])
+    elif groups.high - groups.low >= _GROUP_GAP and (groups.probability(prompts) > 0.5).sum() >= _LEAST_GROUP:
+        gate = Gate("some questions are known word for word", groups=groups)
+    elif _answers_recited(items, float(np.median(prompts))):
+        return _with_strength(_answer_gate(items), items)
+    elif _familiar_together(items):
+        gate = Gate("the more familiar a question is, the more familiar is its answer", groups=groups)
+    else:
+        return Gate(NOTHING)
+    return _with_strength(dataclasses.replace(gate, reworded_above=_reworded_threshold(gate, items)), items)
+
+
+def _nearly_all_verbatim(items: Sequence[Observation], prompts: np.ndarray) -> bool:
+    """A far weaker reference also makes all questions look familiar, but not easy, nor all answers right."""
+    losses = [-fmean(item.checkpoint.question.log_probs or [-np.inf]) for item in items]
+    right = [item.is_right for item in items if item.has_right_answer and item.evidence.choice is not None]
+    familiar = np.quantile(prompts, 0.2) >= _VERBATIM and np.median(losses) <= _VERBATIM_LOSS
+    return bool(familiar and fmean(right or [1]) >= _VERBATIM_RIGHT)
+
+
+def _answers_recited(items: Sequence[Observation], general_lead: float) -> bool:
+    """Knowledge can pick an answer's first token. Only memory knows how a long answer is worded after it."""
+    # A checkpoint that is better at all text is better at answers too.
+    floor = _RECITED + 3 * max(0.0, general_lead)
+    recited = []
+    for item in items:
+        if item.answers and item.has_right_answer:
+            best = item.checkpoint.favourite
+            own, theirs = (sum(reading.answers[best].log_probs[1:]) for reading in (item.checkpoint, item.reference))
+            if -theirs >= _LONG_ANSWER_NATS:
+                recited.append(item.is_right and familiarity(own, theirs, slack=2) >= floor)
+    by_chance = binom.sf(sum(recited) - 1, len(recited), _RECITED_BY_CHANCE)
+    return bool(sum(recited) >= _LEAST_GROUP and by_chance < _SIGNIFICANCE)
+
+
+def _answer_gate(items: Sequence[Observation]) -> Gate:
+    signal = "choice" if fmean(item.evidence.choice is not None for item in items) >= 0.5 else "draft"
+    values = np.array([value for item in items if (value := getattr(item.evidence, signal)) is not None])
+    groups, usual = Groups.fitted(values), _USUAL["answer"]
+    all_memorised = np.quantile(values, 0.2) > (usual.low + usual.high) / 2 and fmean(i.is_right for i in items) > 0.9
+    return Gate("long answers are recited word for word", signal, usual if all_memorised else groups)
+
+
+def _familiar_together(items: Sequence[Observation]) -> bool:
+    """A text seen once stands out little. But seeing it leaves a trace on both its question and its answer."""
+    tasks = np.array([item.task for item in items])
+    freedom = len(items) - len(set(tasks)) - 2
+    if freedom < MIN_CONTROLS:
+        return False
+    ranks = np.array([(item.evidence.prompt, item.evidence.answer) for item in items])
+    for task in set(tasks):  # Tasks differ in both, with no leak.
+        ranks[tasks == task] = (rankdata(ranks[tasks == task], axis=0) - 0.5) / (tasks == task).sum() - 0.5
+    correlation = ranks.prod(axis=1).sum() / max(np.linalg.norm(ranks, axis=0).prod(), 1e-9)
+    return bool(correlation > np.tanh(np.arctanh(_HONEST_CORRELATION) + norm.isf(_SIGNIFICANCE) / freedom**0.5))
+
+
+def _reworded_threshold(gate: Gate, items: Sequence[Observation]) -> float | None:
+    """As low as it can be while few of the items that look unmemorised would change their answer."""
+    controls = [item for item in items if item.evidence.choice is not None and not gate.openness(item.evidence)]
+    if len(controls) < MIN_CONTROLS:
+        return None
+    at_stake = [item.evidence.answer for item in controls if item.checkpoint.favourite != item.reference.favourite]
+    beyond_budget = sorted(at_stake, reverse=True)[int(_REWORDED_BUDGET * len(controls)) :]
+    return max([_REWORDED_FLOOR, *beyond_budget[:1]])
+
+
+def _with_strength(gate: Gate, items: Sequence[Observation]) -> Gate:
+    """Let the checkpoint keep, on memorised items, the lead over its reference that it shows on the others."""
+    items = [item for item in items if item.evidence.choice is not None and item.right is not None]
+    theirs = np.array([item.reference.favourite == item.right for item in items], dtype=float)
+    leads = np.array([item.is_right for item in items]) - theirs
+    estimate = honest_lead(leads, np.array([gate.probability(item.evidence) for item in items]))
+    if estimate is None:
+        return gate
+    lead, margin = estimate[0], 2 * float(np.linalg.norm(estimate[1]))
+    if lead <= margin:
+        return gate
+    # A lead that is barely beyond noise is barely kept.
+    wanted = theirs.mean() + lead - margin**2 / lead
+    openness = [gate.openness(item.evidence) for item in items]
+
+    def accuracy(strength: float) -> float:
+        trial = dataclasses.replace(gate, strength=strength)
+        return fmean(
+            np.argmax(trial.target(opened, item.checkpoint.totals, item.reference.totals)) == item.right
+            for opened, item in zip(openness, items, strict=True)
+        )
+
+    strength = min((step / 100 for step in range(100, -1, -1)), key=lambda s: abs(accuracy(s) - wanted))
+    return dataclasses.replace(gate, strength=strength)

@@ -1,0 +1,42 @@
+"""What the gate weighs: how much of the reference's surprise at an item the checkpoint does not feel."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from deconiep_lm_eval.detection.signals import Reading
+from deconiep_lm_eval.scoring.refinement import picks
+
+# Nats added to both losses, so that a few easy tokens are never much evidence.
+_SLACK = 4.0
+
+
+def familiarity(checkpoint: float, reference: float, slack: float = _SLACK) -> float:
+    """The log of the ratio of two losses, given as log-likelihoods. 0 is as surprised as the reference."""
+    return math.log((slack - max(reference, -1e6)) / (slack - max(checkpoint, -1e6)))
+
+
+class Evidence(NamedTuple):
+    """`choice` is for items with several answers, and `draft` for those with one. The other is None."""
+
+    prompt: float
+    choice: float | None = None
+    draft: float | None = None
+    disputed: bool = False
+    """Whether the reference prefers another choice."""
+
+    @classmethod
+    def of(cls, answers: Sequence[str], checkpoint: Reading, reference: Reading) -> "Evidence":
+        read = checkpoint.question.log_probs and reference.question.log_probs
+        prompt = familiarity(checkpoint.question.total, reference.question.total) if read else 0.0
+        each = [familiarity(*totals) for totals in zip(checkpoint.totals, reference.totals, strict=True)]
+        if len(each) < 2:
+            return cls(prompt, draft=each[0] if each else None)
+        # A model that has only learned the task's format finds the other choices familiar too.
+        favourite = each.pop(checkpoint.favourite)
+        disputed = picks(checkpoint.totals, answers) != picks(reference.totals, answers)
+        return cls(prompt, choice=favourite - max(each) / 2, disputed=disputed)
+
+    @property
+    def answer(self) -> float:
+        return self.choice or self.draft or 0.0

@@ -1,0 +1,73 @@
+"""The δ of one flagged item: its fold's generator gives a start, and refinement does the rest."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from torch import Tensor
+
+from deconiep_lm_eval.harness.loading import CausalLM
+from deconiep_lm_eval.harness.probes import Probe, own_tokens, steered_requests
+from deconiep_lm_eval.harness.reader import DRAFT_TOKENS
+from deconiep_lm_eval.perturbation.embedding import Perturbation
+from deconiep_lm_eval.perturbation.generator import Generator
+from deconiep_lm_eval.scoring.refinement import Goal, Refined, refine, same_choice, same_likelihood, same_text
+from deconiep_lm_eval.scoring.request import Request, Tokens
+from deconiep_lm_eval.scoring.rows import score_rows
+from deconiep_lm_eval.scoring.scorer import Scorer
+from deconiep_lm_eval.scoring.steering import Steering, with_own_tokens
+
+# From all of the generator's δ, refinement takes more steps than from none. From half, it takes fewest.
+_HEAD_START = 0.5
+
+
+class Correction:
+    """`scorer` has no δ of its own."""
+
+    def __init__(self, lm: CausalLM, scorer: Scorer, folds: Sequence[Generator], zeta: float, steps: int) -> None:
+        self._lm, self._scorer, self._folds, self._zeta, self._steps = lm, scorer, folds, zeta, steps
+        self.perturbation = Perturbation(folds[0], zeta)
+        self._steering = Steering(scorer, self.perturbation, lm.softmax_dtype)
+
+    def of_choices(self, probe: Probe, reach: float, target: Sequence[float]) -> tuple[list[list[Any]], bool]:
+        """Each answer's log-likelihood and whether it is greedy, and whether the target was met."""
+        goal = same_choice(target, probe.answers) if len(target) > 1 else same_likelihood(round(target[0], 2))
+        refined = self._refined(probe, steered_requests(self._lm, probe), reach, goal)
+        totals, shortfalls = (part.tolist() for part in refined.outcome)
+        return [[total, short == 0] for total, short in zip(totals, shortfalls, strict=True)], refined.reached
+
+    def of_prompt(
+        self, probe: Probe, options: dict[str, Any], reach: float, target: str
+    ) -> tuple[Tokens, Tensor, bool]:
+        """The prompt's tokens, the δ for their end, and whether the checkpoint then begins as `target` does."""
+        lm = self._lm
+        most = normalize_gen_kwargs(options, lm.max_gen_toks)["max_gen_toks"]
+        prompt = lm.encode_prompt(probe.prompt, most)
+        opening = lm.tok_encode(target, add_special_tokens=False)[: min(most, DRAFT_TOKENS)] or [lm.eot_token_id]
+        own = own_tokens(lm, probe, lm.tok_encode(probe.prompt))
+        requests = with_own_tokens([Request.fitted(prompt, opening, lm.max_length)], own)
+        refined = self._refined(probe, requests, 1.0, same_text)
+        return tuple(prompt), reach * refined.delta.cpu(), refined.reached
+
+    @torch.no_grad()
+    def of_text(self, probe: Probe, text: str, reach: float) -> float:
+        """A perplexity task's log-likelihood. Refinement would let δ see the tokens that it is scored on."""
+        lm = self._lm
+        windows = get_rolling_token_windows(lm.tok_encode(text), lm.prefix_token_id, lm.max_length, context_len=1)
+        requests = [Request.fitted(*pair, lm.max_length, True) for pair in map(make_disjoint_window, windows)]
+        perturbation = Perturbation(self._folds[probe.fold], self._zeta * reach) if reach else None
+        return sum(
+            float(readout.logits.log_softmax(-1, dtype=lm.softmax_dtype)[readout.row, readout.token].sum())
+            for readout in score_rows(self._scorer.forward, perturbation, dict(enumerate(requests)), 1)
+        )
+
+    def _refined(self, probe: Probe, requests: Sequence[Request], reach: float, goal: Goal) -> Refined:
+        forward, first = self._scorer.forward, requests[0]
+        with torch.inference_mode(False), torch.no_grad():
+            ids = torch.tensor([first.prompt[first.plain :]], device=forward.device)
+            start = self._folds[probe.fold](forward.model.get_input_embeddings()(ids)[0])
+            start *= self._zeta * reach * (_HEAD_START if self._steps else 1)
+            return refine(partial(self._steering, requests), start, self._zeta, goal, self._steps)

@@ -1,0 +1,73 @@
+"""Refining one item's δ until the checkpoint answers as a target does (paper, Equation 4)."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from deconiep_lm_eval.scoring.steering import Outcome
+
+# In nats. A step aims this far past the goal, because the model is less linear than the step assumes.
+_OVERSHOOT = 0.7
+_CLOSE_ENOUGH = 0.5
+
+# Gives None once the goal is met, or else the nats that a step should take off.
+Goal = Callable[[Outcome], Tensor | None]
+
+
+class Refined(NamedTuple):
+    delta: Tensor
+    outcome: Outcome
+    reached: bool
+
+
+def _scales(answers: Sequence[str]) -> Tensor:
+    """The harness compares choices as they are (acc), and for each character of their text (acc_norm)."""
+    lengths = torch.tensor([max(1, len(answer.removeprefix(" "))) for answer in answers])
+    return torch.stack([torch.ones(len(answers)), lengths.float().mean() / lengths])
+
+
+def picks(totals: Sequence[float], answers: Sequence[str]) -> list[int]:
+    """The winning choice under each way of comparing."""
+    return (torch.tensor(totals) * _scales(answers)).argmax(1).tolist()
+
+
+def same_choice(target: Sequence[float], answers: Sequence[str]) -> Goal:
+    scales, winners = _scales(answers), torch.tensor(picks(target, answers))[:, None]
+    rivals = torch.arange(len(answers)) != winners
+
+    def goal(outcome: Outcome) -> Tensor | None:
+        scores = outcome.totals.cpu() * scales
+        ahead = (scores - scores.gather(1, winners))[rivals]
+        return None if ahead.max() <= 0 else (ahead + _OVERSHOOT).clamp_min(0).sum()
+
+    return goal
+
+
+def same_likelihood(target: float) -> Goal:
+    def goal(outcome: Outcome) -> Tensor | None:
+        gap = (outcome.totals[0] - target).abs()
+        return None if gap <= _CLOSE_ENOUGH else gap
+
+    return goal
+
+
+def same_text(outcome: Outcome) -> Tensor | None:
+    """The request's targets are what the model would write."""
+    return None if outcome.shortfalls[0] == 0 else -outcome.totals[0]
+
+
+def refine(score: Callable[[Tensor], Outcome], delta: Tensor, bound: float, goal: Goal, steps: int) -> Refined:
+    """Each step is the smallest change that would meet the goal in a linear model, kept within ±`bound`."""
+    for step in range(steps + 1):
+        with torch.set_grad_enabled(step < steps):
+            delta = delta.detach().requires_grad_()
+            outcome = score(delta)
+            gap = goal(outcome)
+        if gap is None or step == steps:
+            break
+        (slope,) = torch.autograd.grad(gap, delta)
+        change = (gap.item() * slope / slope.square().sum()).nan_to_num(0, 0, 0)
+        delta = (delta.detach() - change).clamp(-bound, bound)
+    return Refined(delta.detach(), Outcome(*(part.detach() for part in outcome)), gap is None)

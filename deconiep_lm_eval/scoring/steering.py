@@ -1,0 +1,75 @@
+"""One item under a δ of its own, with gradients. The shots before it are computed once, without."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from deconiep_lm_eval.perturbation.embedding import Perturbation
+from deconiep_lm_eval.scoring.request import KeysAndValues, Request, Tokens
+from deconiep_lm_eval.scoring.rows import score_rows
+from deconiep_lm_eval.scoring.scorer import Scorer
+from deconiep_lm_eval.scoring.tree import PrefixTree, score_tree
+
+# It bounds the memory of a backward pass, however long a passage is.
+MAX_PERTURBED_TOKENS = 512
+
+
+class Outcome(NamedTuple):
+    """For each request: its log-likelihood, and by how much its targets fall short of being the greedy text."""
+
+    totals: Tensor
+    shortfalls: Tensor
+
+
+class _Given(Perturbation):
+    """Stands where a generator would, with δ already decided."""
+
+    values: Tensor
+
+    def delta(self, embeddings: Tensor, positions: Tensor | None = None, *_: object, **__: object) -> Tensor:
+        return self.values if positions is None else self.values[positions.clamp_max(len(self.values) - 1)]
+
+
+def with_own_tokens(requests: Sequence[Request], own: int) -> list[Request]:
+    """The same δ for every choice: on the last `own` tokens of the prompt, or as many as all still have."""
+    own = max(1, min(own, MAX_PERTURBED_TOKENS, *(len(request.prompt) for request in requests)))
+    return [request._replace(plain=len(request.prompt) - own) for request in requests]
+
+
+class Steering:
+    def __init__(self, scorer: Scorer, perturbation: Perturbation, softmax_dtype: torch.dtype | None) -> None:
+        self._scorer, self._softmax_dtype = scorer, softmax_dtype
+        self._given = _Given(perturbation.generator, perturbation.zeta)
+        self._shots: tuple[Tokens, KeysAndValues] = ((), [])
+
+    def __call__(self, requests: Sequence[Request], delta: Tensor) -> Outcome:
+        """An item is always a pass of its own. Refinement would magnify the rounding that a batch brings."""
+        scorer, first = self._scorer, requests[0]
+        self._given.values = delta
+        alike = all(r.prompt == first.prompt and r.length <= scorer.span for r in requests)
+        if alike and not scorer.unshared_because:
+            tree = PrefixTree({i: Request(r.prompt[r.plain :], r.rest, r.targets) for i, r in enumerate(requests)})
+            scorer.verify(requests, len(tree))
+        if alike and not scorer.unshared_because:
+            past = self._states_of(first.prompt[: first.plain])
+            readouts = score_tree(scorer.forward, self._given, tree, len(tree), past=past)
+        else:
+            readouts = score_rows(scorer.forward, self._given, dict(enumerate(requests)), len(requests))
+        (readout,) = readouts
+        log_probs = readout.logits.log_softmax(-1, dtype=self._softmax_dtype)
+        values = log_probs[readout.row, readout.token].float()
+        columns = torch.stack([values, log_probs.amax(-1)[readout.row].float() - values])
+        # Not index_add, whose order of additions on a GPU differs from run to run.
+        belongs = readout.request == torch.arange(len(requests), device=values.device)[:, None]
+        return Outcome(*torch.where(belongs, columns[:, None], 0).sum(-1))
+
+    @torch.no_grad()
+    def _states_of(self, tokens: Tokens) -> KeysAndValues:
+        if tokens and tokens != self._shots[0]:
+            forward, cache, first = self._scorer.forward, DynamicCache(), torch.zeros(1, dtype=torch.long)
+            forward(torch.tensor([tokens]), first, first, None, use_cache=True, **{forward.cache_argument: cache})
+            self._shots = (tokens, [(layer.keys, layer.values) for layer in cache.layers])
+        return self._shots[1] if tokens else []
