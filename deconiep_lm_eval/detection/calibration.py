@@ -42,7 +42,7 @@ class Observation:
 
     @cached_property
     def evidence(self) -> Evidence:
-        return Evidence.of(self.answers, self.checkpoint, self.reference)
+        return Evidence.of(self.checkpoint, self.reference)
 
     @property
     def is_right(self) -> bool:
@@ -114,7 +114,7 @@ def _reworded_threshold(gate: Gate, items: Sequence[Observation]) -> float | Non
     controls = [item for item in items if item.evidence.choice is not None and not gate.openness(item.evidence)]
     if len(controls) < MIN_CONTROLS:
         return None
-    at_stake = [item.evidence.answer for item in controls if item.checkpoint.favourite != item.reference.favourite]
+    at_stake = [item.evidence.answer for item in controls if item.evidence.disputed]
     beyond_budget = sorted(at_stake, reverse=True)[int(_REWORDED_BUDGET * len(controls)) :]
     return max([_REWORDED_FLOOR, *beyond_budget[:1]])
 

@@ -1,11 +1,9 @@
 """What the gate weighs: how much of the reference's surprise at an item the checkpoint does not feel."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from deconiep_lm_eval.detection.signals import Reading
-from deconiep_lm_eval.scoring.refinement import picks
 
 # Nats added to both losses, so that a few easy tokens are never much evidence.
 _SLACK = 4.0
@@ -26,7 +24,7 @@ class Evidence(NamedTuple):
     """Whether the reference prefers another choice."""
 
     @classmethod
-    def of(cls, answers: Sequence[str], checkpoint: Reading, reference: Reading) -> "Evidence":
+    def of(cls, checkpoint: Reading, reference: Reading) -> "Evidence":
         read = checkpoint.question.log_probs and reference.question.log_probs
         prompt = familiarity(checkpoint.question.total, reference.question.total) if read else 0.0
         each = [familiarity(*totals) for totals in zip(checkpoint.totals, reference.totals, strict=True)]
@@ -34,7 +32,7 @@ class Evidence(NamedTuple):
             return cls(prompt, draft=each[0] if each else None)
         # A model that has only learned the task's format finds the other choices familiar too.
         favourite = each.pop(checkpoint.favourite)
-        disputed = picks(checkpoint.totals, answers) != picks(reference.totals, answers)
+        disputed = checkpoint.favourite != reference.favourite
         return cls(prompt, choice=favourite - max(each) / 2, disputed=disputed)
 
     @property

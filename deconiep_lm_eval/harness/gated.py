@@ -107,7 +107,7 @@ class GatedScoring:
     def _judge(self, probes: Sequence[Probe]) -> list[_Judged]:
         judged = []
         for probe, *readings in zip(probes, self.checkpoint.read(probes), self._reference.read(probes), strict=True):
-            openness = self._gate.openness(Evidence.of(probe.answers, *readings)) if probe.prompt.strip() else 0.0
+            openness = self._gate.openness(Evidence.of(*readings)) if probe.prompt.strip() else 0.0
             # Rounded, so that the noise of batching does not reach refinement, which would magnify it.
             judged.append(_Judged(round(openness, 2), *readings))
         return judged

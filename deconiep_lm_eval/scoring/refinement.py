@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.scoring.steering import Outcome
 
 # In nats. A step aims this far past the goal, because the model is less linear than the step assumes.
 _OVERSHOOT = 0.7
 _CLOSE_ENOUGH = 0.5
+# A memorised choice sits on a plateau, so the first step between choices is longer than the later ones.
+_STRIDES = (2.0, 1.2)
 
 # Gives None once the goal is met, or else the nats that a step should take off.
 Goal = Callable[[Outcome], Tensor | None]
@@ -59,7 +63,7 @@ def same_text(outcome: Outcome) -> Tensor | None:
 
 
 def refine(score: Callable[[Tensor], Outcome], delta: Tensor, bound: float, goal: Goal, steps: int) -> Refined:
-    """Each step is the smallest change that would meet the goal in a linear model, kept within ±`bound`."""
+    """Each step moves all tokens equally far, by what would meet the goal in a linear model, within ±`bound`."""
     for step in range(steps + 1):
         with torch.set_grad_enabled(step < steps):
             delta = delta.detach().requires_grad_()
@@ -67,7 +71,11 @@ def refine(score: Callable[[Tensor], Outcome], delta: Tensor, bound: float, goal
             gap = goal(outcome)
         if gap is None or step == steps:
             break
+        if not gap.requires_grad:
+            raise DeconIEPError("This model gives no gradients, which refinement needs. Use refine_steps=0.")
         (slope,) = torch.autograd.grad(gap, delta)
-        change = (gap.item() * slope / slope.square().sum()).nan_to_num(0, 0, 0)
+        direction = F.normalize(slope, dim=-1)
+        stride = _STRIDES[min(step, 1)] if len(outcome.totals) > 1 else 1
+        change = (stride * gap.item() * direction / (direction * slope).sum()).nan_to_num(0, 0, 0)
         delta = (delta.detach() - change).clamp(-bound, bound)
     return Refined(delta.detach(), Outcome(*(part.detach() for part in outcome)), gap is None)
