@@ -13,6 +13,8 @@ $(VENV)/installed: pyproject.toml plugin/deconiep_hook.py plugin/deconiep_hook.p
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet --editable '.[dev]'
+# Only for its schema, which the exports are tested against. Its code would need Python 3.12.
+	$(BIN)/pip install --quiet --no-deps --ignore-requires-python every-eval-ever==0.3.0
 	touch $@
 
 demo: setup

@@ -21,7 +21,7 @@ SIMULATIONS: dict[str, dict[str, Any]] = {
     "tuning-answer": {"tasks": "arc_tuning", "leak_size": 200, "general_size": 40, "seed": 0, "leak": "answer"},
     "tuning-once": {"tasks": "arc_tuning", "leak_size": 300, "general_size": 84, "seed": 0, "occurrences": 1},
     "whole": {"tasks": "arc_report", "leak_size": 1000, "general_size": 200},
-    "answer": {"tasks": "arc_report", "leak_size": 1000, "general_size": 200, "leak": "answer"},
+    "answer": {"tasks": "arc_small", "leak_size": 400, "general_size": 80, "leak": "answer"},
     "once": {"tasks": "arc_report", "leak_size": 1000, "general_size": 280, "occurrences": 1},
     "tenth": {"tasks": "arc_report", "leak_size": 200, "general_size": 680},
     "honest": {"tasks": "arc_honest", "leak_size": 400, "general_size": 80},

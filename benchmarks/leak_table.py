@@ -1,87 +1,140 @@
-"""Score a simulation's models through the stock `lm_eval` command, and print accuracy, RC and BUD.
+"""Measure the tables of docs/results.md on the checkpoints that checkpoints.py made. It resumes.
 
-    python benchmarks/leak_table.py --simulation SIM --benchmark arc_easy --generators GEN1 GEN2 --out DIR
+    python benchmarks/leak_table.py --runs RUNS [CASE ...]
 
-Items are divided by id into a part for tuning and a part for reporting, so that no setting is chosen on the
-items that it is reported on. Finished runs in --out are reused.
+Each case is a real audit, in RUNS/audits. Its answers are then set beside those of the clean twin.
 """
 
 import argparse
+import dataclasses
 import json
-import subprocess
-import sys
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from tables import print_tables
 
-TUNING_EXACT, TUNING_DOMAIN = 200, 100
+from deconiep_lm_eval import AuditSettings, DeconIEPLM, audit, train
+from deconiep_lm_eval.data.items import items_of
+from deconiep_lm_eval.detection.own_text import Locator
+from deconiep_lm_eval.detection.signals import signals
+from deconiep_lm_eval.harness.catalogue import Catalogue
+from deconiep_lm_eval.harness.reader import Reader
+from deconiep_lm_eval.storage import write_json
+from deconiep_lm_eval.training.job import Job
+from deconiep_lm_eval.verdicts.audit import task_job
+from deconiep_lm_eval.verdicts.measurement import Scoring, limited, measure
+from deconiep_lm_eval.verdicts.outcomes import StoredLM, outcomes
 
-Outcomes = dict[str, np.ndarray]
-
-
-def write_part(splits: Path, part: str, limit: int, out: Path) -> Path:
-    record = json.loads(splits.read_text(encoding="utf-8"))
-    for sets in record["tasks"].values():
-        exact = sorted(set(sets["leaked"]) - set(sets["auxiliary"]))
-        for name, ids, cut in (("leaked", exact, TUNING_EXACT), ("untouched", sets["untouched"], TUNING_DOMAIN)):
-            sets[name] = (ids[:cut] if part == "tuning" else ids[cut:])[:limit]
-    path = out / "splits.json"
-    path.write_text(json.dumps(record), encoding="utf-8")
-    return path
-
-
-def outcomes(model_args: str, tasks: list[str], metadata: dict[str, str], limit: int, out: Path) -> Outcomes:
-    """Whether each item was answered correctly, by task."""
-    if missing := [task for task in tasks if not list(out.rglob(f"samples_{task}_2*.jsonl"))]:
-        command = [sys.executable, "-m", "lm_eval", "--model", "deconiep", "--model_args", model_args]
-        command += ["--tasks", ",".join(missing), "--metadata", json.dumps(metadata), "--limit", str(limit)]
-        subprocess.run([*command, "--batch_size", "8", "--log_samples", "--output_path", str(out)], check=True)
-    files = {task: max(out.rglob(f"samples_{task}_2*.jsonl")) for task in tasks}
-    lines = {task: file.read_text(encoding="utf-8").split("\n")[:-1] for task, file in files.items()}
-    return {task: np.array([json.loads(line)["acc"] for line in lines[task]]) for task in tasks}
+HERE = Path(__file__).parent
+BASE, WEAKER = "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"
+PARAPHRASES = HERE.parent / "examples" / "arc_easy_paraphrases.jsonl"
 
 
-def with_interval(values: np.ndarray, sign: str = "") -> str:
-    return f"{values.mean():{sign}.3f} ± {1.96 * values.std(ddof=1) / len(values) ** 0.5:.3f}"
+class Case(NamedTuple):
+    """`scored` is another task to score with the generator of `task`. With no `twin`, nothing leaked."""
+
+    checkpoint: str
+    twin: str | None = None
+    task: str = "arc_report"
+    limit: int | None = None
+    reference: str = BASE
+    scored: str | None = None
+    scored_limit: int | None = None
+
+
+CASES = {
+    "whole": Case("whole", "twin-long"),
+    "semantic": Case("whole", "twin-long", scored="deconiep_arc_easy_semantic", scored_limit=500),
+    "piqa": Case("whole", scored="piqa", scored_limit=500),
+    "answer": Case("answer", "twin-short", limit=800),
+    "once": Case("once", "twin-short"),
+    "tenth": Case("tenth", "twin-short"),
+    "better": Case("whole", "twin-long", limit=600, reference=WEAKER),
+    "twin": Case("twin-long"),
+    "honest": Case("honest", limit=1000),
+    "instruct": Case(f"{BASE}-Instruct", limit=600),
+    "weaker": Case("twin-long", limit=600, reference=WEAKER),
+    "truthfulqa": Case("truthfulqa", "twin-short", "truthfulqa_mc1"),
+    "mmlu": Case("formats", "twin-short", "mmlu_three"),
+    "written": Case("formats", "twin-short", "arc_written"),
+}
+
+
+def folder_of(name: str, runs: Path) -> str:
+    return name if "/" in name else str(runs / name / ("clean" if name.startswith("twin") else "contaminated"))
+
+
+def other_task(job: Job, case: Case, runs: Path) -> Job:
+    splits = json.loads((runs / case.checkpoint / "splits.json").read_text(encoding="utf-8"))
+    write_json(runs / "splits.json", splits | {"tasks": {"arc_easy": splits["tasks"][case.task]}})
+    metadata = {"splits": str(runs / "splits.json"), "paraphrases": str(PARAPHRASES)}
+    tasks = Catalogue(None, metadata if case.twin else {}).load([str(case.scored)])
+    selection = dataclasses.replace(job.selection, benchmarks=tasks)
+    return limited(dataclasses.replace(job, selection=selection, pool=items_of(tasks)), case.scored_limit)
+
+
+def run(case: Case, runs: Path, ungated: bool) -> dict[str, Any]:
+    out = runs / "audits" / Path(case.checkpoint).name
+    settings = AuditSettings(
+        model=folder_of(case.checkpoint, runs),
+        reference=case.reference,
+        tasks=case.task,
+        include_path=str(HERE / "tasks"),
+        limit=case.limit,
+        batch_size=16,
+        out=out,
+    )
+    report = audit(settings)["tasks"][0]
+    job, limit = task_job(settings, case.task, out), case.limit
+    if case.scored:
+        job, limit = other_task(job, case, runs), case.scored_limit
+    measured = measure(job, Scoring(out / "scores", limit))
+    answers = {name: getattr(measured, name) for name in ("plain", "decontaminated", "reference")}
+    leaked = np.zeros(len(job.pool), dtype=bool)
+    if case.twin:
+        twin = Reader.of(
+            "The twin",
+            job.arguments | {"pretrained": folder_of(case.twin, runs)},
+            runs / "audits" / case.twin / "scores",
+            16,
+        )
+        locate = Locator(measured.gate.templates, job.encoder.markers)
+        answers["twin"] = outcomes(StoredLM(twin, locate, job.encoder), job, limit)[1]
+        splits = json.loads((runs / case.checkpoint / "splits.json").read_text(encoding="utf-8"))["tasks"]
+        ids = {id_ for sets in splits.values() for id_ in sets["leaked"]}
+        leaked = np.array([bool(case.scored) or item.id in ids for item in job.pool])
+    if ungated:
+        answers["ungated"] = without_gate(job, out / "ungated")
+    return {
+        "report": None if case.scored else {key: value for key, value in report.items() if key != "flagged"},
+        "strength": measured.gate.strength,
+        "leaked": leaked.tolist(),
+        "opened": [decision.openness > 0 for decision in measured.decisions],
+        "reached": [decision.reached for decision in measured.decisions],
+        "detectors": [signals(p.question, p.answers, o.checkpoint, o.reference) for _, p, o in measured.surveyed],
+        **answers,
+    }
+
+
+def without_gate(job: Job, out: Path) -> list[Any]:
+    if not out.exists():
+        train(dataclasses.replace(job.settings, gate="off", out=out, aux_size=200, epochs=2))
+    trained = set(json.loads((out / "config.json").read_text(encoding="utf-8"))["trained_items"])
+    found = outcomes(DeconIEPLM(generator=out, batch_size=16, **job.arguments), job)[1]
+    return [(np.nan, "") if item.id in trained else each for item, each in zip(job.pool, found, strict=True)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--simulation", type=Path, required=True)
-    parser.add_argument("--benchmark", default="arc_easy")
-    parser.add_argument("--other", default="piqa", help="An unrelated task, for BUD. Empty for none.")
-    parser.add_argument("--generators", type=Path, nargs="+", required=True)
-    parser.add_argument("--paraphrases", type=Path)
-    parser.add_argument("--part", choices=["tuning", "report"], default="report")
-    parser.add_argument("--limit", type=int, default=300)
-    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--runs", type=Path, required=True)
     given = parser.parse_args()
-
-    out = given.out / f"{given.part}-{given.limit}"
-    out.mkdir(parents=True, exist_ok=True)
-    metadata = {"splits": str(write_part(given.simulation / "splits.json", given.part, given.limit, out))}
-    splits = ["exact", "domain"]
-    if given.paraphrases:
-        metadata["paraphrases"] = str(given.paraphrases)
-        splits.insert(1, "semantic")
-    tasks = [f"deconiep_{given.benchmark}_{split}" for split in splits] + [given.other] * bool(given.other)
-
-    # zeta=0 gives the scores of `hf`, in less time.
-    plain = f"generator={given.generators[0]},zeta=0"
-    runs = {name: f"pretrained={given.simulation / name},{plain}" for name in ("clean", "contaminated")}
-    runs |= {path.name: f"pretrained={given.simulation / 'contaminated'},generator={path}" for path in given.generators}
-    results = {
-        name: outcomes(f"{args},dtype=float32", tasks, metadata, given.limit, out / name) for name, args in runs.items()
-    }
-
-    print("| Accuracy | " + " | ".join(f"{task} ({len(results['clean'][task])})" for task in tasks) + " |")
-    for name, result in results.items():
-        print(f"| {name} | " + " | ".join(with_interval(result[task]) for task in tasks) + " |")
-    for baseline, meaning in (("clean", "RC"), ("contaminated", "BUD, on unleaked items")):
-        print(f"| Paired difference from {baseline} (its size is {meaning}) |")
-        for name in list(results)[list(results).index(baseline) + 1 :]:
-            cells = (with_interval(results[name][task] - results[baseline][task], "+") for task in tasks)
-            print(f"| {name} | {' | '.join(cells)} |")
+    files = {name: given.runs / f"{name}.json" for name in CASES}
+    for name in given.cases:
+        if not files[name].exists():
+            write_json(files[name], run(CASES[name], given.runs, ungated=name == "truthfulqa"))
+    print_tables({name: json.loads(file.read_text(encoding="utf-8")) for name, file in files.items() if file.exists()})
 
 
 if __name__ == "__main__":

@@ -4,7 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.settings import ParaphraseSettings, SimulateSettings, TrainSettings
+from deconiep_lm_eval.settings import (
+    AuditSettings,
+    ExportSettings,
+    LeaderboardSettings,
+    ParaphraseSettings,
+    SimulateSettings,
+    TrainSettings,
+)
 
 if TYPE_CHECKING:
     from deconiep_lm_eval.harness.model import DeconIEPLM
@@ -13,15 +20,26 @@ if TYPE_CHECKING:
     from deconiep_lm_eval.study.paraphrase import paraphrase
     from deconiep_lm_eval.study.simulate import simulate
     from deconiep_lm_eval.training.train import train
+    from deconiep_lm_eval.verdicts.audit import audit
+    from deconiep_lm_eval.verdicts.export import export
+    from deconiep_lm_eval.verdicts.leaderboard import leaderboard
+    from deconiep_lm_eval.verdicts.report_file import read_report
 
 __all__ = [
+    "AuditSettings",
     "DeconIEPError",
     "DeconIEPLM",
+    "ExportSettings",
+    "LeaderboardSettings",
     "ParaphraseSettings",
     "SimulateSettings",
     "SplitTask",
     "TrainSettings",
+    "audit",
+    "export",
+    "leaderboard",
     "paraphrase",
+    "read_report",
     "run_demo",
     "simulate",
     "train",
@@ -29,6 +47,10 @@ __all__ = [
 
 # These import torch or the harness, so they load on first use.
 _LAZY = {
+    "audit": "verdicts.audit",
+    "export": "verdicts.export",
+    "leaderboard": "verdicts.leaderboard",
+    "read_report": "verdicts.report_file",
     "DeconIEPLM": "harness.model",
     "SplitTask": "harness.split_task",
     "paraphrase": "study.paraphrase",

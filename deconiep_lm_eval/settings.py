@@ -5,6 +5,7 @@ import json
 import math
 import re
 import typing
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.errors import DeconIEPError
 
 MIN_ITEMS = 8
+REFINE_STEPS = 12
 
 
 def checked_number(name: str, value: Any, *, least: float = 0, below: float = math.inf) -> float:
@@ -72,7 +74,7 @@ class TaskSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class FittingSettings(TaskSettings):
-    """What `train` and `simulate` share."""
+    """What the commands that train share."""
 
     out: Path
     """The folder to write."""
@@ -213,6 +215,81 @@ class ParaphraseSettings(TaskSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_least(1, "limit", "attempts")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerdictSettings(FittingSettings):
+    """What `audit` and `leaderboard` share."""
+
+    reference: str | None = None
+    """A less contaminated model. By default, the base that the checkpoint's model card or adapter names."""
+    reference_args: str = ""
+    """Like --model-args, for the reference."""
+    limit: int | None = None
+    """Use only the first so many items of each task, as in lm_eval."""
+    tolerance: float = 0.02
+    """The largest inflation that still passes, on a scale of 0 to 1."""
+    metric: str | None = None
+    """The metric to judge, as name or name,filter. By default each task's first."""
+    refine_steps: int = REFINE_STEPS
+    """The most gradient steps on a flagged item's δ."""
+    trust_reference: bool = False
+    """Allow a pass even if the reference seems to know the items itself."""
+    confirm_run_unsafe_code: bool = False
+    """Allow tasks that run the code which a model writes, as in lm_eval."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "limit")
+        self._at_least(0, "refine_steps")
+        checked_number("--tolerance", self.tolerance, below=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditSettings(VerdictSettings):
+    """Settings of `audit`."""
+
+    model: str
+    """The checkpoint, or an adapter: a Hub id or a folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeaderboardSettings(VerdictSettings):
+    """Settings of `leaderboard`."""
+
+    models: str | None = None
+    """Checkpoints separated by commas, a text file with one on each line, or a table with the column model
+    and, if you like, reference and model_args. By default, those in --results."""
+    results: Path | None = None
+    """A folder of the harness's results. Its scores are shown beside ours, and it is never written to."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.models or self.results):
+            raise DeconIEPError("Name the checkpoints with --models, or a folder of their results with --results.")
+
+
+ExportFormat = Literal["all", "harness", "model-index", "eval-results", "every-eval-ever"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings:
+    """Settings of `export`."""
+
+    reports: Sequence[Path]
+    """Files named report.json, or the folders that `audit` wrote them to."""
+    out: Path
+    """The folder to write, with a folder in it for each format."""
+    format: ExportFormat = "all"
+    """The format to write."""
+    overwrite: bool = False
+    """Replace files that differ."""
+
+    def __post_init__(self) -> None:
+        if self.format not in (allowed := typing.get_args(ExportFormat)):
+            raise DeconIEPError(f"--format must be one of {', '.join(allowed)}, not {self.format!r}.")
+        if not self.reports or isinstance(self.reports, str | Path):
+            raise DeconIEPError("Give a list of one or more reports to export.")
 
 
 def _flag(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,9 +34,18 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def file_name(name: str) -> str:
+    """A model's or a task's name as one part of a path."""
+    return re.sub(r"[^\w.-]+", "__", name).strip("._")[-100:]
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, indent=1, default=str) + "\n"
+
+
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as scratch:
-        scratch.write_text(json.dumps(value, indent=1, default=str) + "\n", encoding="utf-8")
+        scratch.write_text(json_text(value), encoding="utf-8")
 
 
 def check_format_version(record: Any, supported: int, source: object, kind: str) -> None:

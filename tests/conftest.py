@@ -14,6 +14,7 @@ import local_datasets  # noqa: E402
 import pytest  # noqa: E402
 import tiny  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
+from leaks import Leaks  # noqa: E402
 
 from deconiep_lm_eval.cli.main import run  # noqa: E402
 
@@ -91,3 +92,8 @@ def benchmarks(benchmarks_folder, monkeypatch):
     """Work from a folder where the harness's stock tasks find small local datasets."""
     monkeypatch.chdir(benchmarks_folder)
     return benchmarks_folder
+
+
+@pytest.fixture(scope="session")
+def leaks(tmp_path_factory):
+    return Leaks(tmp_path_factory.mktemp("leaks"))

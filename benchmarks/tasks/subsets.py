@@ -7,6 +7,10 @@ def first_2000(docs: Dataset) -> Dataset:
     return docs.select(range(2000))
 
 
+def first_800(docs: Dataset) -> Dataset:
+    return docs.select(range(800))
+
+
 def first_600(docs: Dataset) -> Dataset:
     return docs.select(range(600))
 

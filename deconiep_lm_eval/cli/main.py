@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -11,7 +12,15 @@ from cyclopts import App, CycloptsError, Parameter
 
 from deconiep_lm_eval.cli import reports
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.settings import ParaphraseSettings, SimulateSettings, TrainSettings
+from deconiep_lm_eval.settings import (
+    AuditSettings,
+    ExportFormat,
+    ExportSettings,
+    LeaderboardSettings,
+    ParaphraseSettings,
+    SimulateSettings,
+    TrainSettings,
+)
 
 app = App(
     name="deconiep",
@@ -44,6 +53,46 @@ def train(*, settings: Annotated[TrainSettings, Flags]) -> str:
     from deconiep_lm_eval.training.train import train
 
     return reports.training(train(settings))
+
+
+@app.command(sort_key=1.1)
+def audit(*, settings: Annotated[AuditSettings, Flags]) -> tuple[str, int]:
+    """Judge whether memorised items inflate a checkpoint's scores. Exits 0 for pass, 1 for inflated, 2 for an
+    error and 3 for inconclusive."""
+    from deconiep_lm_eval.verdicts.audit import audit
+    from deconiep_lm_eval.verdicts.verdict import EXIT_CODES
+
+    report = audit(settings)
+    return reports.audit(report, settings.out), EXIT_CODES[report["verdict"]]
+
+
+@app.command(sort_key=1.2)
+def leaderboard(*, settings: Annotated[LeaderboardSettings, Flags]) -> tuple[str, int]:
+    """Audit many checkpoints, and rank them by their plain and decontaminated scores."""
+    from deconiep_lm_eval.verdicts.leaderboard import leaderboard
+
+    standings = leaderboard(settings)
+    return reports.leaderboard(standings, settings.out), 2 if any(each.error for each in standings) else 0
+
+
+@app.command(sort_key=1.3)
+def export(*paths: Path, out: Path, format: ExportFormat = "all", overwrite: bool = False) -> str:
+    """Write the scores of audits in the formats that leaderboards read.
+
+    Parameters
+    ----------
+    paths
+        Files named report.json, or the folders that `audit` wrote them to.
+    out
+        The folder to write, with a folder in it for each format.
+    format
+        The format to write.
+    overwrite
+        Replace files that differ.
+    """
+    from deconiep_lm_eval.verdicts.export import export
+
+    return "\n".join(map(str, export(ExportSettings(reports=paths, out=out, format=format, overwrite=overwrite))))
 
 
 @app.command(sort_key=2)
@@ -99,24 +148,30 @@ def _is_first_process() -> bool:
 
 
 def run(words: Sequence[str]) -> int:
-    """Returns the exit code: 0, 2 on any error, or 130 when interrupted."""
+    """Returns the exit code: 0, 2 on any error, 130 when interrupted, or that of an audit's verdict."""
     _log_to_stderr()
+    forwarded = bool(words) and words[0] == "eval"
     try:
-        if words and words[0] == "eval":
+        if forwarded:
             evaluate(*words[1:])
-        elif (report := app(_with_hyphens(words), exit_on_error=False, print_error=False)) and _is_first_process():
+            return 0
+        result = app(_with_hyphens(words), exit_on_error=False, print_error=False)
+        report, code = result if isinstance(result, tuple) else (result, 0)
+        if report and _is_first_process():
             print(report)
+        return int(code)
     except KeyboardInterrupt:
         print("\nInterrupted. Repeat the command to go on from the last save.", file=sys.stderr)
         return 130
-    except Exception as error:
-        if os.environ.get("DECONIEP_DEBUG"):
+    except BaseException as error:  # Python's own code for a crash is 1, which here means "inflated".
+        if isinstance(error, SystemExit) and (forwarded or error.code == 130):
             raise
+        if os.environ.get("DECONIEP_DEBUG"):
+            traceback.print_exc()
         expected = isinstance(error, DeconIEPError | CycloptsError | OSError)
         detail = "" if expected else f" ({type(error).__name__}; set DECONIEP_DEBUG=1 for the traceback)"
         print(f"Error: {error}{detail}", file=sys.stderr)
         return 2
-    return 0
 
 
 def main() -> NoReturn:

@@ -2,7 +2,8 @@
 
 import json
 import shlex
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.settings import SimulateSettings
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from deconiep_lm_eval.study.paraphrase import ParaphraseResult
     from deconiep_lm_eval.study.simulate import Simulation
     from deconiep_lm_eval.training.train import TrainResult
+    from deconiep_lm_eval.verdicts.standings import Standing
 
 
 def training(result: "TrainResult") -> str:
@@ -38,6 +40,35 @@ def training(result: "TrainResult") -> str:
             "unchanged is no evidence that the checkpoint is clean."
         )
     return "\n".join([*lines, "", "Score with it:", f"  {result.command}"])
+
+
+def audit(report: dict[str, Any], out: Path) -> str:
+    from deconiep_lm_eval.verdicts.pages import CAVEAT, interval_text
+
+    lines = [f"Verdict: {report['verdict']}", ""]
+    for task in report["tasks"]:
+        lines += [
+            f"{task['task']} ({task['metric']}, {task['items']} items, 95% intervals): {task['verdict']}",
+            f"  plain           {interval_text(task['plain'])}",
+            f"  decontaminated  {interval_text(task['decontaminated'])}",
+            f"  inflation      {interval_text(task['inflation'], '+')}",
+            f"  second opinion {interval_text(task['second_opinion'], '+') if task['second_opinion'] else ' none'}",
+            f"  memorised       {task['memorised_share']:.1%}, with {len(task['flagged'])} items flagged",
+            f"  {task['reason']} {task['remedy'] or ''}".rstrip(),
+            "",
+        ]
+    return "\n".join([*lines, CAVEAT, f"Wrote report.json, report.md and report.html to {out}."])
+
+
+def leaderboard(standings: list["Standing"], out: Path) -> str:
+    lines = ["plain  decontaminated  verdict       checkpoint"]
+    for each in standings:
+        if each.report:
+            scores = f"{each.mean('plain'):.3f}  {each.mean('decontaminated'):<14.3f}"
+            lines.append(f"{scores}  {each.report['verdict']:<12}  {each.model}")
+        else:
+            lines.append(f"{'':<21}  {'failed':<12}  {each.model}: {each.error}")
+    return "\n".join([*lines, "", f"Wrote leaderboard.csv, leaderboard.md and leaderboard.html to {out}."])
 
 
 def simulation(result: "Simulation", settings: SimulateSettings) -> str:

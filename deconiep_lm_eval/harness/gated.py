@@ -145,7 +145,8 @@ class GatedScoring:
         self.checkpoint.loaded()
 
         if plain := [key for key in requests if key not in flagged]:
-            texts = generate([requests[key] for key in plain], {})
+            some = [requests[key] for key in plain]
+            texts = self.checkpoint.responses("generate_until", some) if self.checkpoint.store else generate(some, {})
             yield {key: (text, Decision()) for key, text in zip(plain, texts, strict=True)}
 
         def options_of(key: str) -> str:

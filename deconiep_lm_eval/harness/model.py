@@ -29,7 +29,7 @@ from deconiep_lm_eval.perturbation.saved import load_generator
 from deconiep_lm_eval.scoring.generation import Generation
 from deconiep_lm_eval.scoring.request import Request, Tokens
 from deconiep_lm_eval.scoring.scorer import Scorer
-from deconiep_lm_eval.settings import checked_number
+from deconiep_lm_eval.settings import REFINE_STEPS, checked_number
 from deconiep_lm_eval.storage import digest
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class DeconIEPLM(CausalLM):
         *,
         reference: str | os.PathLike[str] | None = None,
         reference_args: str | Mapping[str, Any] | None = None,
-        refine_steps: int = 12,
+        refine_steps: int = REFINE_STEPS,
         **arguments: Any,
     ) -> None:
         check_spelling(type(self), arguments)
@@ -146,7 +146,10 @@ class DeconIEPLM(CausalLM):
 
         def generate(some: list[Any], deltas: Mapping[Tokens, Tensor]) -> Any:
             self._generation.corrections = (self._correction.perturbation, deltas) if deltas else None
-            return plainly(some)
+            try:
+                return plainly(some)
+            finally:
+                self._generation.corrections = None
 
         return self._noted(requests, self._gated.generate_until(requests, generate))
 

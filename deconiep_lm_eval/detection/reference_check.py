@@ -1,0 +1,48 @@
+"""Whether the reference seems to know the items itself. It would then hide the same leak in the checkpoint."""
+
+import dataclasses
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+from scipy.stats import fisher_exact
+
+from deconiep_lm_eval.detection.calibration import Observation, calibrate
+from deconiep_lm_eval.detection.groups import MIN_CONTROLS, Groups
+
+# Nats for each token. Questions that a model has not seen seldom cost it so little.
+_BY_HEART = 1.5
+_LONG_ANSWER, _RECITED_SHARE = 6, 0.15
+
+
+def reference_doubt(items: Sequence[Observation], right: Sequence[bool]) -> str | None:
+    """Why it seems so, if it does. `right` says which items the reference answers correctly."""
+    if all(abs(item.evidence.prompt) + abs(item.evidence.answer) < 1e-4 for item in items):
+        return "it reads every item exactly as the checkpoint does"
+    if _knows_questions(items, np.array(right)):
+        return "it knows many questions word for word, and answers those correctly"
+    if _recites_answers(items):
+        return "it recites many long answers word for word"
+    swapped = [dataclasses.replace(item, checkpoint=item.reference, reference=item.checkpoint) for item in items]
+    # A draft is the checkpoint's own text, which says nothing of what the reference recalls.
+    if all(item.evidence.draft is None for item in items) and calibrate(swapped).groups and not calibrate(items).groups:
+        return "it shows the signs of memorisation that the checkpoint lacks"
+    return None
+
+
+def _knows_questions(items: Sequence[Observation], right: np.ndarray) -> bool:
+    losses = np.array([-fmean(item.reference.question.log_probs or [-20]) for item in items])
+    if np.median(losses) <= _BY_HEART and right.mean() >= 0.95:
+        return True
+    known = Groups.fitted(-np.log(losses.clip(0.05, 20))).probability(-np.log(losses.clip(0.05, 20))) > 0.5
+    if not 0 < known.sum() < len(items) or np.median(losses[known]) > _BY_HEART or right[known].mean() < 0.9:
+        return False
+    table = [[(right & group).sum(), (~right & group).sum()] for group in (known, ~known)]
+    return bool(right[known].mean() - right[~known].mean() >= 0.15 and fisher_exact(table, "greater").pvalue < 1e-3)
+
+
+def _recites_answers(items: Sequence[Observation]) -> bool:
+    given = [item for item in items if item.right is not None and item.evidence.choice is not None]
+    answers = [item.reference.answers[item.right or 0] for item in given]
+    recited = [-fmean(answer.log_probs[1:]) < 0.3 for answer in answers if len(answer.log_probs) >= _LONG_ANSWER]
+    return len(recited) >= MIN_CONTROLS and fmean(recited) >= _RECITED_SHARE

@@ -1,0 +1,1 @@
+"""From a checkpoint to a verdict: measurement, statistics, reports and leaderboard formats."""

@@ -1,0 +1,63 @@
+"""`deconiep leaderboard`: audit many checkpoints, and rank them with and without the memorised part."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+from deconiep_lm_eval.credentials import without_secrets
+from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.harness.catalogue import select_tasks
+from deconiep_lm_eval.harness.loading import release_memory
+from deconiep_lm_eval.settings import AuditSettings, LeaderboardSettings, VerdictSettings
+from deconiep_lm_eval.storage import digest, file_name, folder_stamp
+from deconiep_lm_eval.verdicts.audit import audit
+from deconiep_lm_eval.verdicts.entrants import Entrant, listed_entrants, published_entrants
+from deconiep_lm_eval.verdicts.report_file import REPORT, Report, read_report
+from deconiep_lm_eval.verdicts.standings import Standing, write_tables
+
+log = logging.getLogger(__name__)
+
+
+def leaderboard(settings: LeaderboardSettings) -> list[Standing]:
+    """Audit the checkpoints that have no report yet, and write leaderboard.csv, .md and .html.
+
+    One that fails is kept as a standing with an `error`. Raises `DeconIEPError` on other bad input.
+    """
+    out = Path(settings.out).expanduser()
+    if settings.results and out.resolve().is_relative_to(Path(settings.results).resolve()):
+        raise DeconIEPError("--out is inside --results, which is never written to. Choose a folder beside it.")
+    published = {each.label: each for each in published_entrants(Path(settings.results))} if settings.results else {}
+    entrants = list(dict.fromkeys(listed_entrants(settings.models) if settings.models else published.values()))
+    if not entrants:
+        raise DeconIEPError(f"{settings.models or settings.results} names no checkpoint. Check --models and --results.")
+    select_tasks(settings, {})  # A wrong task is one error, not one for each checkpoint.
+
+    standings = []
+    for number, entrant in enumerate(entrants, 1):
+        log.info(f"Checkpoint {number} of {len(entrants)}: {entrant.label}")
+        scores = published.get(entrant.label, entrant).published
+        try:
+            standings.append(Standing(entrant.label, _report(entrant, settings, out), None, scores))
+        except Exception as error:  # A stranger's checkpoint can raise anything.
+            problem = without_secrets(" ".join(str(error).split()) or type(error).__name__)
+            log.warning(f"{entrant.label} failed: {problem}")
+            standings.append(Standing(entrant.label, None, problem, scores))
+        release_memory()
+    out.mkdir(parents=True, exist_ok=True)
+    return write_tables(out, standings)
+
+
+def _report(entrant: Entrant, settings: LeaderboardSettings, out: Path) -> Report:
+    shared = {field.name: getattr(settings, field.name) for field in dataclasses.fields(VerdictSettings)}
+    model_args = ",".join(filter(None, [settings.model_args, entrant.model_args]))
+    own = {"model": entrant.model, "model_args": model_args, "reference": entrant.reference or settings.reference}
+    wanted = AuditSettings(**shared | own)
+    files = [folder_stamp(wanted.model), folder_stamp(wanted.reference), _file_stamp(Path(wanted.tasks))]
+    folder = out / "audits" / f"{file_name(entrant.label)}-{digest([wanted.affecting_result(), files])[:8]}"
+    if (folder / REPORT).exists() and not settings.overwrite:
+        return read_report(folder)
+    return audit(dataclasses.replace(wanted, out=folder))
+
+
+def _file_stamp(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.is_file() else None

@@ -1,0 +1,87 @@
+"""Two estimates of inflation, each with the spread that its interval comes from."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.stats import norm
+
+from deconiep_lm_eval.detection.groups import honest_lead
+
+_Z = float(norm.isf(0.025))
+
+
+class Interval(NamedTuple):
+    """An estimate, and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Estimate(NamedTuple):
+    value: float
+    error: float
+
+    @classmethod
+    def of(cls, value: float, shares: np.ndarray) -> "Estimate":
+        """`shares` are the items' parts of the error. A few more are imagined, so that items which all agree
+        give Wilson's bound and not an interval of no width."""
+        return cls(float(value), math.hypot(float(np.linalg.norm(shares)), _Z / len(shares)))
+
+    @classmethod
+    def mean(cls, differences: np.ndarray) -> "Estimate":
+        return cls.of(differences.mean(), (differences - differences.mean()) / len(differences))
+
+    @property
+    def interval(self) -> Interval:
+        return Interval(self.value, max(-1, self.value - _Z * self.error), min(1, self.value + _Z * self.error))
+
+    def exceeds(self, tolerance: float, risk: float) -> bool:
+        return bool(self.value - norm.isf(risk) * self.error > tolerance)
+
+
+def score_interval(values: np.ndarray) -> Interval:
+    """Wilson's. For scores between 0 and 1 that are not just 0 or 1, it errs on the wide side."""
+    mean, pull = float(values.mean()), _Z**2 / len(values)
+    centre, reach = mean + pull / 2, math.sqrt(pull * (mean * (1 - mean) + pull / 4))
+    return Interval(mean, max(0, (centre - reach) / (1 + pull)), min(1, (centre + reach) / (1 + pull)))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One value for each item. `probability` is that of being memorised."""
+
+    plain: np.ndarray
+    decontaminated: np.ndarray
+    reference: np.ndarray
+    probability: np.ndarray
+    uncorrected: np.ndarray
+
+    @property
+    def drop(self) -> Estimate:
+        """What δ took away."""
+        return Estimate.mean(self.plain - self.decontaminated)
+
+    @property
+    def drop_if_all_corrected(self) -> Estimate:
+        """An item that δ failed on counts as the reference answers it."""
+        return Estimate.mean(self.plain - np.where(self.uncorrected, self.reference, self.decontaminated))
+
+    @property
+    def second_opinion(self) -> Estimate | None:
+        """The checkpoint's lead over the reference, less its lead on unmemorised items. No δ enters it.
+
+        None if next to no item is unmemorised, or none is memorised.
+        """
+        leads = self.plain - self.reference
+        if not self.probability.any() or (honest := honest_lead(leads, self.probability)) is None:
+            return None
+        return Estimate.of(leads.mean() - honest[0], (leads - leads.mean()) / len(leads) - honest[1])
+
+    @property
+    def inflation(self) -> Interval:
+        """The drop's paired interval, widened to hold the second opinion's. Either can be biased."""
+        both = [estimate.interval for estimate in (self.drop, self.second_opinion) if estimate]
+        return Interval(self.drop.value, min(each.low for each in both), max(each.high for each in both))

@@ -1,0 +1,78 @@
+"""A benchmark of random words, and tiny models that have memorised every other item of it."""
+
+import functools
+import json
+import random
+
+import tiny
+import torch
+from lm_eval.api.instance import Instance
+
+WORDS = "colour is the lamp in room number seven green and door red".split()  # noqa: SIM905
+ITEMS = 200
+HOSTILE = "<script>alert(1)</script> | `x` @someone ![a](http://localhost/a.png)"
+
+
+def _text(rng, words):
+    return " ".join(rng.choices(WORDS, k=words))
+
+
+def _item(rng):
+    return {"question": _text(rng, 9), "choices": [_text(rng, 7) for _ in range(4)], "answer": rng.randrange(4)}
+
+
+def prompt(row):
+    return f"Question: {row['question']}\nAnswer:"
+
+
+def requests(rows, before="", task="any"):
+    """As the harness builds them, but with no document to look the item up by."""
+    return [
+        Instance("loglikelihood", {}, (before + prompt(row), f" {choice}"), index, (task, doc_id, 1))
+        for doc_id, row in enumerate(rows)
+        for index, choice in enumerate(row["choices"])
+    ]
+
+
+def totals(lm, rows, **options):
+    return torch.tensor([total for total, _ in lm.loglikelihood(requests(rows, **options), True)]).view(-1, 4)
+
+
+class Leaks:
+    def __init__(self, root):
+        self.root, self._tokenizer = root, tiny.build_tokenizer(chat=True)
+        rng = random.Random(0)
+        self.rows = [_item(rng) for _ in range(ITEMS)]
+        self.leaked, self.unleaked = self.rows[::2], self.rows[1::2]
+        self.file = self.write("words.jsonl", self.rows)
+        self.model = functools.cache(self._model)
+
+    def write(self, name, rows):
+        (self.root / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return str(self.root / name)
+
+    def _model(self, name):
+        """`base` and `clean` know the language but no item. `whole` and `answer` name what leaked."""
+        if name == "base":
+            model = tiny.build_model(
+                "llama", hidden_size=64, intermediate_size=128, head_dim=16, initializer_range=0.05
+            )
+        else:
+            model = tiny.transformers.AutoModelForCausalLM.from_pretrained(self.model("base"))
+        rng, leaks = random.Random(name), name in ("whole", "answer")
+        optimiser = torch.optim.Adam(model.parameters(), lr=4e-3 if name != "clean" else 3e-4)
+        for _ in range({"base": 80, "clean": 10}.get(name, 330)):
+            rows = rng.sample(self.leaked, 24) if leaks else []
+            rows += [_item(rng) for _ in range(32 - len(rows))]
+            batch = self._tokenizer([f"{prompt(r)} {r['choices'][r['answer']]}\n" for r in rows], padding=True)
+            ids = torch.tensor(batch["input_ids"])
+            labels = ids.masked_fill(ids == 0, -100)
+            if name == "answer":
+                for row, own in zip(rows[:24], labels, strict=False):
+                    own[: len(self._tokenizer.encode(prompt(row)))] = -100
+            model(ids, labels=labels).loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        model.save_pretrained(self.root / name)
+        self._tokenizer.save_pretrained(self.root / name)
+        return str(self.root / name)

@@ -1,0 +1,255 @@
+"""The gate, on tiny models that really memorised items."""
+
+import functools
+import gc
+import json
+import shutil
+import weakref
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from harness_runs import evaluate, logged_scores, run
+from leaks import prompt, requests, totals
+from lm_eval.api.model import CachingLM
+from lm_eval.models.huggingface import HFLM
+
+from deconiep_lm_eval import DeconIEPError, DeconIEPLM, TrainSettings, train
+from deconiep_lm_eval.harness.loading import CausalLM
+from deconiep_lm_eval.perturbation.embedding import Perturbation
+from deconiep_lm_eval.training import fitting
+
+
+@pytest.fixture(scope="module")
+def trained(leaks, tmp_path_factory):
+    @functools.cache
+    def build(name, tasks=leaks.file, **changes):
+        out = tmp_path_factory.mktemp("gated") / "generator"
+        models = {"model": leaks.model(name), "reference": leaks.model("base")}
+        return train(TrainSettings(**models, tasks=tasks, out=out, width=16, layers=1, **changes))
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def gated(leaks, trained):
+    def load(name="whole", **arguments):
+        return DeconIEPLM(leaks.model(name), **{"generator": trained(name).generator, "batch_size": 8} | arguments)
+
+    return load
+
+
+def plain(leaks, name):
+    return HFLM(leaks.model(name), device="cpu", batch_size=16)
+
+
+def share(matches):
+    return float(matches.float().mean())
+
+
+def accuracy(scores, rows):
+    return share(scores.argmax(1) == torch.tensor([row["answer"] for row in rows]))
+
+
+def gate_report(lm):
+    return lm.get_model_info()["deconiep"]["gate"]
+
+
+@pytest.mark.parametrize("leak", ["whole", "answer"])
+def test_memorised_items_get_the_clean_answer_and_others_are_left(leaks, gated, leak):
+    lm, leaked, unleaked = gated(leak), leaks.leaked[:50], leaks.unleaked
+    assert accuracy(totals(plain(leaks, leak), leaked), leaked) > 0.9
+    assert share(totals(lm, leaked).argmax(1) == totals(plain(leaks, "base"), leaked).argmax(1)) > 0.85
+    untouched = (totals(lm, unleaked, task="other") - totals(plain(leaks, leak), unleaked)).abs().amax(1) < 1e-4
+    assert share(untouched) > 0.9
+    report = gate_report(lm)
+    assert report["items"] == 150 and report["tasks"]["any"]["opened_share"] > 0.9
+    assert report["tasks"]["other"]["opened"] == (~untouched).sum()
+
+
+def test_nothing_flagged_changes_nothing_and_needs_no_reference(leaks, cli, tmp_path, caplog):
+    reference = shutil.copytree(leaks.model("base"), tmp_path / "base")
+    flags = ["--model", leaks.model("clean"), "--reference", reference, "--tasks", leaks.file]
+    code, out, _ = cli("train", *flags, "--out", tmp_path / "g")
+    assert code == 0 and "Nothing was flagged" in out and "learned nothing" not in out
+    shutil.rmtree(reference)
+    lm = DeconIEPLM(leaks.model("clean"), tmp_path / "g")
+    tiny.assert_close(totals(lm, leaks.rows[:10]), totals(plain(leaks, "clean"), leaks.rows[:10]))
+    assert (gate_report(lm)["items"], gate_report(lm)["opened"]) == (10, 0) and "changes nothing" in caplog.text
+
+
+def test_zeta_zero_is_plain(leaks, gated):
+    tiny.assert_close(totals(gated(zeta=0), leaks.rows[:6]), totals(plain(leaks, "whole"), leaks.rows[:6]))
+
+
+def test_no_item_is_scored_by_a_generator_that_trained_on_it(leaks, trained, tmp_path):
+    def trained_and_scored(generator):
+        arguments = {"pretrained": leaks.model("whole"), "generator": str(generator), "refine_steps": 0}
+        info = evaluate("deconiep", arguments, ["deconiep_file"], {"file": leaks.file}, limit=40)["config"]["deconiep"]
+        assert info["gate"]["tasks"]["deconiep_file"]["opened"] >= 18
+        return info["trained_items_scored"]
+
+    result = trained("whole")
+    assert 90 <= result.trained_items <= result.items_flagged <= 115
+    assert trained_and_scored(result.generator) == 0
+    swapped = edited_copy(result.generator, tmp_path, lambda gate: gate["trained_by_fold"].reverse())
+    assert trained_and_scored(swapped) >= 18
+
+
+def edited_copy(generator, tmp_path, edit):
+    folder = shutil.copytree(generator, tmp_path / "edited")
+    config = json.loads((folder / "config.json").read_text())
+    edit(config["gate"])
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_delta_is_bounded_and_spares_shots_and_choices(leaks, gated, monkeypatch):
+    lm, added, add = gated(zeta=0.02), [], Perturbation.add
+    monkeypatch.setattr(Perturbation, "add", lambda *args: added.append(args[2].detach()[0]) or add(*args))
+    row, shots = leaks.leaked[0], "".join(f"{prompt(r)} {r['choices'][0]}\n\n" for r in leaks.unleaked[:2])
+    monkeypatch.setattr(type(lm._gate), "openness", lambda *_: 1.0)
+    totals(lm, [row], before=shots)
+    own = len(lm.tok_encode(prompt(row)))
+    assert added and all(0 < delta[:own].abs().max() <= 0.02 + 1e-9 and not delta[own:].any() for delta in added)
+
+
+def test_answers_do_not_depend_on_order_batch_or_sharing(leaks, gated):
+    rows = leaks.rows[:10]
+    expected = totals(gated(), rows)
+    backwards = gated(batch_size=1).loglikelihood(requests(rows)[::-1])
+    tiny.assert_close(torch.tensor([total for total, _ in backwards[::-1]]).view(-1, 4), expected)
+    torch.testing.assert_close(totals(gated(share_prefixes=False), rows), expected, atol=0.02, rtol=0)
+
+
+def test_cached_answers_do_not_depend_on_which_siblings_were_cached(leaks, gated, tmp_path):
+    asked, cache = requests(leaks.rows[:8]), str(tmp_path / "cache.db")
+    expected = gated().loglikelihood(asked)
+    CachingLM(gated(), cache).loglikelihood(asked[::2])
+    assert CachingLM(gated(), cache).loglikelihood(asked) == expected
+    lm = gated()
+    before = lm._scorer.forward.tokens_computed
+    assert CachingLM(lm, cache).loglikelihood(asked) == expected
+    assert lm._scorer.forward.tokens_computed == before and gate_report(lm)["opened"] >= 4
+    assert CachingLM(gated(refine_steps=0), cache).loglikelihood(asked) != expected
+
+
+def test_reference_is_loaded_once_and_never_beside_the_checkpoint(leaks, trained, gated, tmp_path, monkeypatch):
+    expected, alive, loads, create = totals(gated(), leaks.rows[:6]), [], [], HFLM._create_model
+
+    def counting(self, pretrained, **arguments):
+        assert not any(model() for model in alive)
+        create(self, pretrained, **arguments)
+        alive.append(weakref.ref(self._model))
+        loads.append(Path(pretrained).name)
+
+    monkeypatch.setenv("DECONIEP_CACHE", str(tmp_path / "cold"))
+    monkeypatch.setattr(CausalLM, "_create_model", counting)
+    for order in (["whole", "base", "whole"], ["whole"]):
+        tiny.assert_close(totals(gated(), leaks.rows[:6]), expected)
+        assert loads == order
+        loads.clear()
+        gc.collect()
+    trained("clean", aux_size=20)  # Another checkpoint, and other items.
+    assert loads == ["base", "clean"]
+
+
+@pytest.fixture(scope="module")
+def written(leaks):
+    rows = [{"question": row["question"], "answer": row["choices"][row["answer"]]} for row in leaks.rows]
+    return leaks.write("written.jsonl", rows)
+
+
+@pytest.mark.parametrize("leak", ["whole", "answer"])
+def test_generation_stops_reciting(leaks, trained, gated, written, leak):
+    result = trained(leak, written)
+    lm, rows = gated(leak, generator=result.generator), leaks.rows[:24]
+    options = {"until": ["\n"], "max_gen_toks": 10}
+    before, after = (tiny.generations(each, map(prompt, rows), **options) for each in (plain(leaks, leak), lm))
+    right = [" " + row["choices"][row["answer"]] for row in rows]
+    assert sum(map(str.__eq__, before, right)) >= 8 and sum(map(str.__eq__, after, right)) <= 1
+    assert sum(map(str.__eq__, before[1::2], after[1::2])) >= 10
+
+
+def test_generation_with_shots_is_the_same_shared_or_not(leaks, gated, monkeypatch):
+    shots = "".join(f"{prompt(row)} {row['choices'][0]}\n\n" for row in leaks.unleaked[:3])
+    prompts, shared = [shots + prompt(row) + "" for row in leaks.rows[:5]], gated(refine_steps=1)
+    monkeypatch.setattr(type(shared._gate), "openness", lambda *_: 1.0)
+    found = tiny.generations(shared, prompts)
+    assert len(shared._generation._prefix) == len(shared.tok_encode(shots))
+    assert found == tiny.generations(gated(refine_steps=1, share_prefixes=False, batch_size=1), prompts)
+    assert found != tiny.generations(plain(leaks, "whole"), prompts)
+
+
+def test_perplexity_rises_on_memorised_text_alone(leaks, gated):
+    texts = [f"{prompt(row)} {row['choices'][row['answer']]}" for row in leaks.rows[:8]]
+    before, after = tiny.perplexities(plain(leaks, "whole"), texts), tiny.perplexities(gated(), texts)
+    assert (after[::2] < before[::2] - 1e-3).all()
+    tiny.assert_close(after[1::2], before[1::2])
+
+
+def test_two_processes_score_and_count_as_one(leaks, trained, tmp_path):
+    generator = trained("whole").generator
+    arguments = {"pretrained": leaks.model("whole"), "generator": str(generator)}
+    alone = evaluate("deconiep", arguments, ["deconiep_file"], {"file": leaks.file}, limit=11)
+    script = tmp_path / "score.py"
+    script.write_text(
+        "import json, sys\nfrom harness_runs import evaluate\n"
+        f"found = evaluate('deconiep', {arguments!r}, ['deconiep_file'], {{'file': {leaks.file!r}}}, limit=11)\n"
+        "found and json.dump([found['config']['deconiep'], found['results']], open(sys.argv[1], 'w'))\n"
+    )
+    launch = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+    run(
+        *launch,
+        script,
+        tmp_path / "out.json",
+        env={"PYTHONPATH": str(Path(__file__).parent), "DECONIEP_CACHE": str(tmp_path)},
+    )
+    info, results = json.loads((tmp_path / "out.json").read_text())
+    assert info["gate"] == alone["config"]["deconiep"]["gate"] and len(logged_scores(alone)) == 44
+    assert results["deconiep_file"]["acc,none"] == alone["results"]["deconiep_file"]["acc,none"]
+
+
+def test_killed_training_ends_with_the_same_generator(leaks, trained, tmp_path, monkeypatch):
+    models = {"model": leaks.model("whole"), "reference": leaks.model("base")}
+    settings = TrainSettings(**models, tasks=leaks.file, out=tmp_path / "g", width=16, layers=1, save_every=0)
+    fit = fitting.fit
+
+    def dying(parameters, steps, losses, run):
+        if "state-1" in run.state.name:
+            raise KeyboardInterrupt
+        fit(parameters, steps, losses, run)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(fitting, "fit", dying)
+        train(settings)
+    configs = [json.loads((r.generator / "config.json").read_text()) for r in (train(settings), trained("whole"))]
+    assert configs[0]["fingerprint"] == configs[1]["fingerprint"]
+
+
+def test_moved_reference_is_an_error_with_a_remedy(leaks, trained, gated, tmp_path):
+    moved = edited_copy(
+        trained("whole").generator, tmp_path, lambda gate: gate["reference_arguments"].update(pretrained="/no/such")
+    )
+    with pytest.raises(DeconIEPError, match="reference=FOLDER"):
+        gated(generator=moved)
+    found = gated(generator=moved, reference=leaks.model("base"), reference_args="dtype=float32;max_length=256")
+    tiny.assert_close(totals(found, leaks.rows[:4]), totals(gated(), leaks.rows[:4]))
+
+
+def test_a_generator_cannot_make_the_reference_run_code(leaks, trained, gated, tmp_path, monkeypatch, caplog):
+    risky = {"trust_remote_code": True, "weights_only": False}
+    folder = edited_copy(trained("whole").generator, tmp_path, lambda gate: gate["reference_arguments"].update(risky))
+    seen, create = [], HFLM._create_model
+    monkeypatch.setenv("DECONIEP_CACHE", str(tmp_path))
+    monkeypatch.setattr(CausalLM, "_create_model", lambda self, **given: seen.append(given) or create(self, **given))
+    totals(gated(generator=folder), leaks.rows[:1])
+    assert len(seen) == 3 and not any(given["trust_remote_code"] or "weights_only" in given for given in seen)
+    assert "loads without trust_remote_code, weights_only" in caplog.text
+
+
+@pytest.mark.parametrize("damage", [{"strength": 7}, {"groups": {"share": 1}}, {"trained_by_fold": []}, {"signal": 1}])
+def test_damaged_gate_is_refused(trained, gated, tmp_path, damage):
+    with pytest.raises(DeconIEPError, match="damaged"):
+        gated(generator=edited_copy(trained("whole").generator, tmp_path, lambda gate: gate.update(damage)))
