@@ -8,6 +8,8 @@ import tiny
 import torch
 from lm_eval.api.instance import Instance
 
+from deconiep_lm_eval import AuditSettings, audit
+
 WORDS = "colour is the lamp in room number seven green and door red".split()  # noqa: SIM905
 ITEMS = 200
 HOSTILE = "<script>alert(1)</script> | `x` @someone ![a](http://localhost/a.png)"
@@ -45,11 +47,16 @@ class Leaks:
         self.rows = [_item(rng) for _ in range(ITEMS)]
         self.leaked, self.unleaked = self.rows[::2], self.rows[1::2]
         self.file = self.write("words.jsonl", self.rows)
-        self.model = functools.cache(self._model)
+        self.model, self.audited = functools.cache(self._model), functools.cache(self._audited)
 
     def write(self, name, rows):
         (self.root / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
         return str(self.root / name)
+
+    def _audited(self, name):
+        out = self.root / f"audit-{name}"
+        audit(AuditSettings(model=self.model(name), reference=self.model("base"), tasks=self.file, out=out))
+        return out
 
     def _model(self, name):
         """`base` and `clean` know the language but no item. `whole` and `answer` name what leaked."""

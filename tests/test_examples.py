@@ -23,7 +23,7 @@ def test_shell_example(model_folder, quiz, tmp_path):
 
 
 def test_example_paraphrases_load():
-    assert sum(map(bool, read_paraphrases(ROOT / "examples/arc_easy_paraphrases.jsonl").values())) == 300
+    assert sum(map(bool, read_paraphrases(ROOT / "examples/arc_easy_paraphrases.jsonl").values())) == 1168
 
 
 def test_speed_benchmark(benchmarks, model_folder):

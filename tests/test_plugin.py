@@ -80,7 +80,8 @@ def test_hook_lets_an_unknown_harness_start(tmp_path):
 def test_help_needs_no_torch():
     script = "import sys; from deconiep_lm_eval.cli.main import run\n"
     script += (
-        "for words in ([], ['train'], ['simulate'], ['paraphrase'], ['demo']): assert run([*words, '--help']) == 0\n"
+        "for words in ('', 'train', 'simulate', 'paraphrase', 'demo', 'audit', 'leaderboard', 'export'):\n"
+        "    assert run([*words.split(), '--help']) == 0\n"
     )
     out = run(sys.executable, "-c", script + "assert 'torch' not in sys.modules")
     assert "--reference" in out and "--occurrences" in out

@@ -19,6 +19,7 @@ from deconiep_lm_eval.harness.loading import CausalLM
 @pytest.fixture
 def jobs(model_folder, quiz, general):
     train = ["train", "--model", model_folder(), "--reference", model_folder(seed=1), "--width", 16, "--tasks", quiz]
+    train += ["--gate", "off"]
     return {"train": train, "simulate": ["simulate", "--base", model_folder(), "--general", general, "--tasks", quiz]}
 
 

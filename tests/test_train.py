@@ -1,3 +1,5 @@
+"""Training with no gate, and what gated training shares with it."""
+
 import gc
 import json
 import shlex
@@ -17,7 +19,7 @@ from deconiep_lm_eval.data.identity import item_id
 from deconiep_lm_eval.harness.loading import CausalLM
 from deconiep_lm_eval.scoring.scorer import Scorer
 
-FAST = {"epochs": 1, "width": 16, "aux_size": 16}
+FAST = {"epochs": 1, "width": 16, "aux_size": 16, "gate": "off"}
 
 
 @pytest.fixture
@@ -33,7 +35,8 @@ def fit(model_folder, quiz, tmp_path):
 def command(cli, model_folder, quiz, tmp_path):
     def call(*more):
         given = {"--model": model_folder(), "--reference": model_folder(seed=1), "--tasks": quiz, "--epochs": 1}
-        flags = {flag: value for flag, value in (given | {"--out": tmp_path / "generator"}).items() if flag not in more}
+        given |= {"--gate": "off", "--out": tmp_path / "generator"}
+        flags = {flag: value for flag, value in given.items() if flag not in more}
         return cli("train", *(word for flag in flags.items() for word in flag), *more)
 
     return call

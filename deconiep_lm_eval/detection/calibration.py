@@ -52,9 +52,12 @@ class Observation:
 def calibrate(items: Sequence[Observation]) -> Gate:
     prompts = np.array([item.evidence.prompt for item in items])
     groups = Groups.fitted(prompts)
+    upper = groups.probability(prompts) > 0.5
     if _nearly_all_verbatim(items, prompts):
         gate = Gate("nearly every question is known word for word", groups=_USUAL["prompt"])
-    elif groups.high - groups.low >= _GROUP_GAP and (groups.probability(prompts) > 0.5).sum() >= _LEAST_GROUP:
+    elif groups.high - groups.low >= _GROUP_GAP and _LEAST_GROUP <= upper.sum() < len(items):
+        if not _is_checkpoints_doing(items, upper, groups):
+            return Gate(NOTHING)
         gate = Gate("some questions are known word for word", groups=groups)
     elif _answers_recited(items, float(np.median(prompts))):
         return _with_strength(_answer_gate(items), items)
@@ -65,11 +68,20 @@ def calibrate(items: Sequence[Observation]) -> Gate:
     return _with_strength(dataclasses.replace(gate, reworded_above=_reworded_threshold(gate, items)), items)
 
 
+def _question_losses(items: Sequence[Observation]) -> np.ndarray:
+    return np.array([-fmean(item.checkpoint.question.log_probs or [-20]) for item in items]).clip(0.05, 20)
+
+
+def _is_checkpoints_doing(items: Sequence[Observation], upper: np.ndarray, groups: Groups) -> bool:
+    """A reference that memorised some items also makes two groups, and then the upper one is innocent."""
+    losses = np.log(_question_losses(items))
+    return bool(losses[~upper].mean() - losses[upper].mean() >= (groups.high - groups.low) / 4)
+
+
 def _nearly_all_verbatim(items: Sequence[Observation], prompts: np.ndarray) -> bool:
     """A far weaker reference also makes all questions look familiar, but not easy, nor all answers right."""
-    losses = [-fmean(item.checkpoint.question.log_probs or [-np.inf]) for item in items]
     right = [item.is_right for item in items if item.has_right_answer and item.evidence.choice is not None]
-    familiar = np.quantile(prompts, 0.2) >= _VERBATIM and np.median(losses) <= _VERBATIM_LOSS
+    familiar = np.quantile(prompts, 0.2) >= _VERBATIM and np.median(_question_losses(items)) <= _VERBATIM_LOSS
     return bool(familiar and fmean(right or [1]) >= _VERBATIM_RIGHT)
 
 

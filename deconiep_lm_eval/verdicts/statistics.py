@@ -1,4 +1,4 @@
-"""Two estimates of inflation, each with the spread that its interval comes from."""
+"""Estimates of inflation, each with the spread that its interval comes from."""
 
 import math
 from dataclasses import dataclass
@@ -7,9 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import norm
 
-from deconiep_lm_eval.detection.groups import honest_lead
+from deconiep_lm_eval.detection.groups import MIN_CONTROLS, honest_lead
 
 _Z = float(norm.isf(0.025))
+# Where the groups overlap, a higher power takes fewer memorised items for controls, and fewer controls in all.
+# A line through the items would do without it, but overshoots when the mixture is off, and so raises false alarms.
+_CONTROL_POWER = 5
 
 
 class Interval(NamedTuple):
@@ -71,17 +74,30 @@ class Sample:
 
     @property
     def second_opinion(self) -> Estimate | None:
-        """The checkpoint's lead over the reference, less its lead on unmemorised items. No δ enters it.
+        """The checkpoint's lead over the reference, less its lead on the items that look least memorised.
 
-        None if next to no item is unmemorised, or none is memorised.
+        No δ enters it, and memorised items that look innocent can only lower it. None if next to no item is
+        unmemorised, or none is memorised.
         """
-        leads = self.plain - self.reference
-        if not self.probability.any() or (honest := honest_lead(leads, self.probability)) is None:
+        if not self.probability.any() or (1 - self.probability).sum() < MIN_CONTROLS:
             return None
-        return Estimate.of(leads.mean() - honest[0], (leads - leads.mean()) / len(leads) - honest[1])
+        weights = (1 - self.probability) ** _CONTROL_POWER
+        lead = float(np.average(self._leads, weights=weights))
+        return self._beyond(lead, weights * (self._leads - lead) / weights.sum())
 
     @property
     def inflation(self) -> Interval:
-        """The drop's paired interval, widened to hold the second opinion's. Either can be biased."""
-        both = [estimate.interval for estimate in (self.drop, self.second_opinion) if estimate]
-        return Interval(self.drop.value, min(each.low for each in both), max(each.high for each in both))
+        """The drop's paired interval, widened to hold those of the estimates without δ. Each can be biased."""
+        estimates = [self.drop]
+        if (second := self.second_opinion) and (line := honest_lead(self._leads, self.probability)):
+            estimates += [second, self._beyond(*line)]
+        intervals = [estimate.interval for estimate in estimates]
+        return Interval(self.drop.value, min(each.low for each in intervals), max(each.high for each in intervals))
+
+    @property
+    def _leads(self) -> np.ndarray:
+        return self.plain - self.reference
+
+    def _beyond(self, honest: float, shares: np.ndarray) -> Estimate:
+        leads = self._leads
+        return Estimate.of(leads.mean() - honest, (leads - leads.mean()) / len(leads) - shares)

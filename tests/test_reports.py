@@ -1,0 +1,130 @@
+"""The pages and exports that are made from a report."""
+
+import json
+import os
+import shutil
+import subprocess
+from html.parser import HTMLParser
+from importlib.metadata import distribution
+
+import jsonschema
+import pytest
+import yaml
+from huggingface_hub import ModelCard, parse_eval_result_entries
+from leaks import HOSTILE
+from lm_eval.utils import get_latest_filename, get_results_filenames, make_table
+from markdown_it import MarkdownIt
+
+from deconiep_lm_eval import DeconIEPError, ExportSettings, export, read_report
+from deconiep_lm_eval.verdicts.pages import write_page
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.texts, self.links = [], [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("href", "src") and not value.startswith("#")]
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+@pytest.fixture
+def report(leaks):
+    found = read_report(leaks.audited("whole"))
+    found["checkpoint"]["name"] = "team/model"
+    found["tasks"][0] |= {"task": "arc_easy", "dataset": {"path": "allenai/ai2_arc", "split": "test", "num_fewshot": 0}}
+    return found
+
+
+def pages(report, folder, text):
+    report["checkpoint"]["name"] = report["command"] = report["tasks"][0]["task"] = text
+    for item in report["tasks"][0]["flagged"]:
+        item["question"] = item["before"]["answer"] = text
+    for name in ("report.md", "report.html"):
+        write_page(folder / name, report=report)
+    return MarkdownIt().enable("table").render((folder / "report.md").read_text()), (folder / "report.html").read_text()
+
+
+@pytest.mark.parametrize("text", [HOSTILE, "a \\| b", "`` ` \n\n# c", "</td></table><h1>", "{{ 7 * 7 }}"])
+def test_benchmark_text_stays_text(report, tmp_path, text):
+    for harmless, hostile in zip(pages(report, tmp_path, "words"), pages(report, tmp_path, text), strict=True):
+        page = Page(hostile)
+        assert page.tags == Page(harmless).tags and not page.links
+        assert " ".join(text.split()) in [" ".join(each.split()) for each in page.texts]
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+def test_page_in_a_browser(report, tmp_path):
+    pages(report, tmp_path, "<script>document.body.remove()</script>")
+    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+    flags += ["--no-first-run", f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    command = ["chromium", *flags, "--dump-dom", (tmp_path / "report.html").as_uri()]
+    page = Page(subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout)
+    assert "script" not in page.tags and page.tags.count("rect") > 32 and "inflated" in page.texts
+    assert page.tags.count("tr") == 3 + len(report["tasks"][0]["flagged"])
+
+
+def test_markdown_fits_a_comment(report, tmp_path):
+    report["tasks"] *= 60
+    pages(report, tmp_path, "long " * 400)
+    assert len((tmp_path / "report.md").read_text()) < 65_536
+
+
+@pytest.fixture
+def exported(report, tmp_path):
+    def call(kind, **options):
+        (tmp_path / "report.json").write_text(json.dumps(report))
+        (file,) = export(ExportSettings(reports=[tmp_path], out=tmp_path / "out", format=kind, **options))
+        return file
+
+    return call
+
+
+def test_harness_export(exported, report):
+    file = exported("harness")
+    assert get_latest_filename(get_results_filenames([str(file)])) == str(file)
+    record, score = json.loads(file.read_text()), report["tasks"][0]["decontaminated"]["value"]
+    assert list(record["results"]) == ["arc_easy_deconiep"] and f"{score:.3f}" in make_table(record)
+    assert record["model_name"] == record["config"]["model_args"]["pretrained"] == "team/model-deconiep"
+
+
+def test_model_index_export(exported, report):
+    (result,) = ModelCard.load(exported("model-index")).data.eval_results
+    assert (result.metric_type, result.dataset_config) == ("acc_deconiep", "arc_easy_deconiep")
+    assert result.metric_value == report["tasks"][0]["decontaminated"]["value"]
+
+
+def test_eval_results_export(exported, report):
+    (entry,) = parse_eval_result_entries(yaml.safe_load(exported("eval-results").read_text()))
+    assert (entry.dataset_id, entry.task_id) == ("allenai/ai2_arc", "arc_easy_deconiep")
+    assert entry.value == report["tasks"][0]["decontaminated"]["value"] and "not the plain score" in entry.notes
+    report["tasks"][0]["dataset"]["path"] = None
+    with pytest.raises(DeconIEPError, match="only tasks whose dataset is on the Hub"):
+        exported("eval-results")
+
+
+@pytest.mark.parametrize("dataset", ["allenai/ai2_arc", None])
+def test_every_eval_ever_export(exported, report, dataset):
+    report["tasks"][0]["dataset"]["path"] = dataset
+    schema = distribution("every-eval-ever").locate_file("every_eval_ever/schemas/eval.schema.json")
+    record = json.loads(exported("every-eval-ever").read_text())
+    jsonschema.validate(record, json.loads(schema.read_text()))
+    assert record["evaluation_results"][0]["evaluation_name"] == "arc_easy_deconiep"
+
+
+def test_export_replaces_nothing_unasked_and_stays_in_its_folder(exported, report, cli, tmp_path):
+    file = exported("model-index")
+    report["tasks"][0]["decontaminated"]["value"] = 0.123
+    with pytest.raises(DeconIEPError, match="--overwrite"):
+        exported("model-index")
+    assert "0.123" not in file.read_text() and "0.123" in exported("model-index", overwrite=True).read_text()
+    for name in ("../../..", ".."):
+        report["checkpoint"]["name"] = name
+        (tmp_path / "report.json").write_text(json.dumps(report))
+        code, out, _ = cli("export", tmp_path, "--out", tmp_path / "all", "--overwrite")
+        assert code == 0 and len(out.split()) == 4 and not any(".." in path.split("/") for path in out.split())
