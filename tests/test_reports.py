@@ -89,7 +89,7 @@ def test_harness_export(exported, report):
     file = exported("harness")
     assert get_latest_filename(get_results_filenames([str(file)])) == str(file)
     record, score = json.loads(file.read_text()), report["tasks"][0]["decontaminated"]["value"]
-    assert list(record["results"]) == ["arc_easy_deconiep"] and f"{score:.3f}" in make_table(record)
+    assert list(record["results"]) == ["arc_easy_deconiep"] and f"{round(score, 4):g}" in make_table(record)
     assert record["model_name"] == record["config"]["model_args"]["pretrained"] == "team/model-deconiep"
 
 

@@ -126,7 +126,7 @@ def test_bad_input(leak, tmp_path, changes, message):
 
 def test_demo_runs_and_reuses_its_steps(cli, model_folder, tmp_path):
     code, out, _ = cli("demo", "--out", tmp_path, "--base", model_folder())
-    assert code == 0 and "Leaked items (70)" in out and "Unleaked items (70)" in out and "Decontaminated" in out
+    assert code == 0 and "Leaked items (140)" in out and "Unleaked items (140)" in out and "Decontaminated" in out
     written = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
     assert cli("demo", "--out", tmp_path, "--base", model_folder())[1] == out
     assert {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")} == written

@@ -117,13 +117,13 @@ def paraphrasing(result: "ParaphraseResult") -> str:
 
 def demo(result: "DemoResult") -> str:
     models = list(next(iter(result.scores.values())))
-    lines = ["Accuracy, with 95% intervals", "", f"{'':<20}" + "".join(f"{model:<21}" for model in models)]
+    lines = ["Accuracy, with 95% intervals", "", f"{'':<22}" + "".join(f"{model:<21}" for model in models)]
     for split, scores in result.scores.items():
         label = f"{split} ({next(iter(scores.values())).items})"
         cells = (f"{s.accuracy:.2f} [{s.low:.2f}, {s.high:.2f}]" for s in scores.values())
-        lines.append(f"{label:<20}" + "".join(f"{cell:<21}" for cell in cells))
+        lines.append(f"{label:<22}" + "".join(f"{cell:<21}" for cell in cells))
     note = (
-        "The generator trained on none of these items. On leaked items, the decontaminated score should be near\n"
-        "the clean one. On unleaked items, its distance from the contaminated score is the method's side effect."
+        "No item was scored by a generator that trained on it. The decontaminated score should be near the clean\n"
+        "one on leaked items, and near the contaminated one on unleaked items."
     )
     return "\n".join([*map(str.rstrip, lines), "", note])

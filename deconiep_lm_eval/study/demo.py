@@ -59,14 +59,13 @@ def run_demo(out: Path | str = "deconiep-demo", base: str = "HuggingFaceTB/SmolL
         log.info(f"Step 1 of 3: reusing the models in {simulation}.")
     else:
         log.info("Step 1 of 3: leaking the quiz into a model, and training its clean twin.")
-        sizes: dict[str, Any] = {"leak_size": 140, "general_size": 20, "aux_size": 140, "items_per_step": 16}
+        sizes: dict[str, Any] = {"leak_size": 140, "general_size": 20, "aux_size": 0, "items_per_step": 16}
         simulate(SimulateSettings(base=base, tasks=str(QUIZ), general=str(GENERAL), out=simulation, **sizes))
     if (generator / "config.json").exists():
         log.info(f"Step 2 of 3: reusing the generator in {generator}.")
     else:
-        log.info("Step 2 of 3: training a generator on other items, half of which leaked.")
-        sizes = {"aux_size": 140, "splits": splits}
-        train(TrainSettings(model=contaminated, reference=base, tasks=str(QUIZ), out=generator, **sizes))
+        log.info("Step 2 of 3: setting the gate and training a generator. Neither is told which items leaked.")
+        train(TrainSettings(model=contaminated, reference=base, tasks=str(QUIZ), out=generator))
 
     log.info("Step 3 of 3: scoring through the harness.")
     models = {
