@@ -47,11 +47,11 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     given = parser.parse_args()
     given.out.mkdir(parents=True, exist_ok=True)
-    shared = {"base": BASE, "include_path": str(TASKS), "general": str(general_mix(given.out)), "save_every": 600}
+    shared: dict[str, Any] = {"base": BASE, "include_path": str(TASKS), "general": str(general_mix(given.out))}
+    shared.update(seed=1, aux_size=0, items_per_step=16, save_every=600)
     for name in given.names:
         if not (given.out / name).exists():
-            own = {"seed": 1, "aux_size": 0, "items_per_step": 16} | SIMULATIONS[TWINS.get(name, name)]
-            settings = SimulateSettings(out=given.out / name, **shared, **own)
+            settings = SimulateSettings(out=given.out / name, **shared | SIMULATIONS[TWINS.get(name, name)])
             simulate_models(settings, ["clean" if name in TWINS else "contaminated"])
 
 

@@ -55,8 +55,9 @@ def drawn_task(rng: np.random.Generator, inflation: float, lead: float) -> Sampl
     gate = Gate("", groups=(groups := Groups.fitted(signal)))
     cuts = np.linspace(signal.min(), signal.max(), 40)
     opened = np.interp(signal, cuts, [gate.openness(Evidence(cut)) for cut in cuts]) > 0.5
-    scores = (plain, np.where(opened, reference, plain), reference)
-    return Sample(*(each.astype(float) for each in scores), *(groups.probability(signal), np.zeros(items, bool)))
+    plain, reference = plain.astype(float), reference.astype(float)
+    corrected = np.where(opened, reference, plain)
+    return Sample(plain, corrected, reference, groups.probability(signal), np.zeros(items, bool))
 
 
 def rates(scenario: Scenario, runs: int, seed: int = 0) -> dict[str, float]:

@@ -60,8 +60,9 @@ class Gate:
     def from_record(cls, record: dict[str, Any]) -> "Gate":
         """Raises ValueError, KeyError or TypeError for a damaged one."""
         given = {field.name: record[field.name] for field in dataclasses.fields(cls)}
-        groups = given["groups"] and Groups(**given["groups"])
-        gate = cls(**given | {"groups": groups, "templates": [Template(*map(str, t)) for t in given["templates"]]})
+        groups = given["groups"] = given["groups"] and Groups(**given["groups"])
+        given["templates"] = [Template(*map(str, template)) for template in given["templates"]]
+        gate = cls(**given)
         numbers = [gate.reworded_above or 0, *(dataclasses.astuple(groups) if groups else ())]
         possible = not groups or (0 < groups.share < 1 and min(groups.low_spread, groups.high_spread) > 0)
         if not (possible and gate.signal in SIGNALS and 0 <= gate.strength <= 1 and all(map(math.isfinite, numbers))):

@@ -57,7 +57,7 @@ class Correction:
         """A perplexity task's log-likelihood. Refinement would let δ see the tokens that it is scored on."""
         lm = self._lm
         windows = get_rolling_token_windows(lm.tok_encode(text), lm.prefix_token_id, lm.max_length, context_len=1)
-        requests = [Request.fitted(*pair, lm.max_length, True) for pair in map(make_disjoint_window, windows)]
+        requests = [Request.fitted(seen, new, lm.max_length, True) for seen, new in map(make_disjoint_window, windows)]
         perturbation = Perturbation(self._folds[probe.fold], self._zeta * reach) if reach else None
         return sum(
             float(readout.logits.log_softmax(-1, dtype=lm.softmax_dtype)[readout.row, readout.token].sum())

@@ -92,8 +92,10 @@ def _check_room(out: Path, settings: AuditSettings) -> None:
 def task_job(settings: AuditSettings, task: str, out: Path) -> Job:
     """Everything that can be refused is refused here, before any task is scored."""
     shared = {field.name: getattr(settings, field.name) for field in dataclasses.fields(FittingSettings)}
-    models = {"model": settings.model, "reference": settings.reference, "reference_args": settings.reference_args}
-    job = limited(Job.of(TrainSettings(**shared | models | {"tasks": task})), settings.limit)
+    shared.update(
+        tasks=task, model=settings.model, reference=settings.reference, reference_args=settings.reference_args
+    )
+    job = limited(Job.of(TrainSettings(**shared)), settings.limit)
     if job.selection.names_a_split or "splits" in job.arguments | job.selection.metadata:
         raise DeconIEPError(f"An audit takes whole benchmarks and needs no splits. Name the one behind '{task}'.")
     if not job.pool:

@@ -50,8 +50,8 @@ def leaderboard(settings: LeaderboardSettings) -> list[Standing]:
 def _report(entrant: Entrant, settings: LeaderboardSettings, out: Path) -> Report:
     shared = {field.name: getattr(settings, field.name) for field in dataclasses.fields(VerdictSettings)}
     model_args = ",".join(filter(None, [settings.model_args, entrant.model_args]))
-    own = {"model": entrant.model, "model_args": model_args, "reference": entrant.reference or settings.reference}
-    wanted = AuditSettings(**shared | own)
+    shared.update(model=entrant.model, model_args=model_args, reference=entrant.reference or settings.reference)
+    wanted = AuditSettings(**shared)
     files = [folder_stamp(wanted.model), folder_stamp(wanted.reference), _file_stamp(Path(wanted.tasks))]
     folder = out / "audits" / f"{file_name(entrant.label)}-{digest([wanted.affecting_result(), files])[:8]}"
     if (folder / REPORT).exists() and not settings.overwrite:

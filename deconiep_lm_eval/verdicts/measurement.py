@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -95,12 +96,13 @@ def measure(job: Job, scoring: Scoring) -> Measurement:
 
 
 def _behind_gate(job: Job, scoring: Scoring, metric: str, readings: ScoreStore) -> tuple[list[Outcome], list[Decision]]:
+    arguments: dict[str, Any] = {"batch_size": job.settings.items_per_pass or "auto", **job.arguments}
     lm = DeconIEPLM(
         generator=job.settings.out,
         reference=job.settings.reference,
         reference_args=job.reference_arguments,
         refine_steps=scoring.refine_steps,
-        **{"batch_size": job.settings.items_per_pass or "auto"} | job.arguments,
+        **arguments,
     )
     lm._keep_scores(readings)
     found = outcomes(lm, job, scoring.limit, metric, scoring.unsafe)[1]
