@@ -7,7 +7,10 @@ import pytest
 import torch
 from harness_runs import manager
 
+from deconiep_lm_eval.detection.evidence import Evidence
+from deconiep_lm_eval.harness.gated import read_gate
 from deconiep_lm_eval.perturbation.saved import load_generator
+from deconiep_lm_eval.verdicts.report_file import read_report
 
 STORED = Path(__file__).with_name("stored") / "v1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -18,6 +21,25 @@ def test_generator_gives_the_same_delta():
     delta = saved.provenance.zeta * saved.generator(torch.arange(96.0).view(3, 32).sin())
     torch.testing.assert_close(delta[:, :4], torch.tensor(EXPECTED["delta"]), atol=1e-6, rtol=0)
     assert (saved.provenance.reference, len(saved.provenance.trained_items)) == ("base", 10)
+    assert read_gate(saved, "") is None
+
+
+def test_gated_generator_opens_as_far_and_gives_the_same_deltas():
+    folder = STORED.with_name("v2")
+    saved, expected = load_generator(str(folder / "generator")), json.loads((folder / "expected.json").read_text())
+    deltas = torch.stack([fold(torch.arange(192.0).view(3, 64).sin())[:, :4] for fold in saved.folds])
+    torch.testing.assert_close(saved.provenance.zeta * deltas, torch.tensor(expected["deltas"]), atol=1e-7, rtol=0)
+    gate = read_gate(saved, "")
+    for familiarity, openness in expected["openness"]:
+        assert gate.openness(Evidence(familiarity)) == pytest.approx(openness)
+
+
+def test_report_opens_whole_and_exports(cli, tmp_path):
+    report = read_report(STORED / "report.json")
+    assert report == json.loads((STORED / "report.json").read_text()) and len(report["tasks"][0]["flagged"]) == 20
+    assert cli("export", STORED / "report.json", "--format", "harness", "--out", tmp_path / "exported")[0] == 0
+    (results,) = json.loads(next(tmp_path.rglob("results_*.json")).read_text())["results"].values()
+    assert results["acc,none"] == 0.175
 
 
 @pytest.mark.parametrize("split", ["exact", "semantic", "domain"])

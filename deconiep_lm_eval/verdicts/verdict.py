@@ -28,7 +28,7 @@ def judge(sample: Sample, tolerance: float, tasks: int = 1, reference_doubt: str
     if all(shown):
         basis = "The second opinion agrees."
         if not second:
-            basis = "Nearly all items look memorised, so any honest lead over the reference is counted in."
+            basis = "Too few other items are left to show an honest lead over the reference, so any is counted in."
         return Judgement("inflated", f"The gain from items that look memorised exceeds {tolerance:g}. {basis}")
     if reference_doubt:
         return Judgement(
