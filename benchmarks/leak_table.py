@@ -2,7 +2,8 @@
 
     python benchmarks/leak_table.py --runs RUNS [CASE ...]
 
-Each case is a real audit, in RUNS/audits. Its answers are then set beside those of the clean twin.
+Each case is a real audit, in RUNS/audits, or uses the generator of one.
+Its answers are then set beside those of the clean twin.
 """
 
 import argparse
@@ -85,10 +86,13 @@ def run(case: Case, runs: Path, ungated: bool) -> dict[str, Any]:
         batch_size=16,
         out=out,
     )
-    report = audit(settings)["tasks"][0]
-    job, limit = task_job(settings, case.task, out), case.limit
+    job, limit, report = task_job(settings, case.task, out), case.limit, None
     if case.scored:
+        if not Path(job.settings.out).exists():
+            train(job.settings)
         job, limit = other_task(job, case, runs), case.scored_limit
+    else:
+        report = {key: value for key, value in audit(settings)["tasks"][0].items() if key != "flagged"}
     measured = measure(job, Scoring(out / "scores", limit))
     answers = {name: getattr(measured, name) for name in ("plain", "decontaminated", "reference")}
     leaked = np.zeros(len(job.pool), dtype=bool)
@@ -107,7 +111,7 @@ def run(case: Case, runs: Path, ungated: bool) -> dict[str, Any]:
     if ungated:
         answers["ungated"] = without_gate(job, out / "ungated")
     return {
-        "report": None if case.scored else {key: value for key, value in report.items() if key != "flagged"},
+        "report": report,
         "strength": measured.gate.strength,
         "leaked": leaked.tolist(),
         "opened": [decision.openness > 0 for decision in measured.decisions],
