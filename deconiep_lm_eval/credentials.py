@@ -7,6 +7,8 @@ _SECRET_KEY = re.compile(
     r"(hf_|auth_|use_auth_|access_|api_)?token|.*(api_?key|password|secret)|authorization|headers?", re.I
 )
 _SECRET_ARGUMENT = re.compile(rf"(^|,)\s*(?:{_SECRET_KEY.pattern.replace('.*', '[^,=]*')})=[^,]*", re.I)
+# Within reference_args=key=value;key=value.
+_INNER_SECRET = re.compile(rf"(?<=[=;])\s*(?:{_SECRET_KEY.pattern.replace('.*', '[^,=;]*')})=[^,;]*", re.I)
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
 
 
@@ -19,6 +21,6 @@ def without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: without_secrets(item) for key, item in value.items() if not is_secret(key)}
     if isinstance(value, str):
-        cleaned = _SECRET_ARGUMENT.sub("", value)
+        cleaned = _INNER_SECRET.sub("", _SECRET_ARGUMENT.sub("", value))
         return _URL_LOGIN.sub("", cleaned if cleaned == value else cleaned.lstrip(","))
     return value

@@ -234,7 +234,7 @@ class VerdictSettings(FittingSettings):
     refine_steps: int = REFINE_STEPS
     """The most gradient steps on a flagged item's δ."""
     trust_reference: bool = False
-    """Allow a pass even if the reference seems to know the items itself."""
+    """Allow a pass even if the reference seems to know the items itself, or is too weak to compare with."""
     confirm_run_unsafe_code: bool = False
     """Allow tasks that run the code which a model writes, as in lm_eval."""
 

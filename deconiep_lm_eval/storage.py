@@ -17,9 +17,10 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
-def folder_stamp(name: Any) -> list[tuple[str, int, int]]:
+def folder_stamp(name: Any, subfolder: Any = None) -> list[tuple[str, int, int]]:
     """Changes when a local model is saved again under the same name. Empty for a Hub id."""
-    files = sorted(Path(name).iterdir()) if isinstance(name, str) and Path(name).is_dir() else []
+    folders = dict.fromkeys([Path(name), Path(name, str(subfolder or ""))]) if isinstance(name, str) else {}
+    files = [file for folder in folders if folder.is_dir() for file in sorted(folder.iterdir())]
     return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
 
 

@@ -10,12 +10,16 @@ import peft
 import pytest
 import tiny
 from harness_runs import evaluate
+from lm_eval.config.task import TaskConfig
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, audit, read_report
 from deconiep_lm_eval.data.identity import item_id
 from deconiep_lm_eval.harness.correction import Correction
 from deconiep_lm_eval.harness.loading import CausalLM
+from deconiep_lm_eval.harness.reader import hub_revisions
 from deconiep_lm_eval.verdicts import audit as audit_module
+from deconiep_lm_eval.verdicts.base_model import with_reference
+from deconiep_lm_eval.verdicts.task_report import hub_dataset
 
 
 @pytest.fixture
@@ -188,3 +192,68 @@ def test_damaged_report_is_refused(leaks, tmp_path, damage, message):
     (tmp_path / "report.json").write_text(json.dumps(read_report(leaks.audited("clean")) | damage))
     with pytest.raises(DeconIEPError, match=re.escape(message)):
         read_report(tmp_path)
+
+
+def test_replaced_weights_in_a_subfolder_are_scored_anew(leaks, tmp_path):
+    run = shutil.copytree(leaks.model("base"), tmp_path / "run")
+    given = {"model": str(run), "model_args": "subfolder=final", "reference": leaks.model("base"), "limit": 6}
+    scores = []
+    for name in ("clean", "whole"):
+        shutil.copytree(leaks.model(name), run / "final", dirs_exist_ok=True)
+        report = audit(AuditSettings(**given, tasks=leaks.write("leaked.jsonl", leaks.leaked), out=tmp_path / "out"))
+        scores.append(report["tasks"][0]["plain"]["value"])
+    assert scores[0] < scores[1] == 1
+
+
+def test_corrected_answers_never_meet_the_old_gate(leaks, tmp_path):
+    def generator(shift):
+        rows = [row | {"answer": (row["answer"] + shift) % 4} for row in leaks.rows[:10]]
+        models = {"model": leaks.model("clean"), "reference": leaks.model("base")}
+        settings = AuditSettings(**models, tasks=(file := leaks.write("shifted.jsonl", rows)), out=tmp_path)
+        return audit_module.task_job(settings, file, tmp_path).settings.out
+
+    assert generator(0) == generator(0) != generator(1)
+
+
+@pytest.mark.parametrize(
+    ("model_args", "inherited"),
+    [
+        ("revision=7,parallelize=True,dtype=float16", "parallelize=True,dtype=float16"),
+        ("subfolder=.,peft=adapter,dtype=float16", "subfolder=.,dtype=float16"),
+    ],
+)
+def test_a_reference_that_was_left_out_loads_as_the_checkpoint_does(tmp_path, model_args, inherited):
+    (tmp_path / "README.md").write_text("---\nbase_model: team/base\n---\n")
+    settings = AuditSettings(model=str(tmp_path), model_args=model_args, tasks="any", out=tmp_path)
+    assert with_reference(settings).reference_args == inherited
+
+
+def test_a_revision_may_be_all_digits(tmp_path):
+    repository, commit = tmp_path / "models--team--model", "a" * 40
+    for name, text in (("refs/2024", commit), (f"snapshots/{commit}/config.json", "{}")):
+        (repository / name).parent.mkdir(parents=True)
+        (repository / name).write_text(text)
+    assert hub_revisions({"pretrained": "team/model", "revision": 2024, "cache_dir": tmp_path}) == {
+        "pretrained": commit
+    }
+
+
+def test_short_answers_say_what_they_cannot_show(command, leaks):
+    rows = [row | {"choices": ["red", "green", "door", "lamp"]} for row in leaks.rows]
+    code, out, _ = command("clean", "--tasks", leaks.write("short.jsonl", rows))
+    assert code == 0 and "leak of the answers alone" in out
+    assert "answers alone" not in read_report(leaks.audited("clean"))["tasks"][0]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "hub_id"),
+    [
+        ("allenai/ai2_arc", None, "allenai/ai2_arc"),
+        ("team/data", {"data_files": "test.jsonl"}, "team/data"),
+        ("json", {"data_files": "test.jsonl"}, None),
+        ("/data/mine", None, None),
+        ("./mine", None, None),
+    ],
+)
+def test_local_data_is_no_hub_dataset(path, options, hub_id):
+    assert hub_dataset(TaskConfig(dataset_path=path, dataset_kwargs=options)) == hub_id

@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 
-from deconiep_lm_eval.detection.calibration import Observation, calibrate
+from deconiep_lm_eval.detection.calibration import Observation, calibrate, shows_recitation
 from deconiep_lm_eval.detection.own_text import Locator, Template
 from deconiep_lm_eval.detection.signals import Reading, signals
 from deconiep_lm_eval.harness.probes import Probe
@@ -103,3 +103,14 @@ def test_a_better_checkpoint_keeps_its_honest_lead_on_memorised_items():
     gate = calibrate(items)
     targets = [gate.target(1, item.checkpoint.totals, item.reference.totals) for item in items[:1000]]
     assert np.mean([first > second for first, second in targets]) == pytest.approx(0.8, abs=0.04)
+
+
+@pytest.mark.parametrize("labels, found", [(4, False), (200, True)])
+def test_knowing_a_label_that_recurs_is_no_recitation(labels, found):
+    def reading(loss):
+        question, wrong = TokenScores([-3] * 20, [], -60, False), TokenScores([-3] * 7, [], -21, False)
+        return Reading(question, [TokenScores([-loss / 7] * 7, [], -loss, False), wrong])
+
+    known = (0.1, 0.2, 0.3)
+    items = [Observation("task", [f"{i % labels}", "no"], reading(known[i % 3]), reading(20), 0) for i in range(200)]
+    assert bool(calibrate(items).groups) == found == shows_recitation(items)

@@ -16,6 +16,7 @@ from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval import DeconIEPError, DeconIEPLM, TrainSettings, train
+from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.harness.loading import CausalLM
 from deconiep_lm_eval.perturbation.embedding import Perturbation
 from deconiep_lm_eval.training import fitting
@@ -253,3 +254,17 @@ def test_a_generator_cannot_make_the_reference_run_code(leaks, trained, gated, t
 def test_damaged_gate_is_refused(trained, gated, tmp_path, damage):
     with pytest.raises(DeconIEPError, match="damaged"):
         gated(generator=edited_copy(trained("whole").generator, tmp_path, lambda gate: gate.update(damage)))
+
+
+def test_a_gate_that_cannot_see_a_kind_of_task_says_so(leaks, gated, caplog):
+    lm = gated("answer")
+    lm.loglikelihood(requests(leaks.rows[:2]), True)
+    assert "cannot open" not in caplog.text
+    lm.loglikelihood(requests(leaks.rows[:2])[::4], True)
+    assert "cannot open on 2 " in caplog.text
+
+
+@pytest.mark.parametrize("given", ["dtype=float32;token=hf_secret", "token=hf_secret;dtype=float32"])
+def test_a_token_in_the_references_arguments_is_left_out(given):
+    assert without_secrets(f"reference_args={given},zeta=1").replace(";", "") == "reference_args=dtype=float32,zeta=1"
+    assert "hf_secret" not in str(without_secrets({"reference_args": given}))

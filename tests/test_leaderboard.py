@@ -2,13 +2,15 @@ import csv
 import json
 from pathlib import Path
 
+import peft
 import pytest
+import tiny
 from harness_runs import run
 from leaks import HOSTILE
 
 from deconiep_lm_eval import DeconIEPError
 from deconiep_lm_eval.harness.loading import CausalLM
-from deconiep_lm_eval.verdicts.entrants import Entrant, listed_entrants
+from deconiep_lm_eval.verdicts.entrants import Entrant, listed_entrants, published_entrants
 from deconiep_lm_eval.verdicts.report_file import read_report
 from deconiep_lm_eval.verdicts.standings import Standing, write_tables
 
@@ -85,3 +87,19 @@ def test_a_row_with_no_model_is_refused(tmp_path):
     (tmp_path / "models.csv").write_text("model,reference\na/one,a/base\n,a/base\n")
     with pytest.raises(DeconIEPError, match="the model is empty"):
         listed_entrants(str(tmp_path / "models.csv"))
+
+
+def test_a_changed_adapter_is_audited_again(cli, leaks, tmp_path):
+    (tmp_path / "models.csv").write_text(f"model,model_args\n{leaks.model('base')},peft={tmp_path / 'adapter'}\n")
+    for count in (1, 2):
+        base = tiny.transformers.AutoModelForCausalLM.from_pretrained(leaks.model("base"))
+        peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False)).save_pretrained(tmp_path / "adapter")
+        cli("leaderboard", "--models", tmp_path / "models.csv", "--tasks", leaks.file, "--limit", 2, "--out", tmp_path)
+        assert len(list(tmp_path.glob("audits/*/report.json"))) == count
+
+
+def test_a_results_file_cannot_add_arguments(tmp_path):
+    for number, revision in enumerate(["v1", "v2,trust_remote_code=True"]):
+        record = {"config": {"model_args": {"pretrained": "a/one", "revision": revision}}, "results": {}}
+        (tmp_path / f"results_{number}.json").write_text(json.dumps(record))
+    assert published_entrants(tmp_path) == [Entrant("a/one", "revision=v1")]

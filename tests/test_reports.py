@@ -128,3 +128,9 @@ def test_export_replaces_nothing_unasked_and_stays_in_its_folder(exported, repor
         (tmp_path / "report.json").write_text(json.dumps(report))
         code, out, _ = cli("export", tmp_path, "--out", tmp_path / "all", "--overwrite")
         assert code == 0 and len(out.split()) == 4 and not any(".." in path.split("/") for path in out.split())
+
+
+def test_tasks_with_like_names_are_all_exported(exported, report):
+    names = {"en/test.jsonl": "en__test.jsonl", "de/test.jsonl": "de__test.jsonl", "my/quiz.csv": "quiz", "x.1": "x.1"}
+    report["tasks"] = [report["tasks"][0] | {"task": name} for name in names]
+    assert list(json.loads(exported("harness").read_text())["results"]) == [f"{n}_deconiep" for n in names.values()]

@@ -74,3 +74,11 @@ def test_score_interval_is_wilsons(right):
 def test_false_alarms_and_coverage(scenario):
     rates = SIMULATION["rates"](SIMULATION["SCENARIOS"][scenario], 1000)
     assert rates["inflated"] <= 0.01 and rates["covered"] >= 0.93
+
+
+@pytest.mark.parametrize("right, verdict", [(300, "pass"), (500, "pass"), (950, "inconclusive")])
+def test_short_answers_cannot_clear_a_checkpoint_that_is_far_ahead(right, verdict):
+    plain, reference = ((np.arange(1000) < count).astype(float) for count in (right, 250))
+    unflagged = Sample(plain, plain, reference, np.zeros(1000), np.zeros(1000, bool))
+    assert judge(unflagged, 0.02, short_answers=True).verdict == verdict
+    assert judge(unflagged, 0.02).verdict == "pass"

@@ -5,7 +5,8 @@ Their floors come from the tuning simulations in docs/results.md.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
@@ -25,6 +26,7 @@ _VERBATIM, _VERBATIM_LOSS, _VERBATIM_RIGHT = 0.5, 1.5, 0.9
 # Where items usually lie, for a benchmark that has too few of one group to show it.
 _USUAL = {"prompt": Groups(0.5, 0.1, 0.15, 0.9, 0.3), "answer": Groups(0.5, 0.2, 0.3, 1.3, 0.3)}
 _LONG_ANSWER_NATS, _RECITED, _RECITED_BY_CHANCE = 8.0, 1.2, 0.02
+_MOST_USES = 3
 _HONEST_CORRELATION = 0.25
 _REWORDED_BUDGET, _REWORDED_FLOOR = 0.03, 0.35
 
@@ -89,15 +91,26 @@ def _answers_recited(items: Sequence[Observation], general_lead: float) -> bool:
     """Knowledge can pick an answer's first token. Only memory knows how a long answer is worded after it."""
     # A checkpoint that is better at all text is better at answers too.
     floor = _RECITED + 3 * max(0.0, general_lead)
-    recited = []
+    recited = [right and familiarity(own, theirs, slack=2) >= floor for right, own, theirs in _long_answers(items)]
+    by_chance = binom.sf(sum(recited) - 1, len(recited), _RECITED_BY_CHANCE)
+    return bool(sum(recited) >= _LEAST_GROUP and by_chance < _SIGNIFICANCE)
+
+
+def shows_recitation(items: Sequence[Observation]) -> bool:
+    """Whether a leak of the answers alone could be seen on these items."""
+    return len(list(_long_answers(items))) >= MIN_CONTROLS
+
+
+def _long_answers(items: Sequence[Observation]) -> Iterator[tuple[bool, float, float]]:
+    """Whether each is right, and both models' log-likelihoods of it after its first token."""
+    # A label that many items share, such as a topic, is learned by any honest tuning.
+    uses = Counter(answer for item in items for answer in set(item.answers))
     for item in items:
         if item.answers and item.has_right_answer:
             best = item.checkpoint.favourite
             own, theirs = (sum(reading.answers[best].log_probs[1:]) for reading in (item.checkpoint, item.reference))
-            if -theirs >= _LONG_ANSWER_NATS:
-                recited.append(item.is_right and familiarity(own, theirs, slack=2) >= floor)
-    by_chance = binom.sf(sum(recited) - 1, len(recited), _RECITED_BY_CHANCE)
-    return bool(sum(recited) >= _LEAST_GROUP and by_chance < _SIGNIFICANCE)
+            if -theirs >= _LONG_ANSWER_NATS and uses[item.answers[best]] <= _MOST_USES:
+                yield item.is_right, own, theirs
 
 
 def _answer_gate(items: Sequence[Observation]) -> Gate:

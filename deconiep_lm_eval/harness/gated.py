@@ -1,5 +1,6 @@
 """Scoring behind a gate: an item is first read plainly, and gets δ only as far as it looks memorised."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
@@ -18,6 +19,8 @@ from deconiep_lm_eval.harness.tally import Decision
 from deconiep_lm_eval.perturbation.saved import SavedGenerator, damaged
 from deconiep_lm_eval.scoring.request import Tokens
 from deconiep_lm_eval.storage import digest
+
+log = logging.getLogger(__name__)
 
 Answered = tuple[Any, Decision]
 # Generates for requests, with a δ for the end of some of their prompts.
@@ -105,11 +108,18 @@ class GatedScoring:
         return {key: (answer, Decision(*decision)) for key, (answer, decision) in found.items()}
 
     def _judge(self, probes: Sequence[Probe]) -> list[_Judged]:
-        judged = []
+        judged, unseen = [], 0
         for probe, *readings in zip(probes, self.checkpoint.read(probes), self._reference.read(probes), strict=True):
-            openness = self._gate.openness(Evidence.of(*readings)) if probe.prompt.strip() else 0.0
+            evidence = Evidence.of(*readings)
+            openness = self._gate.openness(evidence) if probe.prompt.strip() else 0.0
+            unseen += self._gate.signal not in ("prompt", "draft" if evidence.choice is None else "choice")
             # Rounded, so that the noise of batching does not reach refinement, which would magnify it.
             judged.append(_Judged(round(openness, 2), *readings))
+        if unseen:
+            log.warning(
+                f"This gate reads the answers of another kind of task and cannot open on {unseen} items, so their "
+                "scores are plain. Train a generator on their task alone."
+            )
         return judged
 
     def _choose(self, probes: dict[str, Probe]) -> Iterator[dict[str, Answered]]:

@@ -76,7 +76,7 @@ class DeconIEPLM(CausalLM):
             checked_number("zeta", zeta)
         if type(refine_steps) is not int or refine_steps < 0:
             raise DeconIEPError(f"refine_steps must be a whole number, 0 or more, but is {refine_steps!r}.")
-        if any(map(is_secret, arguments)):
+        if any(map(is_secret, arguments)) or without_secrets(reference_args) != reference_args:
             log.warning("The harness prints --model_args in its log, tokens included. Set HF_TOKEN instead.")
         self._source = str(generator)
         self._saved = load_generator(self._source, generator_revision, arguments.get("token"))

@@ -52,7 +52,8 @@ class Job:
     def identity(self, data: Any) -> list[Any]:
         """What a resumed run must repeat."""
         models = (self.arguments, self.reference_arguments)
-        stamps = [folder_stamp(given.get(key)) for given in models for key in ("pretrained", "peft")]
+        parts = ("pretrained", "peft")
+        stamps = [folder_stamp(given.get(part), given.get("subfolder")) for given in models for part in parts]
         return [self.settings.affecting_result(), stamps, data]
 
     @property

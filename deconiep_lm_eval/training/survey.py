@@ -28,6 +28,11 @@ class Question(NamedTuple):
     def kind(self) -> str:
         return str(self.requests[0].request_type)
 
+    @property
+    def content(self) -> list[Any]:
+        """All that a gate is set from. The document holds the right answer."""
+        return [self.item.doc, [request.args for request in self.requests]]
+
 
 class Surveyed(NamedTuple):
     item: Item

@@ -58,7 +58,7 @@ def run_job(job: Job, output: OutputFolder, scores: Path) -> TrainResult:
     if job.recipe.gated:
         questions = questions_of(job, items)
         check_objective(job, questions)
-        data = [[request.args for request in question.requests] for question in questions]
+        data = [question.content for question in questions]
         fit = partial(fit_gated, job, questions, output.partial, scores)
     else:
         data = examples = build_examples(items, job.prompt, job.recipe.objective, job.encoder, job.reference_encoder)

@@ -38,7 +38,10 @@ def audit(settings: AuditSettings) -> Report:
     goes on when it is repeated. Raises `DeconIEPError` on bad input.
     """
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise DeconIEPError("An audit runs in one process. Use --model-args parallelize=True for several devices.")
+        raise DeconIEPError(
+            "An audit runs in one process. For several devices, put parallelize=True in --model-args and "
+            "--reference-args."
+        )
     out = Path(settings.out).expanduser()
     resolved = with_reference(settings)
     _check_room(out, resolved)
@@ -64,7 +67,7 @@ def audit(settings: AuditSettings) -> Report:
         "tolerance": settings.tolerance,
         "limit": settings.limit,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "command": _command(dataclasses.replace(settings, reference=resolved.reference)),
+        "command": _command(dataclasses.replace(resolved, model=settings.model, model_args=settings.model_args)),
         "versions": {name: version(name) for name in _LIBRARIES},
         "checkpoint": _described(first.arguments),
         "reference": _described(first.reference_arguments),
@@ -109,11 +112,10 @@ def task_job(settings: AuditSettings, task: str, out: Path) -> Job:
         if getattr(leaf, "UNSAFE_CODE", False) and not settings.confirm_run_unsafe_code:
             raise DeconIEPError(f"{task} runs the code that a model writes. Allow it with --confirm_run_unsafe_code.")
     # Named after all that decides it, so that a changed model or task never meets a stale generator.
-    prompts = [[request.args for request in question.requests] for question in questions_of(job, job.pool)]
     decisive = [
         *map(model_identity, (job.arguments, job.reference_arguments)),
         job.settings.affecting_result(),
-        prompts,
+        [question.content for question in questions_of(job, job.pool)],
     ]
     folder = out / "generators" / f"{file_name(Path(task).stem)}-{digest(decisive)[:8]}"
     return dataclasses.replace(job, settings=dataclasses.replace(job.settings, out=folder))

@@ -11,9 +11,15 @@ from yaml import YAMLError
 
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.harness.loading import parsed_arguments
+from deconiep_lm_eval.harness.reader import hub_options
 from deconiep_lm_eval.settings import AuditSettings
 
 _ADAPTER = "adapter_config.json"
+# Whatever lets the checkpoint load, and fit in memory, its base needs too.
+_HOW_TO_LOAD = (
+    *("dtype", "token", "cache_dir", "trust_remote_code", "attn_implementation"),
+    *("device", "parallelize", "max_memory_per_gpu", "max_cpu_memory", "offload_folder"),
+)
 
 
 def with_reference(settings: AuditSettings) -> AuditSettings:
@@ -21,24 +27,26 @@ def with_reference(settings: AuditSettings) -> AuditSettings:
     given = parsed_arguments(settings.model_args)
     if "peft" not in given and (base := _adapter_base(settings.model, given)):
         model_args = ",".join(filter(None, [settings.model_args, f"peft={settings.model}"]))
-        return dataclasses.replace(settings, model=base, model_args=model_args, reference=settings.reference or base)
+        return with_reference(dataclasses.replace(settings, model=base, model_args=model_args))
     if settings.reference:
         return settings
-    # Under an adapter, the model's own card would name the base of the base.
-    bases = [settings.model] if "peft" in given else _card_bases(settings.model, given)
+    if "peft" in given:  # The model's own card would name the base of the base.
+        bases, inherited = [settings.model], given.keys() - {"peft"}
+    else:
+        bases, inherited = _card_bases(settings.model, given), set(_HOW_TO_LOAD)
     if len(bases) != 1:
         named = f"several base models ({', '.join(bases)})" if bases else "no base_model"
         raise DeconIEPError(
             f"The model card of '{settings.model}' names {named}. "
             "Give --reference: the checkpoint's base, or an earlier snapshot of it."
         )
-    return dataclasses.replace(settings, reference=bases[0])
+    pairs = [pair for pair in settings.model_args.split(",") if pair.partition("=")[0].strip() in inherited]
+    return dataclasses.replace(settings, reference=bases[0], reference_args=settings.reference_args or ",".join(pairs))
 
 
 def _file(model: str, name: str, arguments: dict[str, Any]) -> Path | None:
-    options = {key: arguments.get(key) for key in ("revision", "token", "cache_dir")}
     try:
-        return Path(cached_file(model, name, **options))
+        return Path(cached_file(model, name, **hub_options(arguments)))
     except (OSError, TypeError, ValueError):  # A model that is missing altogether is refused when it loads.
         return None
 

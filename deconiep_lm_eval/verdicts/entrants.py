@@ -54,8 +54,10 @@ def published_entrants(folder: Path) -> list[Entrant]:
                 continue
             given = record["config"]["model_args"]
             given = parsed_arguments(given) if isinstance(given, str) else given
-            own = ",".join(f"{key}={given[key]}" for key in _IDENTIFYING if given.get(key) not in (None, "", "main"))
-            entrant, scores = Entrant(str(given["pretrained"]), own), {**record["results"]}
+            own = [f"{key}={given[key]}" for key in _IDENTIFYING if given.get(key) not in (None, "", "main")]
+            if any("," in pair for pair in own):
+                raise DeconIEPError("a comma in an argument would make it several")
+            entrant, scores = Entrant(str(given["pretrained"]), ",".join(own)), {**record["results"]}
         except (DeconIEPError, KeyError, TypeError, AttributeError) as error:
             log.warning(f"{path} is left out: it holds no results of a `pretrained` model ({error}).")
             continue

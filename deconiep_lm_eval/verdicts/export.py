@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 from huggingface_hub import EvalResult, EvalResultEntry, ModelCardData, eval_result_entries_to_yaml
 
+from deconiep_lm_eval.data.tables import is_table
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.settings import ExportSettings
 from deconiep_lm_eval.storage import file_name, json_text, replacing
@@ -29,7 +30,7 @@ def export(settings: ExportSettings) -> list[Path]:
     Raises `DeconIEPError`, before it writes any, if a report is damaged or a file would be replaced.
     """
     files: dict[Path, str] = {}
-    for report in map(read_report, settings.reports):
+    for report in map(_with_names, map(read_report, settings.reports)):
         for name in _FORMATS if settings.format == "all" else [settings.format]:
             for relative, text in _FORMATS[name](report).items():
                 if files.setdefault(path := Path(settings.out) / name / relative, text) != text:
@@ -46,8 +47,13 @@ def export(settings: ExportSettings) -> list[Path]:
     return list(files)
 
 
-def _name(task: Task) -> str:
-    return file_name(Path(task["task"]).stem) + _SUFFIX
+def _with_names(report: Report) -> Report:
+    """A file goes by its stem, unless another task does too."""
+    given = [task["task"] for task in report["tasks"]]
+    short = [file_name(Path(name).stem if is_table(name) else name) for name in given]
+    for task, name in zip(report["tasks"], short, strict=True):
+        task["name"] = (name if short.count(name) == 1 else file_name(task["task"])) + _SUFFIX
+    return report
 
 
 def _metric(task: Task) -> str:
@@ -62,7 +68,7 @@ def _note(report: Report, task: Task) -> str:
 
 
 def _harness(report: Report) -> Files:
-    model, tasks = report["checkpoint"]["name"] + "-deconiep", {_name(task): task for task in report["tasks"]}
+    model, tasks = report["checkpoint"]["name"] + "-deconiep", {task["name"]: task for task in report["tasks"]}
     created = datetime.fromisoformat(report["created"])
 
     def scores(name: str, task: Task) -> dict[str, Any]:
@@ -95,8 +101,8 @@ def _model_index(report: Report) -> Files:
         EvalResult(
             task_type="text-generation",
             dataset_type=task["dataset"]["path"] or "custom",
-            dataset_name=f"{_name(task)} (decontaminated)",
-            dataset_config=_name(task),
+            dataset_name=f"{task['name']} (decontaminated)",
+            dataset_config=task["name"],
             dataset_split=task["dataset"]["split"],
             dataset_args={"num_few_shot": task["dataset"]["num_fewshot"], "items": task["items"]},
             metric_type=_metric(task),
@@ -114,8 +120,8 @@ def _eval_results(report: Report) -> Files:
     for task in report["tasks"]:
         if dataset := task["dataset"]["path"]:
             value, note = task["decontaminated"]["value"], _note(report, task)
-            entry = EvalResultEntry(dataset, _name(task), value, date=report["created"], notes=note)
-            path = f"{file_name(report['checkpoint']['name'])}/.eval_results/{_name(task)}.yaml"
+            entry = EvalResultEntry(dataset, task["name"], value, date=report["created"], notes=note)
+            path = f"{file_name(report['checkpoint']['name'])}/.eval_results/{task['name']}.yaml"
             files[path] = yaml.safe_dump(eval_result_entries_to_yaml([entry]), sort_keys=False)
     return files
 
@@ -135,15 +141,15 @@ def _every_eval_ever(report: Report) -> Files:
         scale = {"lower_is_better": False, "score_type": "continuous", "min_score": 0, "max_score": 1}
         uncertainty = {"confidence_interval": interval, "num_samples": task["items"]}
         result = {
-            "evaluation_name": _name(task),
-            "source_data": {"dataset_name": _name(task), **source},
+            "evaluation_name": task["name"],
+            "source_data": {"dataset_name": task["name"], **source},
             "metric_config": metric | scale,
             "score_details": {"score": score["value"], "uncertainty": uncertainty},
         }
         unknown = dict.fromkeys(("deployment_type", "model_availability"), "unknown")
         record = {
             "schema_version": _EVERY_EVAL_EVER,
-            "evaluation_id": f"{_name(task)}/{model}/{moment}",
+            "evaluation_id": f"{task['name']}/{model}/{moment}",
             "retrieved_timestamp": moment,
             "source_metadata": {
                 "source_type": "evaluation_run",
@@ -154,7 +160,7 @@ def _every_eval_ever(report: Report) -> Files:
             "model_info": {"name": model, "id": model, "additional_details": unknown},
             "evaluation_results": [result],
         }
-        files[f"{file_name(model)}/{_name(task)}.json"] = json_text(record)
+        files[f"{file_name(model)}/{task['name']}.json"] = json_text(record)
     return files
 
 

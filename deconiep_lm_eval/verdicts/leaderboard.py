@@ -2,15 +2,19 @@
 
 import dataclasses
 import logging
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.harness.catalogue import select_tasks
-from deconiep_lm_eval.harness.loading import release_memory
+from deconiep_lm_eval.harness.catalogue import select_tasks, task_names
+from deconiep_lm_eval.harness.loading import PromptEncoder, model_arguments, release_memory
+from deconiep_lm_eval.harness.reader import described_weights
 from deconiep_lm_eval.settings import AuditSettings, LeaderboardSettings, VerdictSettings
-from deconiep_lm_eval.storage import digest, file_name, folder_stamp
+from deconiep_lm_eval.storage import digest, file_name
 from deconiep_lm_eval.verdicts.audit import audit
+from deconiep_lm_eval.verdicts.base_model import with_reference
 from deconiep_lm_eval.verdicts.entrants import Entrant, listed_entrants, published_entrants
 from deconiep_lm_eval.verdicts.report_file import REPORT, Report, read_report
 from deconiep_lm_eval.verdicts.standings import Standing, write_tables
@@ -52,11 +56,18 @@ def _report(entrant: Entrant, settings: LeaderboardSettings, out: Path) -> Repor
     model_args = ",".join(filter(None, [settings.model_args, entrant.model_args]))
     shared.update(model=entrant.model, model_args=model_args, reference=entrant.reference or settings.reference)
     wanted = AuditSettings(**shared)
-    files = [folder_stamp(wanted.model), folder_stamp(wanted.reference), _file_stamp(Path(wanted.tasks))]
+    files = [*_weights(with_reference(wanted)), *(_file_stamp(Path(name)) for name in task_names(wanted))]
     folder = out / "audits" / f"{file_name(entrant.label)}-{digest([wanted.affecting_result(), files])[:8]}"
     if (folder / REPORT).exists() and not settings.overwrite:
         return read_report(folder)
     return audit(dataclasses.replace(wanted, out=folder))
+
+
+def _weights(settings: AuditSettings) -> Iterator[list[Any]]:
+    for name, given in ((settings.model, settings.model_args), (settings.reference, settings.reference_args)):
+        arguments = model_arguments(name, given, settings)
+        PromptEncoder(**arguments)  # Says why, if the model is not there.
+        yield described_weights(arguments)
 
 
 def _file_stamp(path: Path) -> int | None:

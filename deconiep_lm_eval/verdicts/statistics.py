@@ -73,6 +73,11 @@ class Sample:
         return Estimate.mean(self.plain - np.where(self.uncorrected, self.reference, self.decontaminated))
 
     @property
+    def beyond_halfway(self) -> Estimate:
+        """How far the decontaminated score lies above the middle between the reference's and a perfect one."""
+        return Estimate.mean(self.decontaminated - (1 + self.reference) / 2)
+
+    @property
     def second_opinion(self) -> Estimate | None:
         """The checkpoint's lead over the reference, less its lead on the items that look least memorised.
 

@@ -1,9 +1,12 @@
 """A task's part of report.json."""
 
+import re
 from typing import Any
 
 import numpy as np
+from lm_eval.config.task import TaskConfig
 
+from deconiep_lm_eval.detection.calibration import shows_recitation
 from deconiep_lm_eval.detection.reference_check import reference_doubt
 from deconiep_lm_eval.detection.signals import signals
 from deconiep_lm_eval.settings import AuditSettings
@@ -18,7 +21,8 @@ _LONGEST_TEXT = 2000
 def task_report(measured: Measurement, settings: AuditSettings, tasks: int) -> dict[str, Any]:
     sample, observations = measured.sample, [each.observation for each in measured.surveyed]
     doubt = reference_doubt(observations, list(sample.reference >= 0.5)) if len(observations) > 1 else None
-    judgement = judge(sample, settings.tolerance, tasks, None if settings.trust_reference else doubt)
+    short_answers = not shows_recitation(observations)
+    judgement = judge(sample, settings.tolerance, tasks, doubt, short_answers, settings.trust_reference)
     second = sample.second_opinion
     flagged = [index for index, decision in enumerate(measured.decisions) if decision.openness]
     config = measured.surveyed[0].item.task.config
@@ -27,7 +31,7 @@ def task_report(measured: Measurement, settings: AuditSettings, tasks: int) -> d
         "metric": measured.metric,
         "items": len(observations),
         "dataset": {
-            "path": None if config.custom_dataset else config.dataset_path,
+            "path": hub_dataset(config),
             "split": config.test_split or config.validation_split,
             "num_fewshot": config.num_fewshot or 0,
         },
@@ -41,6 +45,13 @@ def task_report(measured: Measurement, settings: AuditSettings, tasks: int) -> d
         "signal": _distribution(measured),
         "flagged": [_flagged_item(measured, i) for i in sorted(flagged, key=lambda i: -sample.probability[i])],
     }
+
+
+def hub_dataset(config: TaskConfig) -> str | None:
+    """Its id, unless the data is local: a folder, or files for a loader such as `json`."""
+    path = config.dataset_path or ""
+    loader = "/" not in path and "data_files" in (config.dataset_kwargs or {})
+    return path if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path) and not (loader or config.custom_dataset) else None
 
 
 def _distribution(measured: Measurement) -> dict[str, Any]:

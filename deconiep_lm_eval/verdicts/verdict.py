@@ -12,6 +12,7 @@ EXIT_CODES = {"pass": 0, "inflated": 1, "inconclusive": 3}
 _FALSE_ALARMS = 0.01
 # The gate cannot be set on fewer, whatever the tolerance.
 _LEAST_ITEMS = 50
+_UNSEEN = "This task's answers are too short or too alike to show a leak of the answers alone."
 
 
 class Judgement(NamedTuple):
@@ -20,8 +21,15 @@ class Judgement(NamedTuple):
     remedy: str | None = None
 
 
-def judge(sample: Sample, tolerance: float, tasks: int = 1, reference_doubt: str | None = None) -> Judgement:
-    """The tasks of an audit share its risk of a false alarm."""
+def judge(
+    sample: Sample,
+    tolerance: float,
+    tasks: int = 1,
+    reference_doubt: str | None = None,
+    short_answers: bool = False,
+    trust_reference: bool = False,
+) -> Judgement:
+    """The tasks of an audit share its risk of a false alarm. With `short_answers`, recitation cannot be seen."""
     inflation, second, items = sample.inflation, sample.second_opinion, len(sample.plain)
     risk = _FALSE_ALARMS / tasks
     shown = [estimate.exceeds(tolerance, risk) for estimate in (sample.drop_if_all_corrected, second) if estimate]
@@ -30,7 +38,7 @@ def judge(sample: Sample, tolerance: float, tasks: int = 1, reference_doubt: str
         if not second:
             basis = "Too few other items are left to show an honest lead over the reference, so any is counted in."
         return Judgement("inflated", f"The gain from items that look memorised exceeds {tolerance:g}. {basis}")
-    if reference_doubt:
+    if reference_doubt and not trust_reference:
         return Judgement(
             "inconclusive",
             f"The reference may know these items itself, which would hide a leak: {reference_doubt}.",
@@ -43,7 +51,16 @@ def judge(sample: Sample, tolerance: float, tasks: int = 1, reference_doubt: str
             "Raise --refine-steps.",
         )
     if inflation.high <= tolerance and items >= _LEAST_ITEMS:
-        return Judgement("pass", f"The gain from items that look memorised is shown to be {tolerance:g} or less.")
+        reason = f"The gain from items that look memorised is shown to be {tolerance:g} or less."
+        if not short_answers:
+            return Judgement("pass", reason)
+        if trust_reference or not sample.beyond_halfway.exceeds(0, risk):
+            return Judgement("pass", f"{reason} {_UNSEEN}")
+        return Judgement(
+            "inconclusive",
+            f"The checkpoint makes under half as many errors as its reference. {_UNSEEN} Skill would look the same.",
+            "Use a reference that is closer to the checkpoint, or pass --trust-reference.",
+        )
     if any(shown):
         return Judgement(
             "inconclusive",
