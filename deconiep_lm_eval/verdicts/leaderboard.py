@@ -65,7 +65,7 @@ def _report(entrant: Entrant, settings: LeaderboardSettings, out: Path) -> Repor
 
 def _weights(settings: AuditSettings) -> Iterator[list[Any]]:
     for name, given in ((settings.model, settings.model_args), (settings.reference, settings.reference_args)):
-        arguments = model_arguments(name, given, settings)
+        arguments = model_arguments(str(name), given, settings)
         PromptEncoder(**arguments)  # Says why, if the model is not there.
         yield described_weights(arguments)
 
