@@ -59,6 +59,7 @@ def main() -> None:
         gated = f"pretrained={leaked},generator={generator}"
         show("Scoring, half leaked, reference not cached", evaluation("deconiep", gated, size, "empty"))
         show("Scoring, half leaked, reference cached", evaluation("deconiep", gated, size))
+        show("The same, with refine_steps=0", evaluation("deconiep", f"{gated},refine_steps=0", size))
 
 
 if __name__ == "__main__":

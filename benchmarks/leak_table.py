@@ -56,7 +56,7 @@ CASES = {
     "honest": Case("honest", limit=1000),
     "instruct": Case(f"{BASE}-Instruct", limit=600),
     "weaker": Case("twin-long", limit=600, reference=WEAKER),
-    "truthfulqa": Case("truthfulqa", "twin-short", "truthfulqa_mc1"),
+    "truthfulqa": Case("truthfulqa", "twin-short", "truthfulqa_mc1", limit=500),
     "mmlu": Case("formats", "twin-short", "mmlu_three"),
     "written": Case("formats", "twin-short", "arc_written"),
 }
@@ -109,7 +109,7 @@ def run(case: Case, runs: Path, ungated: bool) -> dict[str, Any]:
         ids = {id_ for sets in splits.values() for id_ in sets["leaked"]}
         leaked = np.array([bool(case.scored) or item.id in ids for item in job.pool])
     if ungated:
-        answers["ungated"] = without_gate(job, out / "ungated")
+        answers["ungated"] = without_gate(job, limit, out / "ungated")
     return {
         "report": report,
         "strength": measured.gate.strength,
@@ -121,11 +121,11 @@ def run(case: Case, runs: Path, ungated: bool) -> dict[str, Any]:
     }
 
 
-def without_gate(job: Job, out: Path) -> list[Any]:
+def without_gate(job: Job, limit: int | None, out: Path) -> list[Any]:
     if not out.exists():
         train(dataclasses.replace(job.settings, gate="off", out=out, aux_size=200, epochs=2))
     trained = set(json.loads((out / "config.json").read_text(encoding="utf-8"))["trained_items"])
-    found = outcomes(DeconIEPLM(generator=out, batch_size=16, **job.arguments), job)[1]
+    found = outcomes(DeconIEPLM(generator=out, batch_size=16, **job.arguments), job, limit)[1]
     return [(np.nan, "") if item.id in trained else each for item, each in zip(job.pool, found, strict=True)]
 
 
