@@ -213,8 +213,13 @@ def test_a_paraphrases_original_is_never_a_shot_but_counts_as_trained_on(model_f
 
 def test_training_on_a_split_group_takes_its_auxiliary_items(cli, model_folder, tmp_path):
     models = ["--model", model_folder(), "--reference", model_folder(seed=1), "--epochs", 1]
-    assert cli("train", *models, "--tasks", "two_exact", "--include_path", "own", "--out", tmp_path / "g")[0] == 0
-    trained = set(json.loads((tmp_path / "g" / "config.json").read_text())["trained_items"])
+    configs = {}
+    for gate in ("off", "auto"):
+        flags = ["--tasks", "two_exact", "--include_path", "own", "--gate", gate, "--out", tmp_path / gate]
+        assert cli("train", *models, *flags)[0] == 0
+        configs[gate] = json.loads((tmp_path / gate / "config.json").read_text())
+    trained = set(configs["off"]["trained_items"])
+    assert configs["auto"]["gate"]["items_read"] == len(trained) + configs["off"]["training"]["held_out_items"]
     assert trained and not trained & set(map(item_id, docs_of("two_exact") + docs_of("two_domain")))
 
 
