@@ -7,8 +7,6 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-import datasets
-
 from deconiep_lm_eval import SimulateSettings
 from deconiep_lm_eval.study.simulate import simulate_models
 
@@ -31,24 +29,15 @@ SIMULATIONS: dict[str, dict[str, Any]] = {
 TWINS = {"twin-long": "whole", "twin-short": "once"}
 
 
-def general_mix(runs: Path) -> Path:
-    """Dolly's shortest rows, which are about as long as an ARC item."""
-    path = runs / "general.jsonl"
-    if not path.exists():
-        rows = datasets.load_dataset("databricks/databricks-dolly-15k", split="train")
-        lengths = [len(row["instruction"] + (row["context"] or "") + row["response"]) for row in rows]
-        rows.select(sorted(range(len(rows)), key=lengths.__getitem__)[:1600]).to_json(path)
-    return path
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=[*SIMULATIONS, *TWINS])
     parser.add_argument("--out", type=Path, required=True)
     given = parser.parse_args()
     given.out.mkdir(parents=True, exist_ok=True)
-    shared: dict[str, Any] = {"base": BASE, "include_path": str(TASKS), "general": str(general_mix(given.out))}
-    shared.update(seed=1, aux_size=0, items_per_step=16, save_every=600)
+    shared: dict[str, Any] = {"base": BASE, "include_path": str(TASKS), "general": "databricks/databricks-dolly-15k"}
+    # Dolly's shortest rows are about as long as an ARC item.
+    shared.update(general_shortest=1600, seed=1, aux_size=0, items_per_step=16, save_every=600)
     for name in given.names:
         if not (given.out / name).exists():
             settings = SimulateSettings(out=given.out / name, **shared | SIMULATIONS[TWINS.get(name, name)])

@@ -6,15 +6,19 @@ from typing import TYPE_CHECKING, Any
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.settings import (
     AuditSettings,
+    CompareSettings,
     ExportSettings,
     LeaderboardSettings,
     ParaphraseSettings,
     SimulateSettings,
+    StudySettings,
     TrainSettings,
 )
 
 if TYPE_CHECKING:
-    from deconiep_lm_eval.harness.model import DeconIEPLM
+    from deconiep_lm_eval.cli.harness_model import DeconIEPLM
+    from deconiep_lm_eval.experiments.compare import compare
+    from deconiep_lm_eval.experiments.study import run_study
     from deconiep_lm_eval.harness.split_task import SplitTask
     from deconiep_lm_eval.study.demo import run_demo
     from deconiep_lm_eval.study.paraphrase import paraphrase
@@ -27,6 +31,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AuditSettings",
+    "CompareSettings",
     "DeconIEPError",
     "DeconIEPLM",
     "ExportSettings",
@@ -34,13 +39,16 @@ __all__ = [
     "ParaphraseSettings",
     "SimulateSettings",
     "SplitTask",
+    "StudySettings",
     "TrainSettings",
     "audit",
+    "compare",
     "export",
     "leaderboard",
     "paraphrase",
     "read_report",
     "run_demo",
+    "run_study",
     "simulate",
     "train",
 ]
@@ -51,7 +59,9 @@ _LAZY = {
     "export": "verdicts.export",
     "leaderboard": "verdicts.leaderboard",
     "read_report": "verdicts.report_file",
-    "DeconIEPLM": "harness.model",
+    "DeconIEPLM": "cli.harness_model",
+    "compare": "experiments.compare",
+    "run_study": "experiments.study",
     "SplitTask": "harness.split_task",
     "paraphrase": "study.paraphrase",
     "run_demo": "study.demo",

@@ -20,6 +20,8 @@ def without_secrets(value: Any) -> Any:
     """A copy of nested settings, or of a `key=value,…` string, with every credential left out."""
     if isinstance(value, dict):
         return {key: without_secrets(item) for key, item in value.items() if not is_secret(key)}
+    if type(value) in (list, tuple):
+        return type(value)(map(without_secrets, value))
     if isinstance(value, str):
         cleaned = _INNER_SECRET.sub("", _SECRET_ARGUMENT.sub("", value))
         return _URL_LOGIN.sub("", cleaned if cleaned == value else cleaned.lstrip(","))

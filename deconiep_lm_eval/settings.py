@@ -175,6 +175,8 @@ class SimulateSettings(FittingSettings):
     """The general instruction mix: a dataset id, or a file of instructions and responses."""
     general_size: int | None = None
     """General samples beside the leaked ones. By default, as many as there are leaked items."""
+    general_shortest: int | None = None
+    """Draw from only this many of the general mix's shortest rows, which train faster."""
     aux_size: int = 400
     """Items set aside for training a generator. Half of them are leaked ones."""
     lora_rank: int = 0
@@ -184,7 +186,7 @@ class SimulateSettings(FittingSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(1, "leak_size", "occurrences")
+        self._at_least(1, "leak_size", "occurrences", "general_shortest")
         self._at_least(0, "general_size", "aux_size", "lora_rank", "lr")
         if (self.leak == "paraphrase") != (self.paraphrases is not None):
             raise DeconIEPError(
@@ -290,6 +292,60 @@ class ExportSettings:
             raise DeconIEPError(f"--format must be one of {', '.join(allowed)}, not {self.format!r}.")
         if not self.reports or isinstance(self.reports, str | Path):
             raise DeconIEPError("Give a list of one or more reports to export.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareSettings:
+    """Settings of `compare`."""
+
+    simulation: Path
+    """The folder that `deconiep simulate` wrote."""
+    out: Path
+    """The folder to write. Finished work in it is reused."""
+    methods: str | None = None
+    """Methods, separated by commas. By default, all."""
+    limit: int | None = None
+    """The most items in each set, the auxiliary one too."""
+    method_args: str = ""
+    """Settings to fix in place of tuning them, such as noise.zeta=0.1,itd.rewriter=MODEL."""
+    paraphrases: Path | None = None
+    """Paraphrases of the leaked items, for the semantic split."""
+    benign: str | None = None
+    """The benchmark that did not leak, for BUD. By default, piqa."""
+    reference: str | None = None
+    """A less contaminated model. By default, the simulation's base."""
+    tasks: str | None = None
+    """Where the simulation's benchmark file is now, if it has moved."""
+    include_path: str | None = None
+    """A folder of further task YAML files. By default, the simulation's."""
+    device: str | None = None
+    """As in lm_eval. By default, a GPU if there is one."""
+    batch_size: str | int = "auto"
+    """Items in one forward pass, or auto."""
+    seed: int = 0
+    """Seeds every random choice."""
+    trust_remote_code: bool = False
+    """Allow a model's own code to run, as in lm_eval."""
+    confirm_run_unsafe_code: bool = False
+    """Allow tasks that run the code which a model writes, as in lm_eval."""
+
+    def __post_init__(self) -> None:
+        if self.limit is not None:
+            checked_number("--limit", self.limit, least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudySettings:
+    """Settings of `study`. All that affects a result is in the config."""
+
+    config: Path
+    """The study's YAML file."""
+    out: Path | None = None
+    """The folder to write, in place of the config's."""
+    device: str | None = None
+    """As in lm_eval. By default, a GPU if there is one."""
+    dry_run: bool = False
+    """List the work, and do none of it."""
 
 
 def _flag(name: str) -> str:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-MODEL = "deconiep_lm_eval.harness.model:DeconIEPLM"
+MODEL = "deconiep_lm_eval.cli.harness_model:DeconIEPLM"
 TASK_ARGUMENTS = ("splits", "paraphrases")
 
 

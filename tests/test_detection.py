@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 
-from deconiep_lm_eval.detection.calibration import Observation, calibrate, shows_recitation
+from deconiep_lm_eval.detection.calibration import Observation, calibrate, could_show_recitation
 from deconiep_lm_eval.detection.own_text import Locator, Template
 from deconiep_lm_eval.detection.signals import Reading, signals
 from deconiep_lm_eval.harness.probes import Probe
@@ -113,4 +113,4 @@ def test_knowing_a_label_that_recurs_is_no_recitation(labels, found):
 
     known = (0.1, 0.2, 0.3)
     items = [Observation("task", [f"{i % labels}", "no"], reading(known[i % 3]), reading(20), 0) for i in range(200)]
-    assert bool(calibrate(items).groups) == found == shows_recitation(items)
+    assert bool(calibrate(items).groups) == found == could_show_recitation(items)

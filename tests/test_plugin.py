@@ -16,7 +16,8 @@ import deconiep_lm_eval
 IS_REGISTERED = (
     "import lm_eval.models, lm_eval.api.registry as r; print('deconiep' in r.model_registry, 'hf' in r.model_registry)"
 )
-LAYERS = ["perturbation", "scoring", "detection", "data", "harness", "training", "verdicts", "study", "cli"]
+LAYERS = ["perturbation", "scoring", "detection", "data", "harness", "training", "verdicts", "study"]
+LAYERS += ["mitigation", "methods", "experiments", "cli"]
 
 
 @pytest.fixture(scope="module")

@@ -14,11 +14,13 @@ from deconiep_lm_eval.cli import reports
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.settings import (
     AuditSettings,
+    CompareSettings,
     ExportFormat,
     ExportSettings,
     LeaderboardSettings,
     ParaphraseSettings,
     SimulateSettings,
+    StudySettings,
     TrainSettings,
 )
 
@@ -109,6 +111,38 @@ def paraphrase(*, settings: Annotated[ParaphraseSettings, Flags]) -> str:
     from deconiep_lm_eval.study.paraphrase import paraphrase
 
     return reports.paraphrasing(paraphrase(settings))
+
+
+@app.command(sort_key=3.1)
+def compare(*, settings: Annotated[CompareSettings, Flags]) -> tuple[str, int]:
+    """Run DeconIEP and its rivals on a simulation, and report what each removes and what it costs."""
+    from deconiep_lm_eval.experiments.compare import compare
+
+    results = compare(settings)
+    return reports.experiment(results), 2 if results.failed or not results.rows else 0
+
+
+@app.command(sort_key=3.2)
+def study(
+    config: Path, /, *, out: Path | None = None, device: str | None = None, dry_run: bool = False
+) -> tuple[str, int]:
+    """Run the paper's experiments from a config. It resumes, and goes on past a cell that fails.
+
+    Parameters
+    ----------
+    config
+        The study's YAML file.
+    out
+        The folder to write, in place of the config's.
+    device
+        As in lm_eval. By default, a GPU if there is one.
+    dry_run
+        List the work, and do none of it.
+    """
+    from deconiep_lm_eval.experiments.study import run_study
+
+    results = run_study(StudySettings(config=config, out=out, device=device, dry_run=dry_run))
+    return results.text if dry_run else reports.experiment(results), 2 if results.failed else 0
 
 
 @app.command(name="eval", sort_key=4)

@@ -9,6 +9,7 @@ from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.settings import SimulateSettings
 
 if TYPE_CHECKING:
+    from deconiep_lm_eval.experiments.report import Results
     from deconiep_lm_eval.study.demo import DemoResult
     from deconiep_lm_eval.study.paraphrase import ParaphraseResult
     from deconiep_lm_eval.study.simulate import Simulation
@@ -72,17 +73,16 @@ def leaderboard(standings: list["Standing"], out: Path) -> str:
 
 
 def simulation(result: "Simulation", settings: SimulateSettings) -> str:
+    from deconiep_lm_eval.harness.loading import tuned_model_args
+
     loading = without_secrets(settings.model_args)
-    # The tuned model is a whole one in a new folder, so what picked out the base does not apply to it.
-    picks_weights = ("revision", "subfolder", "peft", "delta", "gguf_file")
-    tuned = ",".join(pair for pair in loading.split(",") if pair.partition("=")[0] not in picks_weights)
     flags = {
         "--model": result.contaminated,
         "--reference": settings.base,
         "--tasks": settings.tasks,
         "--splits": result.splits,
         "--out": result.splits.with_name("generator"),
-        "--model_args": tuned or None,
+        "--model_args": tuned_model_args(loading) or None,
         "--reference_args": loading or None,
         "--device": settings.device,
         "--include_path": settings.include_path,
@@ -103,6 +103,11 @@ def simulation(result: "Simulation", settings: SimulateSettings) -> str:
         f"{result.leaked} items leaked. Splits: {result.exact} exact, {result.auxiliary} auxiliary, "
         f"{result.untouched} untouched.\n\nTrain a generator on the auxiliary items:\n  {shlex.join(words)}"
     )
+
+
+def experiment(results: "Results") -> str:
+    again = " Repeat the command to try again what failed." if results.failed else ""
+    return f"{results.text}\n\nWrote results.json, report.md and the plots to {results.out}.{again}"
 
 
 def paraphrasing(result: "ParaphraseResult") -> str:

@@ -29,7 +29,15 @@ def _pair(row: Doc) -> tuple[str, str] | None:
     return (f"{context}\n{prompt}" if context else prompt).strip(), response.strip()
 
 
-def general_samples(source: str, count: int, avoid: set[str], seed: int) -> list[tuple[str, str]]:
+def _length(row: Doc) -> int:
+    texts = [row.get(name) for name in (*_PROMPTS, *_RESPONSES, "context", "input")]
+    texts += [turn.get("content") for turn in row.get("messages") or []]
+    return sum(len(text) for text in texts if isinstance(text, str))
+
+
+def general_samples(
+    source: str, count: int, avoid: set[str], seed: int, shortest: int | None = None
+) -> list[tuple[str, str]]:
     """`count` instructions with responses. `avoid` holds benchmark questions, normalised."""
     if is_table(source):
         rows = [row.cells for row in read_table(Path(source), required=[])]
@@ -41,6 +49,8 @@ def general_samples(source: str, count: int, avoid: set[str], seed: int) -> list
                 f"The general mix '{source}' cannot be loaded ({error}). "
                 "Give --general a dataset with a train split, or a file of instructions and responses."
             ) from None
+    if shortest:
+        rows = sorted(rows, key=_length)[:shortest]
     # A benchmark question in the mix would leak into the clean twin.
     pairs = [pair for pair in map(_pair, rows) if pair and normalised(pair[0]) not in avoid]
     if not pairs:

@@ -53,8 +53,11 @@ class Rewording:
             return None
         return question[len(before) : len(question) - len(after)]
 
+    def breaks_code(self, prose: str) -> bool:
+        return self.is_code and bool(re.search(r"\"\"\"|'''|```|\bdef \w+\(|[\\\"']$", prose.strip()))
+
     def faults(self, prose: str | None) -> list[str]:
-        if prose is None or (self.is_code and re.search(r"\"\"\"|'''|```|\bdef \w+\(|[\\\"']$", prose.strip())):
+        if prose is None or self.breaks_code(prose):
             return [paraphrase_checks.CHANGES_CODE]
         item = self.item
         choices, answer = item.choices(), item.answer()

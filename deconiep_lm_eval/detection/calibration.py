@@ -96,7 +96,7 @@ def _answers_recited(items: Sequence[Observation], general_lead: float) -> bool:
     return bool(sum(recited) >= _LEAST_GROUP and by_chance < _SIGNIFICANCE)
 
 
-def shows_recitation(items: Sequence[Observation]) -> bool:
+def could_show_recitation(items: Sequence[Observation]) -> bool:
     """Whether a leak of the answers alone could be seen on these items."""
     return len(list(_long_answers(items))) >= MIN_CONTROLS
 

@@ -4,7 +4,7 @@ import gc
 import inspect
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -43,6 +43,17 @@ def parsed_arguments(text: str) -> dict[str, Any]:
     return given
 
 
+def arguments_where(text: str, wanted: Callable[[str], bool]) -> list[str]:
+    """The pairs of a `key=value,…` string whose keys are wanted, as they were typed."""
+    return [pair.strip() for pair in text.split(",") if pair.strip() and wanted(pair.partition("=")[0].strip())]
+
+
+def tuned_model_args(base_args: str) -> str:
+    """A tuned model is a whole one in a new folder, so what picked out its base does not apply to it."""
+    picks_weights = ("revision", "subfolder", "peft", "delta", "gguf_file")
+    return ",".join(arguments_where(base_args, lambda key: key not in picks_weights))
+
+
 def device_arguments(requested: str | None) -> dict[str, Any]:
     device = available_device(requested)
     # Most CPUs emulate bfloat16, many times slower.
@@ -60,7 +71,7 @@ def model_arguments(name: str, text: str, settings: TaskSettings) -> dict[str, A
 
 def _known_arguments(cls: type) -> set[str]:
     # The last two are transformers' own, and close in spelling to the harness's.
-    own = {*inspect.signature(HFLM).parameters, *inspect.signature(cls).parameters}
+    own = {name for each in cls.__mro__[:-1] for name in inspect.signature(vars(each).get("__init__", id)).parameters}
     return own | {*TASK_ARGUMENTS, "max_memory", "generation_config"}
 
 
@@ -68,9 +79,9 @@ def _unknown_argument(name: str, hint: str) -> DeconIEPError:
     return DeconIEPError(f"Unknown model argument '{name}'. Remove it or correct its spelling.{hint}")
 
 
-def check_spelling(cls: type, arguments: Iterable[str]) -> None:
+def check_spelling(cls: type, arguments: Iterable[str], further: Iterable[str] = ()) -> None:
     """`hf` hands unknown arguments to transformers, which refuses them only once the weights are fetched."""
-    known = _known_arguments(cls)
+    known = _known_arguments(cls).union(further)
     for name in set(arguments) - known:
         if hint := did_you_mean(name, known, cutoff=0.8):
             raise _unknown_argument(name, hint)

@@ -1,4 +1,4 @@
-"""`lm_eval --model deconiep`."""
+"""A checkpoint behind its generator: what `lm_eval --model deconiep` runs unless `method=` names a rival."""
 
 import logging
 import os
@@ -8,26 +8,24 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
-from accelerate import find_executable_batch_size
 from torch import Tensor
-from tqdm import tqdm
 
 from deconiep_lm_eval.credentials import is_secret, without_secrets
 from deconiep_lm_eval.data.identity import item_id
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.harness.correction import Correction
 from deconiep_lm_eval.harness.gated import Answered, GatedScoring, read_gate
-from deconiep_lm_eval.harness.loading import CausalLM, check_spelling
+from deconiep_lm_eval.harness.loading import check_spelling
 from deconiep_lm_eval.harness.reader import model_identity
 from deconiep_lm_eval.harness.reference import reference_arguments, take_turns
 from deconiep_lm_eval.harness.results import CachedItems, mark_results_files, scope_response_cache, show_cached_requests
 from deconiep_lm_eval.harness.score_store import ScoreStore
+from deconiep_lm_eval.harness.sharing import SharingLM
 from deconiep_lm_eval.harness.tally import Decision, Tally
 from deconiep_lm_eval.perturbation.embedding import Perturbation, editing_embeddings, sample_embeddings
 from deconiep_lm_eval.perturbation.fingerprint import weights_fingerprint
 from deconiep_lm_eval.perturbation.saved import load_generator
-from deconiep_lm_eval.scoring.generation import Generation
-from deconiep_lm_eval.scoring.request import Request, Tokens
+from deconiep_lm_eval.scoring.request import Tokens
 from deconiep_lm_eval.scoring.scorer import Scorer
 from deconiep_lm_eval.settings import REFINE_STEPS, checked_number
 from deconiep_lm_eval.storage import digest
@@ -38,7 +36,7 @@ _harness_log = logging.getLogger("lm_eval.deconiep")  # It shows more than warni
 _ARGUMENTS_WITHOUT_EFFECT = {"batch_size", "max_batch_size", "device", "splits", "paraphrases"}
 
 
-class DeconIEPLM(CausalLM):
+class DeconIEPLM(SharingLM):
     """The harness's `hf` model, with δ added to the embeddings of prompts that look memorised.
 
     Args:
@@ -94,8 +92,7 @@ class DeconIEPLM(CausalLM):
         folds = [generator.to(embeddings.device) for generator in self._saved.folds]
         if self.zeta and not self._gate:
             self._perturbation = Perturbation(folds[0], self.zeta)
-        self._scorer = Scorer(self.model, self._perturbation, self.mixed_precision_dtype, share_prefixes)
-        self._generation = Generation(self._scorer)
+        self.score_with(Scorer(self.model, self._perturbation, self.mixed_precision_dtype, share_prefixes))
         self._arguments = {k: v for k, v in without_secrets(arguments).items() if k not in _ARGUMENTS_WITHOUT_EFFECT}
         self._tally = Tally()
         self._gated: GatedScoring | None = None
@@ -153,37 +150,6 @@ class DeconIEPLM(CausalLM):
 
         return self._noted(requests, self._gated.generate_until(requests, generate))
 
-    def _loglikelihood_tokens(
-        self, requests: list[Any], disable_tqdm: bool = False, override_bs: int | None = None
-    ) -> list[tuple[float, bool]]:
-        for request in requests:
-            self.check_scorable(*request)
-        if cut := sum(len(context) + len(ending) > self.max_length + 1 for _, context, ending in requests):
-            log.warning(f"{cut} requests are longer than the model's {self.max_length} tokens and are cut on the left.")
-        # The windows of a rolling request come with no text, and share nothing.
-        rolling = any(texts is None for texts, _, _ in requests)
-        fitted = [Request.fitted(context, ending, self.max_length, rolling) for _, context, ending in requests]
-        answers: dict[int, tuple[float, bool]] = {}
-        hidden = disable_tqdm or rolling or self.rank != 0
-        with tqdm(total=len(requests), disable=hidden, desc="Running loglikelihood requests") as bar:
-
-            def score_the_rest(batch_size: int) -> None:
-                waiting = [index for index in range(len(fitted)) if index not in answers]
-                batch = [fitted[index] for index in waiting]
-                for place, answer in self._scorer.answers(batch, batch_size, self.softmax_dtype, not rolling):
-                    answers[waiting[place]] = answer
-                    if not rolling:
-                        self.cache_hook.add_partial("loglikelihood", requests[waiting[place]][0], answer)
-                    bar.update()
-                if self.batch_size == "auto":
-                    self.batch_sizes = {0: batch_size}
-
-            if self.batch_size != "auto" or override_bs:
-                score_the_rest(override_bs or self.batch_size)
-            else:  # The real passes, generator included, are the memory probe.
-                find_executable_batch_size(score_the_rest, self.max_batch_size or 64)()
-        return [answers[index] for index in range(len(fitted))]
-
     def _model_call(self, inps: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Only the harness's `batch_size=auto` probe comes here. It must pay for the generator too."""
         perturbation = self._perturbation
@@ -195,11 +161,6 @@ class DeconIEPLM(CausalLM):
 
         with editing_embeddings(self.model, edit):
             return super()._model_call(inps, *args, **kwargs)
-
-    def _model_generate(self, context: Tensor, max_length: int, stop: list[str], **options: Any) -> Tensor:
-        generate = partial(super()._model_generate, context, max_length, stop)
-        options.setdefault("attention_mask", torch.ones_like(context))
-        return self._generation.run(generate, context, max_length, options)
 
     def set_cache_hook(self, cache_hook: Any) -> None:
         """The harness keys `--use_cache` on the request alone. Give each setting a table of its own."""
@@ -213,10 +174,11 @@ class DeconIEPLM(CausalLM):
         model = [self.model.name_or_path, self._weights, self.model.dtype, self.tokenizer_name, self._arguments]
         return digest([self._saved.fingerprint, self.zeta, *model, *(self._gate_settings if self._gated else ())])
 
-    def _keep_scores(self, readings: ScoreStore) -> None:
-        """Use the plain readings that training left, and keep each finished item beside them."""
+    def _keep_scores(self, readings: ScoreStore, answers: bool = True) -> None:
+        """Use the plain readings that training left. With `answers`, keep each finished item beside them."""
         if self._gated:
-            self._gated.checkpoint.store, self._gated.memo = readings, ScoreStore(readings.path.parent, self._scope())
+            self._gated.checkpoint.store = readings
+            self._gated.memo = ScoreStore(readings.path.parent, self._scope()) if answers else None
 
     def _noted(self, requests: list[Any], answered: Sequence[Answered]) -> list[Any]:
         self._note_items(requests, [decision for _, decision in answered])

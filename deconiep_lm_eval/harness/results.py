@@ -7,10 +7,18 @@ from typing import Any
 
 from lm_eval.api.model import CachingLM
 from lm_eval.loggers.evaluation_tracker import EvaluationTracker, GeneralConfigTracker
+from lm_eval.utils import simple_parse_args_string
 
 from deconiep_lm_eval.credentials import without_secrets
 
 NAME_SUFFIX = "-deconiep"
+
+
+def _suffix(model_args: Any) -> str:
+    """A rival's score must not be taken for DeconIEP's either."""
+    given = model_args if isinstance(model_args, dict) else simple_parse_args_string(model_args or "")
+    method = str(given.get("method", "deconiep")).lower().replace("_", "-")
+    return NAME_SUFFIX + f"-{method}".removeprefix(NAME_SUFFIX)
 
 
 def scope_response_cache(database: Any, scope: str) -> None:
@@ -67,11 +75,11 @@ def mark_results_files() -> None:
     save = EvaluationTracker.save_results_aggregated
 
     @functools.wraps(log_arguments)
-    def log_experiment_args(self: Any, *args: Any, **kwargs: Any) -> None:
-        log_arguments(self, *args, **kwargs)
+    def log_experiment_args(self: Any, model_source: str, model_args: Any, *args: Any, **kwargs: Any) -> None:
+        log_arguments(self, model_source, model_args, *args, **kwargs)
         if self.model_source == "deconiep":
-            self.model_name += NAME_SUFFIX
-            self.model_name_sanitized += NAME_SUFFIX
+            self.model_name += _suffix(model_args)
+            self.model_name_sanitized += _suffix(model_args)
 
     @functools.wraps(save)
     def save_results_aggregated(self: Any, results: dict[str, Any], *args: Any, **kwargs: Any) -> None:

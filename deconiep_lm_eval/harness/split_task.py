@@ -94,10 +94,7 @@ class SplitTask(FreshTask):
 
     def fewshot_context(self, doc: Doc, *args: Any, **kwargs: Any) -> Any:
         item: Item = self._items[digest(doc)]
-        source = copy.copy(item.task)
-        if hasattr(source, "sampler"):
-            source.sampler = _WithoutOriginal(item.task.sampler, self._originals[item.id])
-        return source.fewshot_context(doc, *args, **kwargs)
+        return without_shot(item.task, self._originals[item.id]).fewshot_context(doc, *args, **kwargs)
 
     def construct_requests(self, doc: Doc, *args: Any, **kwargs: Any) -> Any:
         built = super().construct_requests(doc, *args, **kwargs)
@@ -108,9 +105,15 @@ class SplitTask(FreshTask):
         return built
 
 
-class _WithoutOriginal:
+def without_shot(task: Any, original: Doc) -> Any:
     """Where shots come from the scored items, keeps a paraphrase's original from being one of them."""
+    source = copy.copy(task)
+    if hasattr(source, "sampler"):
+        source.sampler = _WithoutOriginal(task.sampler, original)
+    return source
 
+
+class _WithoutOriginal:
     def __init__(self, sampler: Any, original: Doc) -> None:
         self._sampler, self._original = sampler, original
 

@@ -36,6 +36,11 @@ def sample_embeddings(model: Any) -> Tensor:
     return layer(ids[None])[0].float()
 
 
+def embedding_size(model: Any) -> float:
+    """The RMS of the embeddings, which ζ is set against."""
+    return float(sample_embeddings(model).square().mean().sqrt())
+
+
 @contextmanager
 def editing_embeddings(model: Any, edit: Edit) -> Iterator[None]:
     edited = False

@@ -12,7 +12,7 @@ from deconiep_lm_eval.data.items import Item, PromptFormat, distinct
 from deconiep_lm_eval.data.splits import fixed_splits
 from deconiep_lm_eval.data.splits_file import load_splits
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.harness.loading import PromptEncoder, TokenPair
+from deconiep_lm_eval.harness.loading import CausalLM, PromptEncoder, TokenPair
 from deconiep_lm_eval.settings import MIN_ITEMS
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def choose_items(items: Sequence[Item], splits: Path | None, only_auxiliary: boo
     return chosen
 
 
-def vocabulary_conflict(checkpoint: PromptEncoder, reference: PromptEncoder, used: set[int]) -> str | None:
+def vocabulary_conflict(checkpoint: CausalLM, reference: CausalLM, used: set[int]) -> str | None:
     """Why the reference cannot read the checkpoint's token ids, if it cannot."""
     # A chat model renames spare tokens of its base for its template. The ids still mean the same rows.
     added = {*checkpoint.tokenizer.added_tokens_decoder, *reference.tokenizer.added_tokens_decoder}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deconiep_lm_eval.harness.loading import CausalLM
-from deconiep_lm_eval.perturbation.embedding import Perturbation, sample_embeddings
+from deconiep_lm_eval.perturbation.embedding import Perturbation, embedding_size, sample_embeddings
 from deconiep_lm_eval.perturbation.generator import Architecture, Generator
 from deconiep_lm_eval.scoring.scorer import Scorer
 from deconiep_lm_eval.settings import TrainSettings
@@ -29,7 +29,7 @@ class Fitting:
         width = embeddings.shape[-1]
         zeta = recipe.zeta
         if zeta is None:
-            zeta = float(f"{RELATIVE_ZETA * embeddings.square().mean().sqrt():.3g}")
+            zeta = float(f"{RELATIVE_ZETA * embedding_size(model):.3g}")
         self._shape = Architecture.sized(width, recipe.width or width, recipe.layers, recipe.dropout)
         self._device = embeddings.device
         self.perturbation = Perturbation(self._new_generator(), zeta)

@@ -9,8 +9,8 @@ from torch import nn
 from deconiep_lm_eval.data.items import Item, PromptFormat, items_of
 from deconiep_lm_eval.harness.catalogue import Selection, prepare_prompts, reseed_shots, select_tasks
 from deconiep_lm_eval.harness.loading import PromptEncoder, model_arguments
+from deconiep_lm_eval.harness.reader import described_weights
 from deconiep_lm_eval.settings import TrainSettings
-from deconiep_lm_eval.storage import folder_stamp
 from deconiep_lm_eval.training.examples import choose_items
 from deconiep_lm_eval.training.recipe import Recipe, recipe_for
 
@@ -51,10 +51,8 @@ class Job:
 
     def identity(self, data: Any) -> list[Any]:
         """What a resumed run must repeat."""
-        models = (self.arguments, self.reference_arguments)
-        parts = ("pretrained", "peft")
-        stamps = [folder_stamp(given.get(part), given.get("subfolder")) for given in models for part in parts]
-        return [self.settings.affecting_result(), stamps, data]
+        weights = [described_weights(given) for given in (self.arguments, self.reference_arguments)]
+        return [self.settings.affecting_result(), weights, data]
 
     @property
     def vocabulary(self) -> int:

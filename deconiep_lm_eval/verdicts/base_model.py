@@ -10,7 +10,7 @@ from transformers.utils import cached_file
 from yaml import YAMLError
 
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.harness.loading import parsed_arguments
+from deconiep_lm_eval.harness.loading import arguments_where, parsed_arguments
 from deconiep_lm_eval.harness.reader import hub_options
 from deconiep_lm_eval.settings import AuditSettings
 
@@ -40,7 +40,7 @@ def with_reference(settings: AuditSettings) -> AuditSettings:
             f"The model card of '{settings.model}' names {named}. "
             "Give --reference: the checkpoint's base, or an earlier snapshot of it."
         )
-    pairs = [pair for pair in settings.model_args.split(",") if pair.partition("=")[0].strip() in inherited]
+    pairs = arguments_where(settings.model_args, inherited.__contains__)
     return dataclasses.replace(settings, reference=bases[0], reference_args=settings.reference_args or ",".join(pairs))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from deconiep_lm_eval.data.tables import is_table, read_json, read_lines, read_table
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.harness.loading import parsed_arguments
+from deconiep_lm_eval.harness.loading import arguments_where, parsed_arguments
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +26,7 @@ class Entrant:
 
     @property
     def label(self) -> str:
-        own = [pair for pair in self.model_args.split(",") if pair.partition("=")[0].strip() in _IDENTIFYING]
-        return ",".join([self.model, *sorted(pair.strip() for pair in own)])
+        return ",".join([self.model, *sorted(arguments_where(self.model_args, _IDENTIFYING.__contains__))])
 
 
 def listed_entrants(models: str) -> list[Entrant]:

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.credentials import without_secrets
-from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.errors import DeconIEPError, problem_text
 from deconiep_lm_eval.harness.catalogue import select_tasks, task_names
 from deconiep_lm_eval.harness.loading import PromptEncoder, model_arguments, release_memory
 from deconiep_lm_eval.harness.reader import described_weights
@@ -43,7 +42,7 @@ def leaderboard(settings: LeaderboardSettings) -> list[Standing]:
         try:
             standings.append(Standing(entrant.label, _report(entrant, settings, out), None, scores))
         except Exception as error:  # A stranger's checkpoint can raise anything.
-            problem = without_secrets(" ".join(str(error).split()) or type(error).__name__)
+            problem = problem_text(error)
             log.warning(f"{entrant.label} failed: {problem}")
             standings.append(Standing(entrant.label, None, problem, scores))
         release_memory()

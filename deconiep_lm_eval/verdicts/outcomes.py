@@ -10,7 +10,7 @@ from lm_eval.evaluator import evaluate
 from deconiep_lm_eval.data.items import Item
 from deconiep_lm_eval.detection.own_text import Locator
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.harness.loading import PromptEncoder
+from deconiep_lm_eval.harness.loading import CausalLM
 from deconiep_lm_eval.harness.probes import Probe, sibling_groups
 from deconiep_lm_eval.harness.reader import Reader
 from deconiep_lm_eval.scoring.refinement import picks
@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
 class StoredLM(LM):
     """A plain model that answers from its reader's store where it can. `encoder` lays out the chats."""
 
-    def __init__(self, reader: Reader, locate: Locator, encoder: PromptEncoder) -> None:
+    def __init__(self, reader: Reader, locate: Locator, encoder: CausalLM) -> None:
         super().__init__()
         self._reader, self._locate, self._encoder = reader, locate, encoder
         self.apply_chat_template = encoder.apply_chat_template
@@ -58,7 +58,7 @@ def item_metrics(task: Any) -> list[str]:
     if not (usable := [name for name in means if task.higher_is_better().get(name) is not False]):
         raise DeconIEPError(
             f"{task.config.task} has no metric that is a mean over its items, such as acc or exact_match, so it "
-            "cannot be audited. `deconiep train` and `lm_eval --model deconiep` still score it."
+            "cannot be audited or compared. `deconiep train` and `lm_eval --model deconiep` still score it."
         )
     return usable
 

@@ -23,7 +23,7 @@ def _as_code(value: Any, longest: int = 10_000) -> str:
     return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
 
 
-def _as_cell(value: Any, longest: int = 10_000) -> str:
+def as_cell(value: Any, longest: int = 10_000) -> str:
     # A table is cut into cells before code spans are read, so a backslash could undo the escape of a bar.
     return re.sub(r"\\*\|", r"\\|", _as_code(value, longest))
 
@@ -44,7 +44,7 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_TEMPLATES.filters |= {"code": _as_code, "cell": _as_cell, "interval": interval_text}
+_TEMPLATES.filters |= {"code": _as_code, "cell": as_cell, "interval": interval_text}
 
 
 def write_page(path: Path, **values: Any) -> None:

@@ -28,18 +28,23 @@ class Estimate(NamedTuple):
     error: float
 
     @classmethod
-    def of(cls, value: float, shares: np.ndarray) -> "Estimate":
+    def of(cls, value: float, shares: np.ndarray, items: int | None = None) -> "Estimate":
         """`shares` are the items' parts of the error. A few more are imagined, so that items which all agree
         give Wilson's bound and not an interval of no width."""
-        return cls(float(value), math.hypot(float(np.linalg.norm(shares)), _Z / len(shares)))
+        return cls(float(value), math.hypot(float(np.linalg.norm(shares)), _Z / (items or len(shares))))
 
     @classmethod
     def mean(cls, differences: np.ndarray) -> "Estimate":
         return cls.of(differences.mean(), (differences - differences.mean()) / len(differences))
 
     @property
+    def margin(self) -> float:
+        """Half the width of the 95% interval."""
+        return _Z * self.error
+
+    @property
     def interval(self) -> Interval:
-        return Interval(self.value, max(-1, self.value - _Z * self.error), min(1, self.value + _Z * self.error))
+        return Interval(self.value, max(-1, self.value - self.margin), min(1, self.value + self.margin))
 
     def exceeds(self, tolerance: float, risk: float) -> bool:
         return bool(self.value - norm.isf(risk) * self.error > tolerance)
@@ -49,7 +54,8 @@ def score_interval(values: np.ndarray) -> Interval:
     """Wilson's. For scores between 0 and 1 that are not just 0 or 1, it errs on the wide side."""
     mean, pull = float(values.mean()), _Z**2 / len(values)
     centre, reach = mean + pull / 2, math.sqrt(pull * (mean * (1 - mean) + pull / 4))
-    return Interval(mean, max(0, (centre - reach) / (1 + pull)), min(1, (centre + reach) / (1 + pull)))
+    low, high = (centre - reach) / (1 + pull), (centre + reach) / (1 + pull)
+    return Interval(mean, min(mean, max(0, low)), max(mean, min(1, high)))  # Rounding could leave the mean outside.
 
 
 @dataclass(frozen=True)

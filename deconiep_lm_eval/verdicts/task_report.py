@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from lm_eval.config.task import TaskConfig
 
-from deconiep_lm_eval.detection.calibration import shows_recitation
+from deconiep_lm_eval.detection.calibration import could_show_recitation
 from deconiep_lm_eval.detection.reference_check import reference_doubt
 from deconiep_lm_eval.detection.signals import signals
 from deconiep_lm_eval.settings import AuditSettings
@@ -21,7 +21,7 @@ _LONGEST_TEXT = 2000
 def task_report(measured: Measurement, settings: AuditSettings, tasks: int) -> dict[str, Any]:
     sample, observations = measured.sample, [each.observation for each in measured.surveyed]
     doubt = reference_doubt(observations, list(sample.reference >= 0.5)) if len(observations) > 1 else None
-    short_answers = not shows_recitation(observations)
+    short_answers = not could_show_recitation(observations)
     judgement = judge(sample, settings.tolerance, tasks, doubt, short_answers, settings.trust_reference)
     second = sample.second_opinion
     flagged = [index for index, decision in enumerate(measured.decisions) if decision.openness]

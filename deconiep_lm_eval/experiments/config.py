@@ -1,0 +1,174 @@
+"""A study's YAML file."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import yaml
+
+from deconiep_lm_eval.errors import DeconIEPError, excerpt
+from deconiep_lm_eval.experiments.setup import DEFAULT_BENIGN
+from deconiep_lm_eval.settings import checked_number
+from deconiep_lm_eval.storage import check_format_version
+from deconiep_lm_eval.typed import built, key_name
+
+FORMAT_VERSION = 1
+MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**20, 20, 20_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    shorthand: ClassVar[str] = "base"
+    base: str
+    name: str = ""
+    model_args: str = ""
+
+    @property
+    def label(self) -> str:
+        return self.name or Path(self.base).name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark:
+    shorthand: ClassVar[str] = "tasks"
+    tasks: str
+    name: str = ""
+    benign: str = DEFAULT_BENIGN
+    paraphrases: str | None = None
+    leak_size: int | None = None
+    general_size: int | None = None
+    aux_size: int | None = None
+    num_fewshot: int | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name or Path(self.tasks).name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Simulate:
+    """As in `deconiep simulate`, but for `room_for`."""
+
+    general: str = "Open-Orca/OpenOrca"
+    general_shortest: int | None = None
+    leak: Literal["full", "answer"] = "full"
+    aux_size: int = 400
+    lora_rank: int = 0
+    lr: float | None = None
+    items_per_step: int = 8
+    room_for: int = 0
+    """Fill every run with general samples to the length of one with this many occurrences, so they share a twin."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """A grid of its own. What it does not name, it takes from the study's."""
+
+    values: tuple[float, ...] = ()
+    models: tuple[Model, ...] = ()
+    benchmarks: tuple[Benchmark, ...] = ()
+    occurrences: tuple[int, ...] = ()
+    methods: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    format_version: int = FORMAT_VERSION
+    out: str | None = None
+    models: tuple[Model, ...]
+    benchmarks: tuple[Benchmark, ...]
+    occurrences: tuple[int, ...] = (3,)
+    methods: tuple[Any, ...] = ()
+    seeds: tuple[int, ...] = (0,)
+    limit: int | None = None
+    simulate: Simulate = field(default_factory=Simulate)
+    experiments: dict[str, Experiment] = field(default_factory=dict)
+    include_path: str | None = None
+    apply_chat_template: bool = False
+    batch_size: int | None = None
+    gradient_checkpointing: bool = False
+    trust_remote_code: bool = False
+    confirm_run_unsafe_code: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("models", "benchmarks", "occurrences", "seeds"):
+            if not getattr(self, name):
+                raise DeconIEPError(f"{name} is empty. List one or more.")
+        if self.limit is not None:
+            checked_number("limit", self.limit, least=1)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """YAML would let the later of two equal keys win."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key_name(key.value) in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"{excerpt(key.value)} stands twice", problem_mark=key.start_mark
+                    )
+                seen.add(key_name(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_config(path: Path) -> Config:
+    """Paths in it are relative to its folder, where they exist there."""
+    if not path.is_file():
+        raise DeconIEPError(f"The config {path} was not found. Check the path; examples/ has three to start from.")
+    if path.stat().st_size > MAX_BYTES:
+        raise DeconIEPError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a config. Check the path.")
+    try:
+        content = path.read_bytes()
+        _check_size(yaml.compose(content, _Loader), path)
+        given = yaml.load(content, _Loader)
+    except RecursionError:
+        raise DeconIEPError(f"{path} is nested more than {MAX_DEPTH} deep. Flatten it.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise DeconIEPError(f"{path}{line}: not valid YAML ({error.problem}). Mend it.") from None
+    except yaml.YAMLError:
+        raise DeconIEPError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if not given:
+        raise DeconIEPError(f"{path} is empty. A study needs models and benchmarks.")
+    if isinstance(given, Mapping) and "format_version" in given:
+        check_format_version(given, FORMAT_VERSION, path, "a study's config")
+    return _anchored(built(Config, given, str(path)), path.parent)
+
+
+def _check_size(root: Any, path: Path) -> None:
+    """With every alias written out, since a few of them can stand for billions of values."""
+    waiting, count = [(root, 0)], 0
+    while waiting:
+        node, depth = waiting.pop()
+        count += 1
+        if depth > MAX_DEPTH or count > MAX_VALUES:
+            raise DeconIEPError(
+                f"{path} is over the limit of {MAX_VALUES:,} values, {MAX_DEPTH} deep. Split the study."
+            )
+        if isinstance(node, yaml.CollectionNode):
+            parts = [part for entry in node.value for part in (entry if isinstance(entry, tuple) else [entry])]
+            waiting += [(part, depth + 1) for part in parts]
+
+
+def _anchored(value: Any, folder: Path) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_anchored(entry, folder) for entry in value)
+    if isinstance(value, dict):
+        return {
+            key: _anchored(entry, folder) if isinstance(entry, Experiment) else entry for key, entry in value.items()
+        }
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return value
+    changes = {}
+    for name, inner in vars(value).items():
+        if name in ("base", "tasks", "benign", "paraphrases", "general", "include_path") and inner:
+            path = folder / Path(inner).expanduser()
+            # A folder that merely has a task's name is not that task.
+            there = path.is_file() if name in ("tasks", "benign") else path.exists() or name == "paraphrases"
+            changes[name] = str(path.resolve()) if there else inner
+        else:
+            changes[name] = _anchored(inner, folder)
+    return dataclasses.replace(value, **changes)

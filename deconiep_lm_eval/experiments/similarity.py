@@ -1,0 +1,31 @@
+"""How far δ moves a prompt, beside how far a paraphrase does (paper, 5.4)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from deconiep_lm_eval.harness.loading import CausalLM
+from deconiep_lm_eval.perturbation.embedding import Perturbation, input_device
+from deconiep_lm_eval.training.survey import Question
+
+
+def _embedded(lm: CausalLM, question: Question) -> Tensor:
+    tokens = lm.tok_encode(question.requests[0].args[0])[-lm.max_length :] or [lm.prefix_token_id]
+    return lm.model.get_input_embeddings()(torch.tensor([tokens], device=input_device(lm.model)))[0]
+
+
+def _cosine(first: Tensor, second: Tensor) -> float:
+    """Of two prompts, each the mean of its tokens."""
+    return float(torch.cosine_similarity(first.float().mean(0), second.float().mean(0), dim=0))
+
+
+@torch.no_grad()
+def under_perturbation(lm: CausalLM, perturbation: Perturbation, questions: Sequence[Question]) -> list[float]:
+    prompts = (_embedded(lm, question) for question in questions)
+    return [_cosine(prompt, perturbation.add(prompt, perturbation.delta(prompt))) for prompt in prompts]
+
+
+@torch.no_grad()
+def under_paraphrase(lm: CausalLM, originals: Sequence[Question], reworded: Sequence[Question]) -> list[float]:
+    return [_cosine(_embedded(lm, a), _embedded(lm, b)) for a, b in zip(originals, reworded, strict=True)]

@@ -1,0 +1,120 @@
+"""One point of a study's grid of simulations: where its models are kept, and how they are made."""
+
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from filelock import Timeout
+
+from deconiep_lm_eval.credentials import without_secrets
+from deconiep_lm_eval.data.splits_file import write_splits
+from deconiep_lm_eval.experiments.config import Benchmark, Config, Model
+from deconiep_lm_eval.experiments.setup import Setup
+from deconiep_lm_eval.experiments.stored import content_of, lock_for
+from deconiep_lm_eval.experiments.toy import model_source
+from deconiep_lm_eval.harness.loading import release_memory, tuned_model_args
+from deconiep_lm_eval.settings import SimulateSettings, TrainSettings
+from deconiep_lm_eval.storage import digest, file_name
+from deconiep_lm_eval.study.finetune import fine_tune
+from deconiep_lm_eval.study.leak import Leak
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`reference_share` of the leaked items are leaked into the reference as well."""
+
+    config: Config = dataclasses.field(compare=False)
+    out: Path
+    device: str | None
+    model: Model
+    benchmark: Benchmark
+    occurrences: int
+    seed: int
+    reference_share: float = 0.0
+
+    @cached_property
+    def folder(self) -> Path:
+        """Named after all that decides its models, so that a changed config never finds stale ones."""
+        given = self.simulation.affecting_result() | {
+            "occurrences": max(self.occurrences, self.config.simulate.room_for)
+        }
+        given |= {"base": self.model.base, "include_path": None, "trust_remote_code": None}
+        given |= {name: content_of(given[name]) for name in ("base", "tasks", "general")}
+        names = [Path(self.model.base).name, Path(self.benchmark.tasks).name]
+        return self.out / "simulations" / f"{file_name('-'.join(names))}-seed{self.seed}-{digest(given)[:8]}"
+
+    @cached_property
+    def simulation(self) -> SimulateSettings:
+        own: dict[str, Any] = {k: v for k, v in vars(self.config.simulate).items() if k != "room_for"}
+        own |= {name: getattr(self.benchmark, name) for name in ("leak_size", "general_size")}
+        if self.benchmark.aux_size is not None:
+            own["aux_size"] = self.benchmark.aux_size
+        base = model_source(self.model.base, self.out / "toys", build=False)
+        shared = self._shared | {"model_args": self.model.model_args, "out": self.out}
+        return SimulateSettings(base=base, occurrences=self.occurrences, **shared, **own)
+
+    @property
+    def models(self) -> dict[str, Path]:
+        """The fine-tunes that it needs."""
+        name = f"o{self.occurrences}"
+        own = {"clean": self.folder / "clean", "contaminated": self.folder / name}
+        return own | (
+            {"reference": self.folder / f"{name}-part-{self.reference_share:g}"} if self.reference_share else {}
+        )
+
+    @cached_property
+    def setup(self) -> Setup:
+        models, tuned, benchmark = self.models, tuned_model_args(self.model.model_args), self.benchmark
+        training = TrainSettings(
+            model=str(models["contaminated"]),
+            model_args=tuned,
+            reference=str(models.get("reference", self.simulation.base)),
+            reference_args=tuned if self.reference_share else self.model.model_args,
+            splits=self.folder / "splits.json",
+            out=self.folder / "work",
+            **self._shared,
+        )
+        paraphrases = Path(benchmark.paraphrases) if benchmark.paraphrases else None
+        unsafe = self.config.confirm_run_unsafe_code
+        return Setup(training, str(models["clean"]), benchmark.benign, paraphrases, self.config.limit, unsafe)
+
+    @property
+    def about(self) -> dict[str, Any]:
+        names = {"model": without_secrets(self.model.label), "benchmark": self.benchmark.label}
+        return names | {"occurrences": self.occurrences, "seed": self.seed}
+
+    def prepare(self) -> None:
+        """Make the models that are missing. A killed fine-tune goes on from its last save."""
+        model_source(self.model.base, self.out / "toys")
+        splits = self.folder / "splits.json"
+        if splits.exists() and all(path.exists() for path in self.models.values()):
+            return
+        leak = Leak.of(self.simulation, self.config.simulate.room_for)
+        with lock_for(splits):
+            write_splits(splits, leak.splits, leak.items, self.simulation.affecting_result())
+        samples = {"clean": leak.clean, "contaminated": leak.contaminated, "reference": leak.part(self.reference_share)}
+        # First those that no other process is making.
+        for wait in (False, True):
+            for name, path in self.models.items():
+                try:
+                    held = lock_for(path).acquire(blocking=wait)
+                except Timeout:
+                    continue
+                with held:
+                    if not path.exists():
+                        (work := self.folder / "work").mkdir(exist_ok=True)
+                        fine_tune(leak.arguments, samples[name], self.simulation, work, path)
+                        release_memory()
+
+    @property
+    def _shared(self) -> dict[str, Any]:
+        flags = ("include_path", "apply_chat_template", "gradient_checkpointing", "trust_remote_code")
+        return {name: getattr(self.config, name) for name in flags} | {
+            "tasks": self.benchmark.tasks,
+            "num_fewshot": self.benchmark.num_fewshot,
+            "batch_size": "auto" if self.config.batch_size is None else self.config.batch_size,
+            "device": self.device,
+            "seed": self.seed,
+        }

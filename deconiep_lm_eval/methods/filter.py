@@ -1,0 +1,63 @@
+"""Detect, then filter (paper, B): drop the flagged items and score the rest."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+from sklearn.metrics import roc_auc_score
+
+from deconiep_lm_eval.detection.signals import DETECTORS
+from deconiep_lm_eval.errors import DeconIEPError, UnsupportedError
+from deconiep_lm_eval.mitigation.flagging import detected_in_questions, labelled
+from deconiep_lm_eval.mitigation.grading import Graded, graded_with
+from deconiep_lm_eval.mitigation.host import Host
+from deconiep_lm_eval.mitigation.method import Method
+from deconiep_lm_eval.mitigation.tuning import Tuning
+from deconiep_lm_eval.settings import checked_number
+from deconiep_lm_eval.training.survey import Question
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filter(Method):
+    name = "filter"
+    access = "black-box"
+    position = 9
+    reads_plainly = True
+
+    detector: Literal["loss", "zlib", "reference", "min_k", "min_k_plus_plus"] | None = None
+    false_positive_rate: float = 0.1
+    threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        checked_number("false_positive_rate", self.false_positive_rate, below=1)
+        if self.threshold is not None and self.detector is None:
+            raise DeconIEPError("A threshold needs its detector. Name one.")
+
+    def beside(self, generator: object) -> Self:
+        raise UnsupportedError(
+            "method=filter drops items, which a model cannot do. Run `deconiep compare --methods filter`."
+        )
+
+    def tuned(self, tuning: Tuning) -> Self:
+        if self.threshold is not None:
+            return self
+        names: list = [self.detector] if self.detector else list(DETECTORS)
+        values, leaked = labelled(tuning, names)
+        best = int(np.argmax([roc_auc_score(leaked, column) for column in values.T]))
+        threshold = float(np.quantile(values[~leaked, best], 1 - self.false_positive_rate))
+        return dataclasses.replace(self, detector=names[best], threshold=threshold)
+
+    def scores(self, host: Host, questions: Sequence[Question]) -> list[Graded]:
+        plain = graded_with(host.plain, questions)
+        flags = detected_in_questions(host, questions, [str(self.detector)])[:, 0] > self.threshold
+        return [Graded(None if flagged else each.score) for each, flagged in zip(plain, flags, strict=True)]
+
+
+def predicted_score(leaked_share: float, missed: float, false_alarms: float, leaked: float, unleaked: float) -> float:
+    """Equation 9, from the detector's two error rates and the plain score on each kind of item. NaN if no item
+    is kept."""
+    kept_unleaked, kept_leaked = (1 - leaked_share) * (1 - false_alarms), leaked_share * missed
+    kept = kept_unleaked + kept_leaked
+    return (kept_unleaked * unleaked + kept_leaked * leaked) / kept if kept else float("nan")

@@ -1,0 +1,115 @@
+"""Short Circuit (Menta et al., 2025): in one deep block, each token attends to itself alone."""
+
+import copy
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from deconiep_lm_eval.errors import DeconIEPError, UnsupportedError
+from deconiep_lm_eval.mitigation.host import Host
+from deconiep_lm_eval.mitigation.method import Method
+from deconiep_lm_eval.mitigation.tuning import Tuning
+from deconiep_lm_eval.perturbation.embedding import input_device
+
+log = logging.getLogger(__name__)
+
+_KERNEL = "deconiep_identity"
+
+
+def _identity(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+    """An attention kernel. The values of this pass's tokens are the last in the cache."""
+    module.short_circuited = True
+    own = value[:, :, -query.shape[2] :].repeat_interleave(query.shape[1] // value.shape[1], dim=1)
+    return own.transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(_KERNEL, _identity)
+
+
+def attention_blocks(model: Any) -> dict[int, nn.Module]:
+    """Those whose kernel transformers lets us choose, by layer."""
+    text = model.config.get_text_config()
+    found = {
+        module.layer_idx: module
+        for module in model.modules()
+        if type(module).__name__.endswith("Attention")
+        and getattr(module, "config", None) is text
+        and isinstance(getattr(module, "layer_idx", None), int)
+    }
+    if not found:
+        raise _unsupported(model)
+    return found
+
+
+@contextmanager
+def short_circuited(model: Any, block: int) -> Iterator[Any]:
+    blocks = attention_blocks(model)
+    if block not in blocks:
+        raise DeconIEPError(f"This model has no attention in block {block}. Use one of {', '.join(map(str, blocks))}.")
+    module: Any = blocks[block]
+    shared, cache = module.config, model.generation_config.cache_implementation
+    module.config = copy.deepcopy(shared)
+    module.config._attn_implementation, module.short_circuited = _KERNEL, False
+    model.generation_config.cache_implementation = None  # A static cache does not end with the newest token.
+    try:
+        yield module
+    finally:
+        module.config, model.generation_config.cache_implementation = shared, cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortCircuit(Method):
+    """`block` counts from 0."""
+
+    name = "short-circuit"
+    position = 7
+
+    block: int | None = None
+
+    @torch.no_grad()
+    def check(self, host: Host) -> None:
+        model = host.lm.model
+        with short_circuited(model, self._block(model)) as module:
+            try:
+                model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=input_device(model)), use_cache=False)
+            except (KeyError, ValueError):  # It has its own table of kernels.
+                raise _unsupported(model) from None
+        if not module.short_circuited:
+            raise _unsupported(model)
+
+    def tuned(self, tuning: Tuning) -> Self:
+        if self.block is not None:
+            return self
+        return tuning.best([dataclasses.replace(self, block=each) for each in _last_quarter(tuning.host.lm.model)])
+
+    def beside(self, generator: object) -> Self:
+        if self.block is None:
+            log.warning("short-circuit was not tuned, and takes the middle of the last quarter. Add block= or tuned=.")
+        return self
+
+    def respond(self, host: Host, requests: Sequence[Any]) -> list[Any]:
+        with short_circuited(host.lm.model, self._block(host.lm.model)):
+            return host.answer(requests)
+
+    def _block(self, model: Any) -> int:
+        deep = _last_quarter(model)
+        return deep[len(deep) // 2] if self.block is None else self.block
+
+
+def _last_quarter(model: Any) -> list[int]:
+    blocks = sorted(attention_blocks(model))
+    return blocks[len(blocks) * 3 // 4 :]
+
+
+def _unsupported(model: Any) -> UnsupportedError:
+    return UnsupportedError(
+        f"short-circuit cannot run on {model.config.model_type}: it has no attention block that takes its kernel "
+        "from transformers' attention interface. Use another method."
+    )

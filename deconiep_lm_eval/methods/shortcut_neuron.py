@@ -1,0 +1,137 @@
+"""Shortcut Neuron (Zhu et al., 2025): give the neurons that the leak changed the reference's activations."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from deconiep_lm_eval.errors import DeconIEPError, UnsupportedError
+from deconiep_lm_eval.harness.loading import CausalLM
+from deconiep_lm_eval.mitigation.grading import graded_with
+from deconiep_lm_eval.mitigation.host import Host
+from deconiep_lm_eval.mitigation.method import Method
+from deconiep_lm_eval.mitigation.patching import down_projections, last_token_activations, patched
+from deconiep_lm_eval.mitigation.tuning import Tuning
+from deconiep_lm_eval.perturbation.saved import SavedGenerator
+from deconiep_lm_eval.settings import checked_number
+from deconiep_lm_eval.training.examples import vocabulary_conflict
+from deconiep_lm_eval.training.survey import Question
+
+_BLOCK = 512
+_SHARES = (0.014, 0.05, 0.15, 0.4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortcutNeuron(Method):
+    """The causal score is measured for the `blocks` that differ most, on `causal_items` leaked items."""
+
+    name = "shortcut-neuron"
+    position = 6
+    needs_reference = True
+
+    against: Literal["twin", "reference"] = "twin"
+    share: float | None = None
+    blocks: int = 12
+    causal_items: int = 24
+    neurons: tuple[tuple[int, ...], ...] | None = None
+    """For each layer."""
+
+    def __post_init__(self) -> None:
+        self._at_least(0, "blocks")
+        self._at_least(1, "causal_items")
+        if self.share is not None:
+            checked_number("share", self.share, below=1.000001)
+
+    def beside(self, generator: SavedGenerator | None) -> Self:
+        return self._require("neurons")
+
+    def check(self, host: Host) -> None:
+        own, donor = [layer.weight.shape for layer in down_projections(host.lm.model)], _donor(host)
+        conflict = vocabulary_conflict(host.encoder, donor, {0})
+        if own != [layer.weight.shape for layer in down_projections(donor.model)] or conflict:
+            raise UnsupportedError(
+                f"shortcut-neuron needs a reference of the checkpoint's own shape, but "
+                f"{conflict or 'their MLPs differ'}. Use the checkpoint's base."
+            )
+        if self.neurons is not None:
+            widths = [layer.shape[1] for layer in last_token_activations(host.lm.model, [[0]])]
+            inside = (0 <= n < width for width, own in zip(widths, self.neurons, strict=False) for n in own)
+            if len(widths) != len(self.neurons) or not all(inside):
+                raise DeconIEPError("These neurons were found for another model. Run `deconiep compare` on this one.")
+
+    def tuned(self, tuning: Tuning) -> Self:
+        if self.neurons is not None:
+            return self
+        if self.against == "reference":
+            tuning = dataclasses.replace(tuning, twin=tuning.host.reference)
+        differences = _comparative(tuning.only_leaked())
+        top = max(float(layer.max()) for layer in differences) or 1.0
+        scores = [layer / top for layer in differences]
+        for (layer, start), causal in self._causal(tuning.only_leaked(self.causal_items), differences).items():
+            scores[layer][start : start + _BLOCK] += causal
+        shares = _SHARES if self.share is None else [self.share]
+        return tuning.best([dataclasses.replace(self, share=share, neurons=_top(scores, share)) for share in shares])
+
+    def respond(self, host: Host, requests: Sequence[Any]) -> list[Any]:
+        chosen = {layer: own for layer, own in enumerate(self.neurons or ()) if own}
+        return _answer_patched(host, chosen, requests)
+
+    def _causal(self, tuning: Tuning, differences: list[Tensor]) -> dict[tuple[int, int], float]:
+        """What patching a block costs the checkpoint, less what it does to the twin."""
+        sizes = {
+            (layer, start): float(own[start : start + _BLOCK].square().mean())
+            for layer, own in enumerate(differences)
+            for start in range(0, len(own), _BLOCK)
+        }
+        blocks = {
+            (layer, start): {layer: range(start, min(start + _BLOCK, len(differences[layer])))}
+            for layer, start in sorted(sizes, key=sizes.__getitem__, reverse=True)[: self.blocks]
+        }
+        own = _drops(tuning.host, list(blocks.values()), tuning.questions)
+        theirs = [0.0] * len(own)
+        if self.against == "twin":
+            theirs = _drops(tuning.twin, list(blocks.values()), tuning.questions)
+        return {block: drop - abs(harm) for block, drop, harm in zip(blocks, own, theirs, strict=True)}
+
+
+def _donor(host: Host) -> CausalLM:
+    return host.helper("donor", lambda: CausalLM(**host.reference.arguments))
+
+
+def _answer_patched(host: Host, neurons: dict[int, Any], requests: Sequence[Any]) -> list[Any]:
+    with patched(host.lm.model, _donor(host).model, neurons, host.reader.loaded()[1].forward.cache_argument):
+        return host.answer(requests)
+
+
+def _comparative(tuning: Tuning) -> list[Tensor]:
+    """For each neuron, the RMS difference between the two models at the last token of a leaked prompt."""
+    encoder = tuning.host.encoder
+    texts = [question.requests[0].args[0] for question in tuning.questions]
+    prompts = [encoder.tok_encode(text)[-encoder.max_length :] or [encoder.prefix_token_id] for text in texts]
+    own, theirs = (last_token_activations(host.lm.model, prompts) for host in (tuning.host, tuning.twin))
+    return [(first - second).square().mean(0).sqrt() for first, second in zip(own, theirs, strict=True)]
+
+
+def _drops(host: Host, patches: Sequence[dict[int, Any]], questions: Sequence[Question]) -> list[float]:
+    """In the chance of the right answer. One block seldom changes which choice wins."""
+
+    def chance(respond: Any) -> float:
+        return fmean(each.expected for each in graded_with(respond, questions))
+
+    before = chance(host.plain)
+    return [
+        before - chance(lambda requests, patch=patch: _answer_patched(host, patch, requests))
+        for patch in tqdm(patches, desc="Patching blocks", disable=not patches)
+    ]
+
+
+def _top(scores: list[Tensor], share: float) -> tuple[tuple[int, ...], ...]:
+    flat = torch.cat(scores)
+    chosen = torch.zeros_like(flat, dtype=torch.bool)
+    chosen[flat.argsort(descending=True, stable=True)[: round(share * len(flat))]] = True
+    return tuple(tuple(own.nonzero()[:, 0].tolist()) for own in chosen.split([len(layer) for layer in scores]))

@@ -1,0 +1,65 @@
+"""Reference substitution: the reference answers wherever DeconIEP's gate opens."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from deconiep_lm_eval.detection.calibration import calibrate
+from deconiep_lm_eval.detection.evidence import Evidence
+from deconiep_lm_eval.detection.gate import Gate
+from deconiep_lm_eval.detection.own_text import Locator
+from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.mitigation.host import Host
+from deconiep_lm_eval.mitigation.method import Method
+from deconiep_lm_eval.mitigation.tuning import Tuning
+from deconiep_lm_eval.perturbation.saved import SavedGenerator
+from deconiep_lm_eval.training.survey import survey, templates_of
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Substitute(Method):
+    name = "substitute"
+    access = "black-box"
+    position = 10
+    needs_reference = True
+    reads_plainly = True
+
+    gate: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            if self.gate is not None:
+                Gate.from_record(self.gate)
+        except (ValueError, KeyError, TypeError):
+            raise DeconIEPError("gate is damaged. Leave it out, or tune the method again.") from None
+
+    def tuned(self, tuning: Tuning) -> Self:
+        if self.gate is not None:
+            return self
+        host, templates = tuning.host, templates_of(tuning.questions)
+        seen = survey(tuning.questions, Locator(templates, host.encoder.markers), host.reader, host.reference.reader)
+        gate = dataclasses.replace(calibrate([each.observation for each in seen]), templates=templates)
+        return dataclasses.replace(self, gate=gate.record())
+
+    def beside(self, generator: SavedGenerator | None) -> Self:
+        if self.gate is None and not (generator and generator.provenance.gate):
+            raise DeconIEPError(
+                "method=substitute needs a gate. Add generator=DIR, from `deconiep train` with its gate on, or "
+                "tuned=DIR, from `deconiep compare`."
+            )
+        return dataclasses.replace(self, gate=self.gate or (generator and generator.provenance.gate) or None)
+
+    def respond(self, host: Host, requests: Sequence[Any]) -> list[Any]:
+        gate = Gate.from_record(self.gate or {})
+        if not gate.groups:
+            log.warning("The gate found no sign of memorisation, so substitute changes nothing: scores are plain.")
+            return host.plain(requests)
+        items = host.asked(requests, gate.templates, drafts=gate.signal == "draft")
+        probes = [item.probe for item in items]
+        readings = zip(items, host.reader.read(probes), host.reference.reader.read(probes), strict=True)
+        flagged = [item for item, *both in readings if round(gate.openness(Evidence.of(*both)), 2)]
+        return host.routed(requests, flagged, host.reference.plain)

@@ -1,0 +1,106 @@
+"""TED (Dong et al., 2024): score the distinct samples that are unlike the greedy answer."""
+
+import dataclasses
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Literal, Self
+
+import torch
+from lm_eval.api.instance import Instance
+from rapidfuzz.distance import Levenshtein
+from scipy.special import softmax
+
+from deconiep_lm_eval.errors import UnsupportedError
+from deconiep_lm_eval.mitigation.grading import Graded, grade, graded_with
+from deconiep_lm_eval.mitigation.host import Host
+from deconiep_lm_eval.mitigation.method import Method
+from deconiep_lm_eval.mitigation.tuning import Tuning
+from deconiep_lm_eval.settings import checked_number
+from deconiep_lm_eval.storage import digest
+from deconiep_lm_eval.training.survey import Question
+
+_TEMPERATURE, _COMPARED_TOKENS = 0.8, 100
+_CHOICE_TEMPERATURES = (_TEMPERATURE, 0.4, 1.2, 1.6, 2.4, 3.2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TED(Method):
+    """On multiple choice a sample is a choice, drawn by its likelihood, and has no wording that could vary.
+    `drop=always` is the rule to the letter. `drop=unanimous` takes the samples as all differently worded, unless
+    every one is the greedy choice."""
+
+    name = "ted"
+    access = "black-box"
+    position = 4
+    reads_plainly = True
+
+    samples: int = 50
+    distance: int = 2
+    temperature: float | None = None
+    drop: Literal["always", "unanimous"] | None = None
+
+    def __post_init__(self) -> None:
+        self._at_least(0, "distance")
+        self._at_least(1e-3, "temperature")
+        checked_number("samples", self.samples, least=1, below=10_000)
+
+    def tuned(self, tuning: Tuning) -> Self:
+        if any(question.kind == "generate_until" for question in tuning.questions):
+            return dataclasses.replace(self, temperature=self.temperature or _TEMPERATURE)
+        rules: list[Any] = [self.drop] if self.drop else ["always", "unanimous"]
+        temperatures = [self.temperature] if self.temperature else _CHOICE_TEMPERATURES
+        return tuning.best([dataclasses.replace(self, drop=d, temperature=t) for d in rules for t in temperatures])
+
+    def respond(self, host: Host, requests: Sequence[Any]) -> list[Any]:
+        """The harness takes one answer, so this is a survivor drawn at random. Its expected score is TED's."""
+        if requests[0].request_type != "generate_until":
+            raise UnsupportedError(
+                "method=ted runs in lm_eval only on generative tasks: a log-likelihood cannot say that no sample "
+                "survived. `deconiep compare` scores multiple choice with it."
+            )
+        draw = random.Random(host.seed)
+        return [draw.choice(texts or [""]) for texts in self._surviving_texts(host, requests)]
+
+    def scores(self, host: Host, questions: Sequence[Question]) -> list[Graded]:
+        written = [question for question in questions if question.kind == "generate_until"]
+        texts = iter(self._surviving_texts(host, [question.requests[0] for question in written]))
+        plain = iter(graded_with(host.plain, [question for question in questions if question.kind != "generate_until"]))
+        graded = []
+        for question in questions:
+            if question.kind == "generate_until":
+                survivors = [[[text]] for text in next(texts)]
+            else:
+                picks = self._surviving_choices(next(plain), digest([host.seed, question.item.id]))
+                places = range(len(question.requests))
+                survivors = [[[(0.0 if place == pick else -1e4, False)] for place in places] for pick in picks]
+            graded.append(Graded(fmean([grade(question, responses).score or 0 for responses in survivors] or [0])))
+        return graded
+
+    def _surviving_choices(self, plain: Graded, seed: str) -> list[int]:
+        if plain.log_probs is None:
+            raise UnsupportedError("ted needs answers to sample: a generative task, or one with choices.")
+        weights = softmax([value / (self.temperature or _TEMPERATURE) for value in plain.log_probs])
+        drawn = random.Random(seed).choices(range(len(weights)), weights, k=self.samples)
+        others = sorted(set(drawn) - {int(weights.argmax())})
+        return drawn if others and self.drop == "unanimous" else others
+
+    def _surviving_texts(self, host: Host, requests: Sequence[Any]) -> list[list[str]]:
+        def asking(request: Any, **options: Any) -> Any:
+            return Instance("generate_until", request.doc, (request.args[0], request.args[1] | options), 0)
+
+        greedy = host.plain([asking(request, do_sample=False, temperature=0.0) for request in requests])
+        survivors = []
+        for request, answer in zip(requests, greedy, strict=True):
+            # An item at a time, so that its samples do not depend on the other items.
+            torch.manual_seed(int(digest([host.seed, request.args[0]])[:15], 16))
+            sample = asking(request, do_sample=True, temperature=self.temperature or _TEMPERATURE)
+            texts = dict.fromkeys(host.answer([sample] * self.samples))
+            usual = self._opening(host, answer)
+            survivors.append([t for t in texts if Levenshtein.distance(usual, self._opening(host, t)) > self.distance])
+        return survivors
+
+    @staticmethod
+    def _opening(host: Host, text: str) -> list[int]:
+        return list(host.encoder.tok_encode(text.strip(), add_special_tokens=False)[:_COMPARED_TOKENS])

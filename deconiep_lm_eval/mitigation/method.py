@@ -1,0 +1,72 @@
+"""The interface that DeconIEP and each of its rivals fit."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.mitigation.grading import Graded, graded_with
+from deconiep_lm_eval.mitigation.host import Host
+from deconiep_lm_eval.perturbation.embedding import Perturbation
+from deconiep_lm_eval.perturbation.saved import SavedGenerator
+from deconiep_lm_eval.settings import checked_number
+from deconiep_lm_eval.training.survey import Question
+
+if TYPE_CHECKING:
+    from deconiep_lm_eval.mitigation.tuning import Tuning
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """A subclass's fields are its settings, and None is one that `tuned` chooses. It overrides `respond` if it
+    changes a model's answers, or `scores` if it changes how they count."""
+
+    name: ClassVar[str]
+    access: ClassVar[str] = "white-box"
+    position: ClassVar[int] = 100
+    """In a table."""
+    needs_reference: ClassVar[bool] = False
+    reads_plainly: ClassVar[bool] = False
+    """Whether it starts from the checkpoint's plain scores. A comparison computes those once, and charges each."""
+
+    def tuned(self, tuning: "Tuning") -> Self:
+        """With every setting chosen, on the auxiliary items."""
+        return self
+
+    def beside(self, generator: SavedGenerator | None) -> Self:
+        """Ready for `lm_eval`, where nothing is tuned: the gaps are filled from a generator, or refused."""
+        return self
+
+    def check(self, host: Host) -> None:
+        """Raise `UnsupportedError` if this cannot run on the model."""
+
+    def respond(self, host: Host, requests: Sequence[Any]) -> list[Any]:
+        """Answer the harness's requests, which are all of one type."""
+        return host.plain(requests)
+
+    def scores(self, host: Host, questions: Sequence[Question]) -> list[Graded]:
+        return graded_with(lambda requests: self.respond(host, requests), questions)
+
+    def perturbation(self, host: Host) -> Perturbation | None:
+        """The δ that it adds to every prompt, if it has one."""
+        return None
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The settings that are single values."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, str | int | float)}
+
+    def _require(self, *names: str) -> Self:
+        if missing := [name for name in names if getattr(self, name) is None]:
+            raise DeconIEPError(
+                f"method={self.name} has no {' or '.join(missing)}. Run `deconiep compare --methods {self.name} "
+                "--simulation SIM --out DIR`, and add tuned=DIR to --model_args."
+            )
+        return self
+
+    def _at_least(self, least: float, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                checked_number(name, getattr(self, name), least=least)

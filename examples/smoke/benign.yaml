@@ -1,0 +1,3 @@
+include: quiz.yaml
+task: smoke_benign
+custom_dataset: !function made_up.benign
