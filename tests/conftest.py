@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import logging
 import os
@@ -24,6 +25,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 COLOURS = ["red", "green", "blue", "black"]
+
+
+@pytest.fixture(autouse=True)
+def frozen_heap():
+    """Dropping a model collects garbage, which would walk every object of the libraries each time."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

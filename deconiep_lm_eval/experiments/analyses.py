@@ -14,7 +14,7 @@ LEAKED_SHARES = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9)
 
 
 def _figure(name: str, estimate: Estimate) -> Row:
-    return {name: estimate.value, f"{name}_margin": estimate.margin}
+    return {name: estimate.value, f"{name}_margin": min(1.0, estimate.margin)}
 
 
 def similarity_rows(outcome: Outcome) -> list[Row]:

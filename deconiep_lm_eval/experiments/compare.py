@@ -16,7 +16,7 @@ from deconiep_lm_eval.experiments.outcome import Outcome, Row
 from deconiep_lm_eval.experiments.plots import Panel, Plot, Series, trade_off
 from deconiep_lm_eval.experiments.report import Results, write_results
 from deconiep_lm_eval.experiments.setup import BENIGN, DEFAULT_BENIGN, SPLITS, Setup
-from deconiep_lm_eval.experiments.stored import check_out
+from deconiep_lm_eval.experiments.stored import check_out, set_fields
 from deconiep_lm_eval.experiments.tables import accuracy_table, utility_table
 from deconiep_lm_eval.harness.loading import arguments_where, parsed_arguments, tuned_model_args
 from deconiep_lm_eval.methods import known_methods, make_method, method_class
@@ -47,7 +47,7 @@ def compare(settings: CompareSettings) -> Results:
     failed: list[Row] = []
     for number, method in enumerate(methods, 1):
         log.info(f"Method {number} of {len(methods)}: {method.name}")
-        key = digest([comparison.identity, without_secrets(dataclasses.asdict(method))])
+        key = digest([comparison.identity, set_fields(method)])
         folder = out / "work" / f"{method.name}-{key[:8]}"
         try:
             comparison.run(method, folder, names)

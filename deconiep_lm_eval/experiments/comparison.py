@@ -72,18 +72,26 @@ class Comparison:
 
     def _host(self, label: str, arguments: dict[str, Any], scores: Path, reference: Host | None) -> Host:
         settings = self._setup.training
+        store = ScoreStore(scores, model_identity(arguments))
+        sized: dict[str, Any] = {"batch_size": settings.items_per_pass or _BATCH_SIZE} | arguments
 
         def load() -> tuple[CausalLM, Scorer]:
             for reader in self._readers:
                 reader.release()
-            lm = SharingLM(**{"batch_size": settings.items_per_pass or _BATCH_SIZE} | arguments)
+            lm = SharingLM(**sized)
             lm.score_with(Scorer(lm.model, autocast=lm.mixed_precision_dtype))
             return lm, lm._scorer
 
-        self._readers.append(
-            Reader(label, load, ScoreStore(scores, model_identity(arguments)), settings.items_per_pass)
+        self._readers.append(Reader(label, load, store, settings.items_per_pass))
+        return Host(
+            self._readers[-1],
+            self._job.encoder,
+            arguments,
+            settings.seed,
+            reference,
+            self._helpers,
+            sized["batch_size"],
         )
-        return Host(self._readers[-1], self._job.encoder, arguments, settings.seed, reference, self._helpers)
 
     def _tuned(self, method: Method, folder: Path) -> Method:
         with lock_for(folder / TUNED):
@@ -101,7 +109,7 @@ class Comparison:
                 reference = reference_record(self.host.reference.arguments)
                 write_tuned(folder / TUNED, tuned, reference, time.perf_counter() - started)
         # Credentials are not stored, so the settings that were given stand.
-        given = {name: value for name, value in method.summary.items() if isinstance(value, str)}
+        given = {name: value for name, value in vars(method).items() if isinstance(value, str)}
         return make_method(method.name, read_tuned(folder / TUNED, method.name)["settings"] | given)
 
     def _result(self, tuned: Any, folder: Path, name: str) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.errors import DeconIEPError, did_you_mean, excerpt
 from deconiep_lm_eval.experiments.config import Benchmark, Config, Experiment, Model
 from deconiep_lm_eval.experiments.outcome import Outcome
 from deconiep_lm_eval.experiments.setup import BENIGN, SIMILARITY, SPLITS
+from deconiep_lm_eval.experiments.stored import set_fields
 from deconiep_lm_eval.experiments.trial import Trial
 from deconiep_lm_eval.methods import known_methods, make_method
 from deconiep_lm_eval.mitigation.method import Method
@@ -62,11 +62,8 @@ class Cell:
 
     @cached_property
     def folder(self) -> Path:
-        trial, given = self.trial, without_secrets(dataclasses.asdict(self.method))
-        # Less the defaults, so that a setting which a later release adds does not rename the folder.
-        defaults = dataclasses.asdict(type(self.method)())
-        given = {name: value for name, value in given.items() if value != defaults[name]}
-        key = digest([given, trial.reference_share, trial.config.limit])
+        trial = self.trial
+        key = digest([set_fields(self.method), trial.reference_share, trial.config.limit])
         return trial.folder / "cells" / f"o{trial.occurrences}-{self.method.name}-{key[:8]}"
 
     @property
@@ -176,7 +173,7 @@ def _variants(entries: Sequence[Any]) -> list[tuple[str, str, dict[str, Any]]]:
             )
         given = {key_name(key): value for key, value in (given or {}).items()}
         method = make_method(name, given)
-        shown = ", ".join(f"{key}={value}" for key, value in without_secrets(method.summary).items() if key in given)
+        shown = ", ".join(f"{key}={value}" for key, value in method.summary.items() if key in given)
         label = method.name + (f" ({shown})" if shown else "")
         found[label] = label, method.name, given
     return list(found.values())

@@ -7,6 +7,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
@@ -44,6 +45,8 @@ class Panel:
     levels: dict[str, float] = field(default_factory=dict)
     log_x: bool = False
     ticks: bool = True
+    least: float = 0
+    """Where intervals end below."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ def _draw(axes: Any, panel: Panel, styles: dict[str, tuple[Any, str]]) -> dict[s
         line = "none" if len(x) == 1 else "--" if series.dashed else "-"
         shape = {"marker": marker if len(x) < 20 else None, "markerfacecolor": "none", "markeredgewidth": 1.5}
         (handles[series.label],) = axes.plot(x, y, color=colour, linestyle=line, markersize=7, **shape)
-        axes.errorbar(x, y, margins, color=colour, linestyle="none", alpha=0.3)
+        axes.vlines(x, np.subtract(y, margins).clip(panel.least), np.add(y, margins).clip(max=1), colour, alpha=0.3)
         for note, *place in zip(series.notes, x, y, strict=False):
             axes.annotate(note, place, xytext=(6, 4), textcoords="offset points", color=colour, fontsize=7)
     for (label, level), line in zip(panel.levels.items(), cycle([":", "-."])):

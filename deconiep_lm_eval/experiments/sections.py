@@ -116,7 +116,7 @@ def _zeta(rows: Rows, main: Rows) -> Iterator[Part]:
         both = {method: (pooled(some, "rc"), pooled(some, "bud")) for (method,), some in exact.items()}
         best = on_frontier({method: (rc[0], bud[0]) for method, (rc, bud) in both.items() if rc and bud})
         lines += [[Name(place), Name(", ".join(best))]] * bool(best)
-    note = "No other method has both a lower RC on exact items and a lower BUD. Intervals are not weighed."
+    note = "No other method is as good in both BUD and RC on exact items, and better in one. Intervals are not weighed."
     yield Table("The frontier", ["Simulation", "Methods"], lines, note)
     panels = [trade_off(place, points.get(place, []), curves.get(place, [])) for place in curves or points]
     yield Plot("rc-bud", "RC against BUD", panels)
@@ -190,9 +190,9 @@ def _code(rows: Rows) -> Iterator[Part]:
 def _noise(rows: Rows) -> Iterator[Part]:
     yield _table("Learned and random δ, by ζ", rows, "ζ", ["items", "rc_signed", "bud"])
     panels = [
-        Panel(place, "ζ", _HEADINGS[y], _lines(own, "value", y), {"no difference": 0.0}, log_x=True)
+        Panel(place, "ζ", _HEADINGS[y], _lines(own, "value", y), {"no difference": 0.0}, True, least=least)
         for place, own in _places(rows)
-        for y in ("rc_signed", "bud")
+        for y, least in (("rc_signed", -1), ("bud", 0))
     ]
     yield Plot("noise", "Learned against random δ", panels)
 

@@ -1,5 +1,6 @@
 """Work that is done once: versioned records, and the locks that let several processes share a folder."""
 
+import dataclasses
 import hashlib
 import os
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.data.tables import read_json
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.storage import check_format_version, folder_stamp, write_json
@@ -46,6 +48,12 @@ def content_of(name: object) -> Any:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     return folder_stamp(str(name)) if (path / "config.json").is_file() else name
+
+
+def set_fields(settings: Any) -> dict[str, Any]:
+    """Those that are not at their default, so that a setting which a later release adds renames no folder."""
+    values = without_secrets(dataclasses.asdict(settings))
+    return {f.name: values[f.name] for f in dataclasses.fields(settings) if values[f.name] != f.default}
 
 
 def check_out(out: Path, kind: str) -> None:

@@ -12,7 +12,7 @@ from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.data.splits_file import write_splits
 from deconiep_lm_eval.experiments.config import Benchmark, Config, Model
 from deconiep_lm_eval.experiments.setup import Setup
-from deconiep_lm_eval.experiments.stored import content_of, lock_for
+from deconiep_lm_eval.experiments.stored import content_of, lock_for, set_fields
 from deconiep_lm_eval.experiments.toy import model_source
 from deconiep_lm_eval.harness.loading import release_memory, tuned_model_args
 from deconiep_lm_eval.settings import SimulateSettings, TrainSettings
@@ -37,11 +37,10 @@ class Trial:
     @cached_property
     def folder(self) -> Path:
         """Named after all that decides its models, so that a changed config never finds stale ones."""
-        given = self.simulation.affecting_result() | {
-            "occurrences": max(self.occurrences, self.config.simulate.room_for)
-        }
-        given |= {"base": self.model.base, "include_path": None, "trust_remote_code": None}
-        given |= {name: content_of(given[name]) for name in ("base", "tasks", "general")}
+        affecting = self.simulation.affecting_result().keys() - {"include_path", "trust_remote_code"}
+        given = {name: value for name, value in set_fields(self.simulation).items() if name in affecting}
+        given |= {"base": self.model.base, "occurrences": max(self.occurrences, self.config.simulate.room_for)}
+        given |= {name: content_of(given[name]) for name in given.keys() & {"base", "tasks", "general"}}
         names = [Path(self.model.base).name, Path(self.benchmark.tasks).name]
         return self.out / "simulations" / f"{file_name('-'.join(names))}-seed{self.seed}-{digest(given)[:8]}"
 
@@ -52,7 +51,7 @@ class Trial:
         if self.benchmark.aux_size is not None:
             own["aux_size"] = self.benchmark.aux_size
         base = model_source(self.model.base, self.out / "toys", build=False)
-        shared = self._shared | {"model_args": self.model.model_args, "out": self.out}
+        shared: dict[str, Any] = self._shared | {"model_args": self.model.model_args, "out": self.out}
         return SimulateSettings(base=base, occurrences=self.occurrences, **shared, **own)
 
     @property

@@ -71,13 +71,14 @@ class DeconIEP(Method):
             return host.answer(requests, perturbation)
         _make_room(host)
         theirs = host.reference.arguments
+        own: dict[str, Any] = {"batch_size": host.batch_size} | host.arguments
         lm = DeconIEPLM(
             generator=self.generator,
             zeta=self.zeta,
             reference=theirs["pretrained"],
             reference_args=theirs,
             refine_steps=self.refine_steps,
-            **{"batch_size": 16} | host.arguments,
+            **own,
         )
         if host.reader.store:
             lm._keep_scores(host.reader.store, answers=False)

@@ -51,7 +51,7 @@ class ECO(Method):
             return gated
         leaked = tuning.only_leaked()
 
-        def at(exponent: float) -> Self:
+        def at(exponent: float) -> Any:
             return dataclasses.replace(gated, strength=float(f"{2**exponent:.3g}"))
 
         # It starts from noise as large as a whole embedding.

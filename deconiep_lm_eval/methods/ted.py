@@ -70,7 +70,7 @@ class TED(Method):
         graded = []
         for question in questions:
             if question.kind == "generate_until":
-                survivors = [[[text]] for text in next(texts)]
+                survivors: list[Any] = [[[text]] for text in next(texts)]
             else:
                 picks = self._surviving_choices(next(plain), digest([host.seed, question.item.id]))
                 places = range(len(question.requests))

@@ -33,6 +33,7 @@ class Host:
     seed: int = 0
     reference_host: "Host | None" = None
     helpers: dict[str, Any] = field(default_factory=dict)
+    batch_size: int = 1
 
     @property
     def lm(self) -> SharingLM:

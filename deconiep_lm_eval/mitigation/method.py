@@ -1,10 +1,10 @@
 """The interface that DeconIEP and each of its rivals fit."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.mitigation.grading import Graded, graded_with
 from deconiep_lm_eval.mitigation.host import Host
@@ -54,9 +54,8 @@ class Method:
 
     @property
     def summary(self) -> dict[str, Any]:
-        """The settings that are single values."""
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, str | int | float)}
+        """The settings that are single values, less any credentials."""
+        return {name: without_secrets(v) for name, v in vars(self).items() if isinstance(v, str | int | float)}
 
     def _require(self, *names: str) -> Self:
         if missing := [name for name in names if getattr(self, name) is None]:

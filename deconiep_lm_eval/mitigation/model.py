@@ -57,4 +57,4 @@ class MethodLM(SharingLM):
 
     def get_model_info(self) -> dict[str, Any]:
         ours = {"version": version("deconiep-lm-eval"), "method": self._method.name, "settings": self._method.summary}
-        return {**super().get_model_info(), "deconiep": without_secrets(ours)}
+        return {**super().get_model_info(), "deconiep": ours}
