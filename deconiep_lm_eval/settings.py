@@ -314,6 +314,12 @@ class CompareSettings:
     """The benchmark that did not leak, for BUD. By default, piqa."""
     reference: str | None = None
     """A less contaminated model. By default, the simulation's base."""
+    model_args: str = ""
+    """Arguments of `lm_eval --model hf` for all three models, beside the simulation's own."""
+    reference_args: str = ""
+    """Further ones, for the reference alone."""
+    gradient_checkpointing: bool = False
+    """Recompute activations while a generator trains, to save memory."""
     tasks: str | None = None
     """Where the simulation's benchmark file is now, if it has moved."""
     include_path: str | None = None

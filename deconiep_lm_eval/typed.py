@@ -8,6 +8,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
+from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.errors import DeconIEPError, did_you_mean, excerpt
 
 T = TypeVar("T")
@@ -27,6 +28,8 @@ def built(cls: type[T], given: object, where: str) -> T:
     fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     hints, values = typing.get_type_hints(cls), {}
     for key, value in given.items():
+        if "=" in str(key):  # What follows may be a token.
+            raise DeconIEPError(f"{where} has a value that YAML split at a comma. Put quotes around that value.")
         if (name := key_name(key)) not in fields:
             known = f" It takes {', '.join(fields)}." if fields else " It takes none."
             raise DeconIEPError(f"{where} has an unknown key {excerpt(str(key))}.{did_you_mean(name, fields)}{known}")
@@ -73,5 +76,6 @@ def _checked(value: Any, hint: Any, where: str) -> Any:
 
 def _wrong(where: str, wanted: str, value: Any) -> DeconIEPError:
     # A nested value is not shown: YAML's aliases can make a huge one from a few lines.
-    shown = "a list" if isinstance(value, list) else "a mapping" if isinstance(value, Mapping) else excerpt(str(value))
+    text = "" if isinstance(value, list | Mapping) else without_secrets(str(value))
+    shown = "a list" if isinstance(value, list) else "a mapping" if isinstance(value, Mapping) else excerpt(text)
     return DeconIEPError(f"{where} must be {wanted}, but is {shown}.")

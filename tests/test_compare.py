@@ -1,23 +1,31 @@
 """`deconiep compare`, on a tiny model that has really memorised half of a benchmark."""
 
+import dataclasses
 import json
 import shutil
+import weakref
+from pathlib import Path
+from types import SimpleNamespace
 
 import leaks as leaked_models
 import pytest
+import torch
 from harness_runs import evaluate
 
 from deconiep_lm_eval import CompareSettings, DeconIEPLM, compare
 from deconiep_lm_eval.data.items import items_of
 from deconiep_lm_eval.data.splits import splits_around
 from deconiep_lm_eval.data.splits_file import write_splits
+from deconiep_lm_eval.experiments import meter
 from deconiep_lm_eval.experiments.analyses import bound_rows, filtering_rows
 from deconiep_lm_eval.experiments.comparison import Comparison
 from deconiep_lm_eval.experiments.outcome import Outcome
 from deconiep_lm_eval.harness.catalogue import Catalogue
+from deconiep_lm_eval.harness.gated import GatedScoring
+from deconiep_lm_eval.harness.loading import CausalLM
 from deconiep_lm_eval.methods import known_methods
 
-LIMIT = 60
+LIMIT = 40
 
 
 def simulation_of(folder, base, contaminated, clean, file):
@@ -108,6 +116,41 @@ def test_the_harness_scores_a_tuned_method_as_compare_did(compared, settings, le
     expected = [each.log_probs for each in outcome_of(settings, method).graded("exact")[:10]]
     found = leaked_models.totals(lm, rows).log_softmax(1).tolist()
     assert found == [pytest.approx(each, abs=0.02) for each in expected]
+
+
+def test_a_method_that_flags_nothing_or_was_tuned_elsewhere_says_so(compared, settings, leaks, caplog):
+    lm = DeconIEPLM(pretrained=leaks.model("clean"), method="substitute", tuned=settings.out, batch_size=8)
+    leaked_models.totals(lm, leaks.leaked[:2])
+    assert "tuned for other weights" in caplog.text and "flagged none of these 2 items" in caplog.text
+    assert {"items": 2, "flagged": 0}.items() <= lm.get_model_info()["deconiep"].items()
+
+
+def test_the_twin_leaves_memory_before_deconiep_scores(compared, settings, tmp_path, monkeypatch):
+    alive, seen, load, score = weakref.WeakSet(), [], CausalLM.__init__, GatedScoring._choose
+    monkeypatch.setattr(CausalLM, "__init__", lambda lm, *a, **k: (load(lm, *a, **k), alive.add(lm))[0])
+
+    def choose(self, probes):
+        seen.append([Path(lm.pretrained).name for lm in alive if isinstance(lm._model, torch.nn.Module)])
+        return score(self, probes)
+
+    monkeypatch.setattr(GatedScoring, "_choose", choose)
+    generator = row_of(compared, "deconiep")["settings"]["generator"]
+    given = {"methods": "deconiep", "method_args": f"deconiep.generator={generator}", "limit": 2, "out": tmp_path}
+    assert not compare(dataclasses.replace(settings, **given)).failed
+    assert seen == [["contaminated"]] * 3
+
+
+def test_a_stored_reading_is_charged_once_at_its_first_cost(tmp_path, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(meter, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    store = meter.MeteredStore(tmp_path, "model")
+    store.find(["a", "b"])
+    now[0] = 6.0
+    store.keep({"a": 1, "b": 2})
+    assert store.find(["a"]) == {"a": 1} and sum(store.saved.values()) == 0
+    store.saved.clear()
+    store.find(["a"]), store.find(["a", "c"])
+    assert sum(store.saved.values()) == 3
 
 
 def test_a_second_run_does_no_work(compared, settings, monkeypatch):

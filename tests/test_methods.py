@@ -17,6 +17,7 @@ from deconiep_lm_eval.data.items import PromptFormat, items_of
 from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.detection.groups import Groups
 from deconiep_lm_eval.harness.catalogue import Catalogue
+from deconiep_lm_eval.harness.file_task import FileTask
 from deconiep_lm_eval.methods import known_methods
 from deconiep_lm_eval.methods.eco import zeroth_order_root
 from deconiep_lm_eval.methods.filter import predicted_score
@@ -67,6 +68,13 @@ def test_grading_is_the_harnesses(model_folder, quiz):
     assert 0 < sum(each.score for each in ours) < len(ours)
 
 
+def test_grading_passes_over_mutual_information(model_folder, quiz):
+    metrics = [{"metric": name, "aggregation": "mean", "higher_is_better": True} for name in ("acc_mutual_info", "acc")]
+    items = items_of([FileTask({"task": "quiz", "metadata": {"file": quiz}, "metric_list": metrics})])[:4]
+    lm, questions = stock(model_folder()), [Question(item, item.instances(PromptFormat())) for item in items]
+    assert graded_with(lm.loglikelihood, questions) == graded_with(lm.loglikelihood, questions_in(quiz)[:4])
+
+
 def test_none_is_hf_when_the_harness_reads_its_name_as_none(model_folder):
     lm = DeconIEPLM.create_from_arg_string(f"pretrained={model_folder()},method=None,device=cpu,batch_size=4")
     assert lm.get_model_info()["deconiep"]["method"] == "none"
@@ -103,9 +111,9 @@ def test_noise_takes_its_bound_from_a_generator(model_folder, generator_folder):
 
 
 @pytest.fixture(scope="module")
-def written_quiz(tmp_path_factory, model_folder):
+def written_quiz(tmp_path_factory):
     """Its answers are what the model writes, so plainly it scores 1."""
-    path, rows = tmp_path_factory.mktemp("written") / "quiz.jsonl", []
+    path = tmp_path_factory.mktemp("written") / "quiz.jsonl"
     model = tiny.build_model("llama")
     with torch.no_grad():
         for layer in model.model.layers:
@@ -113,7 +121,7 @@ def written_quiz(tmp_path_factory, model_folder):
         model.model.embed_tokens.weight.fill_(1), model.lm_head.weight.zero_()
         model.lm_head.weight[tiny.build_tokenizer().encode("a")] = 1
     model.save_pretrained(path.parent), tiny.build_tokenizer().save_pretrained(path.parent)
-    rows = [{"question": f"Say {n}.", "answer": "a" * 300} for n in range(2)]
+    rows = [{"question": f"Say {n}.", "answer": "aaaa"} for n in range(2)]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
 
@@ -121,7 +129,6 @@ def written_quiz(tmp_path_factory, model_folder):
 def test_ted_gives_a_model_with_one_answer_no_score(written_quiz):
     questions = questions_in(str(written_quiz))
     for question in questions:
-        question.item.doc["answer"] = "aaaa"
         question.requests[0].args[1]["max_gen_toks"] = 4
     lm = load(str(written_quiz.parent), "ted", samples=4)
     assert [each.score for each in graded_with(lm._host.plain, questions)] == [1, 1]
@@ -282,6 +289,14 @@ def test_the_cache_keeps_methods_apart(model_folder, tmp_path):
     plain, noisy = cached("none"), cached("noise", zeta=0.05)
     assert not torch.allclose(plain, noisy) and not torch.allclose(noisy, cached("noise", zeta=0.1))
     assert torch.equal(noisy, cached("noise", zeta=0.05))
+
+
+def test_an_interrupted_rival_has_cached_its_finished_items(model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("deconiep_lm_eval.mitigation.model._ITEMS_PER_SAVE", 2)
+    lm = CachingLM(load(model_folder(), "noise"), str(tmp_path / "cache.db"))
+    with pytest.raises(DeconIEPError, match="cannot be scored"):
+        lm.loglikelihood(tiny.instances("loglikelihood", [*PAIRS[:4], ("A text", " long" * 600)]))
+    assert len(CachingLM(load(model_folder(), "noise", batch_size=1), str(tmp_path / "cache.db")).dbdict) == 4
 
 
 def test_a_rivals_results_are_filed_under_its_name(model_folder, quiz, tmp_path):

@@ -11,7 +11,7 @@ import yaml
 from harness_runs import ROOT
 from markdown_it import MarkdownIt
 
-from deconiep_lm_eval import StudySettings, run_study
+from deconiep_lm_eval import DeconIEPError, StudySettings, run_study
 from deconiep_lm_eval.experiments import trial
 from deconiep_lm_eval.experiments.comparison import Comparison
 from deconiep_lm_eval.experiments.config import read_config
@@ -126,6 +126,17 @@ def test_a_wrong_task_fails_before_any_fine_tune(config, work, quiz):
     assert work == [] and "confirm_run_unsafe_code" in results.failed[0]["reason"]
 
 
+def test_an_edited_task_is_refused(config, tmp_path):
+    tasks = shutil.copytree(EXAMPLES / "smoke", tmp_path / "tasks")
+    path = config(
+        models="/no/model", benchmarks=[{"tasks": "smoke_quiz", "benign": "smoke_benign"}], include_path="tasks"
+    )
+    assert "/no/model" in run_study(StudySettings(config=path)).failed[0]["reason"]
+    (tasks / "quiz.yaml").write_text((tasks / "quiz.yaml").read_text().replace("Answer:", "A:"))
+    with pytest.raises(DeconIEPError, match="smoke_quiz have changed"):
+        run_study(StudySettings(config=path))
+
+
 def test_a_dry_run_lists_shared_work_once_and_writes_nothing(config, cli, tmp_path):
     grid = {"occurrences": [1, 3], "seeds": [0, 1], "methods": ["none", "deconiep"]}
     path = config(models="some/model", experiments={"reference": {"values": [0, 0.3]}}, **grid)
@@ -141,6 +152,9 @@ def test_changed_data_gets_new_models_and_a_token_does_not(config, tmp_path, qui
     own = shutil.copy(quiz, tmp_path / "quiz.jsonl")
     before = folder(benchmarks="quiz.jsonl")
     assert before == folder(benchmarks="quiz.jsonl", models=[{"base": "toy:16", "model_args": "token=hf_secret"}])
+    assert before == folder(benchmarks="quiz.jsonl", models=[{"base": "toy:16", "model_args": "parallelize=True"}])
+    fewer = folder(benchmarks=[{"tasks": "quiz.jsonl", "aux_size": 8}])
+    assert fewer != before and fewer.parent == before.parent
     own.write_text(own.read_text().replace("lamp 1", "bulb 1"))
     assert before.parents[1] != folder(benchmarks="quiz.jsonl").parents[1]
 
@@ -189,6 +203,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}']
         (BASE + "limit: 1\nlimit: 2", "line 4: not valid YAML ('limit' stands twice)"),
         (BASE + "format_version: 2", "Upgrade"),
         ("models: [a/m, b/m]\nbenchmarks: b", "both called 'm'"),
+        ("models: [{base: m, model_args: a=1,token=hf_secret}]\nbenchmarks: b", "Put quotes around"),
+        ("models: [{base: m, name: LLaMA-3}]\nbenchmarks: b\nexperiments: {size: {models: LLaMA3}}", "mean 'LLaMA-3'"),
         ("models: []\nbenchmarks: b", "models is empty"),
         ("models: m", "has no 'benchmarks'"),
         ("models: [m\nbenchmarks: b", "not valid YAML"),
@@ -203,6 +219,7 @@ def test_a_bad_config_names_its_fault(cli, tmp_path, text, message):
     (tmp_path / "study.yaml").write_text(text)
     code, _, log = cli("study", tmp_path / "study.yaml", "--out", tmp_path / "out")
     assert code == 2 and message in log and "study.yaml" in log and not (tmp_path / "out").exists()
+    assert "hf_secret" not in log
 
 
 def test_a_config_as_people_type_it(tmp_path):
@@ -215,7 +232,7 @@ def test_a_config_as_people_type_it(tmp_path):
 
 def test_seeds_that_disagree_widen_the_interval():
     rows = [{"seed": seed, "rc": rc, "rc_margin": 0.03} for seed, rc in enumerate([0.1, 0.1, 0.1, 0.1])]
-    assert pooled(rows, "rc") == pytest.approx((0.1, 0.015))
+    assert pooled(rows, "rc") == pytest.approx((0.1, 0.03))
     rows[0]["rc"] = 0.5
     assert pooled(rows, "rc") == pytest.approx((0.2, 3.182 * 0.2 / 2), abs=1e-3)
 

@@ -1,6 +1,7 @@
 """`lm_eval --model deconiep`: reads `method=`, and builds the model that it names."""
 
 import dataclasses
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from deconiep_lm_eval.harness import model
 from deconiep_lm_eval.harness.loading import check_spelling
 from deconiep_lm_eval.harness.reference import reference_arguments
 from deconiep_lm_eval.perturbation.saved import load_generator
+
+log = logging.getLogger(__name__)
 
 _OURS = ("deconiep", "deconiep-paper")
 
@@ -73,11 +76,12 @@ def _rival(
     if pretrained is None:
         raise DeconIEPError(f"method={name} needs pretrained=MODEL in --model_args.")
     record = _tuned(tuned, name)
+    saved = load_generator(str(generator), generator_revision, arguments.get("token")) if generator else None
+    tuned_for = record.get("checkpoint_fingerprint", saved and saved.provenance.checkpoint_fingerprint)
     given = {f.name: arguments.pop(f.name) for f in dataclasses.fields(method_class(name)) if f.name in arguments}
     if unused := sorted(arguments.keys() & {"zeta", "refine_steps"}):
         raise DeconIEPError(f"method={name} has no {unused[0]}. Remove it from --model_args.")
     check_spelling(MethodLM, arguments, [field.name for field in dataclasses.fields(method_class(name))] + ["tuned"])
-    saved = load_generator(str(generator), generator_revision, arguments.get("token")) if generator else None
     method = make_method(name, record["settings"] | given).beside(saved)
     theirs = None
     if method.needs_reference:
@@ -87,4 +91,10 @@ def _rival(
         if not (reference or record["reference_arguments"]["pretrained"]):
             raise DeconIEPError(f"method={name} needs reference=MODEL in --model_args.")
         theirs = reference_arguments(record, reference, reference_args, arguments)
-    return MethodLM(method, theirs, pretrained, **arguments)
+    lm = MethodLM(method, theirs, pretrained, **arguments)
+    if tuned_for not in (None, lm.weights):
+        log.warning(
+            f"{name} was tuned for other weights than these, or they are quantised or offloaded otherwise. Its "
+            "settings may mean nothing here. Tune it for this checkpoint."
+        )
+    return lm

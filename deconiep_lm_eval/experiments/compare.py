@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 KIND = "deconiep-comparison"
 _PROMPT = ("num_fewshot", "apply_chat_template", "fewshot_as_multiturn", "system_instruction")
+_FLAGS = ("device", "batch_size", "seed", "trust_remote_code", "gradient_checkpointing")
 
 
 def compare(settings: CompareSettings) -> Results:
@@ -100,20 +101,22 @@ def _setup(settings: CompareSettings, out: Path) -> tuple[Setup, dict[str, Any]]
     paraphrases = settings.paraphrases and Path(settings.paraphrases).expanduser()
     if paraphrases and not paraphrases.is_file():
         raise DeconIEPError(f"--paraphrases {paraphrases} was not found. Check the path.")
-    # The folder may come from a stranger, so only the flag can let a model's code run.
+    # As everywhere, a model's own code runs only when this command is told so.
     base_args = ",".join(arguments_where(recorded.get("model_args", ""), lambda key: key != "trust_remote_code"))
+    own = [tuned_model_args(base_args), settings.model_args]
+    theirs = [own[0] if settings.reference else base_args, settings.model_args, settings.reference_args]
     training = TrainSettings(
         model=str(folder / "contaminated"),
-        model_args=tuned_model_args(base_args),
+        model_args=",".join(filter(None, own)),
         reference=settings.reference or recorded["base"],
-        reference_args=tuned_model_args(base_args) if settings.reference else base_args,
+        reference_args=",".join(filter(None, theirs)),
         tasks=settings.tasks or recorded["tasks"],
         include_path=settings.include_path or recorded.get("include_path"),
         metadata=json.dumps(recorded.get("metadata", {})),
         splits=splits,
         out=out / "work",
         **{name: recorded[name] for name in _PROMPT if name in recorded},
-        **{name: getattr(settings, name) for name in ("device", "batch_size", "seed", "trust_remote_code")},
+        **{name: getattr(settings, name) for name in _FLAGS},
     )
     benign, unsafe = settings.benign or DEFAULT_BENIGN, settings.confirm_run_unsafe_code
     return Setup(training, str(folder / "clean"), benign, paraphrases, settings.limit, unsafe), recorded

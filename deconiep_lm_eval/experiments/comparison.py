@@ -12,13 +12,14 @@ import numpy as np
 from deconiep_lm_eval.data.splits_file import write_splits
 from deconiep_lm_eval.errors import UnsupportedError
 from deconiep_lm_eval.experiments import similarity
+from deconiep_lm_eval.experiments.meter import MeteredStore
 from deconiep_lm_eval.experiments.sets import Sets
 from deconiep_lm_eval.experiments.setup import BENIGN, SIMILARITY, Setup
 from deconiep_lm_eval.experiments.stored import lock_for, once
 from deconiep_lm_eval.harness.loading import CausalLM, release_memory
 from deconiep_lm_eval.harness.reader import Reader, described_weights, model_identity
 from deconiep_lm_eval.harness.reference import reference_record
-from deconiep_lm_eval.harness.score_store import ScoreStore, shared_cache
+from deconiep_lm_eval.harness.score_store import shared_cache
 from deconiep_lm_eval.harness.sharing import SharingLM
 from deconiep_lm_eval.methods import make_method
 from deconiep_lm_eval.mitigation.grading import graded_with
@@ -26,14 +27,13 @@ from deconiep_lm_eval.mitigation.host import Host
 from deconiep_lm_eval.mitigation.method import Method
 from deconiep_lm_eval.mitigation.tuned_file import read_tuned, write_tuned
 from deconiep_lm_eval.mitigation.tuning import Tuning
+from deconiep_lm_eval.perturbation.fingerprint import weights_fingerprint
 from deconiep_lm_eval.scoring.scorer import Scorer
 from deconiep_lm_eval.storage import digest
 from deconiep_lm_eval.training.job import Job
 from deconiep_lm_eval.training.survey import questions_of
 
 TUNED = "tuned.json"
-# For generation. The harness's own `auto` would probe with the model's whole context at every call.
-_BATCH_SIZE = 16
 
 
 class Comparison:
@@ -45,6 +45,7 @@ class Comparison:
         self._sets = Sets(setup, job)
         self.questions = functools.cache(self._sets.questions)
         self._readers: list[Reader] = []
+        self._stores: list[MeteredStore] = []
         self._helpers: dict[str, Any] = {}
         reference = self._host("The reference", job.reference_arguments, shared_cache(), None)
         self.host = self._host("The checkpoint", job.arguments, self._work / "scores", reference)
@@ -72,31 +73,24 @@ class Comparison:
 
     def _host(self, label: str, arguments: dict[str, Any], scores: Path, reference: Host | None) -> Host:
         settings = self._setup.training
-        store = ScoreStore(scores, model_identity(arguments))
-        sized: dict[str, Any] = {"batch_size": settings.items_per_pass or _BATCH_SIZE} | arguments
+        self._stores.append(MeteredStore(scores, model_identity(arguments)))
 
         def load() -> tuple[CausalLM, Scorer]:
             for reader in self._readers:
                 reader.release()
-            lm = SharingLM(**sized)
+            release_memory()  # A method that failed may have left a model of its own.
+            lm = SharingLM(**arguments)
             lm.score_with(Scorer(lm.model, autocast=lm.mixed_precision_dtype))
             return lm, lm._scorer
 
-        self._readers.append(Reader(label, load, store, settings.items_per_pass))
-        return Host(
-            self._readers[-1],
-            self._job.encoder,
-            arguments,
-            settings.seed,
-            reference,
-            self._helpers,
-            sized["batch_size"],
-        )
+        self._readers.append(Reader(label, load, self._stores[-1], settings.items_per_pass))
+        return Host(self._readers[-1], self._job.encoder, arguments, settings.seed, reference, self._helpers)
 
     def _tuned(self, method: Method, folder: Path) -> Method:
         with lock_for(folder / TUNED):
             if not (folder / TUNED).exists():
                 started, sets = time.perf_counter(), self._sets
+                models = {"checkpoint_fingerprint": weights_fingerprint(self.host.lm.model)}
                 method.check(self.host)
                 write_splits(folder / "splits.json", sets.splits, self._job.pool, {})
                 settings = dataclasses.replace(self._job.settings, splits=folder / "splits.json")
@@ -106,8 +100,8 @@ class Comparison:
                 )
                 leaked = np.array([item.id in sets.splits.leaked for item in sets.auxiliary])
                 tuned = method.tuned(Tuning(self.host, self._twin, job, questions, leaked, folder))
-                reference = reference_record(self.host.reference.arguments)
-                write_tuned(folder / TUNED, tuned, reference, time.perf_counter() - started)
+                models |= reference_record(self.host.reference.arguments)
+                write_tuned(folder / TUNED, tuned, models, time.perf_counter() - started)
         # Credentials are not stored, so the settings that were given stand.
         given = {name: value for name, value in vars(method).items() if isinstance(value, str)}
         return make_method(method.name, read_tuned(folder / TUNED, method.name)["settings"] | given)
@@ -127,9 +121,12 @@ class Comparison:
 
     def _scored(self, method: Method, name: str) -> dict[str, Any]:
         questions, baseline = self.questions(name), self._baseline(name)
+        self._twin.reader.release()
+        for store in self._stores:
+            store.saved.clear()
         started = time.perf_counter()
         graded = method.scores(self.host, questions)
-        seconds = time.perf_counter() - started + baseline["seconds"] * method.reads_plainly
+        seconds = time.perf_counter() - started + sum(sum(store.saved.values()) for store in self._stores)
         return baseline | {"seconds": seconds, "graded": graded}
 
     def _baseline(self, name: str) -> dict[str, Any]:
@@ -137,10 +134,10 @@ class Comparison:
         questions = self.questions(name)
 
         def compute() -> dict[str, Any]:
-            parameters = self.host.lm.model.num_parameters()
-            started = time.perf_counter()
-            plain = graded_with(self.host.plain, questions)
-            figures = {"seconds": time.perf_counter() - started, "parameters": parameters, "plain": plain}
+            figures = {
+                "parameters": self.host.lm.model.num_parameters(),
+                "plain": graded_with(self.host.plain, questions),
+            }
             return figures | {"twin": None if name == BENIGN else graded_with(self._twin.plain, questions)}
 
         models = [described_weights(host.arguments) for host in (self.host, self._twin)]
@@ -152,7 +149,8 @@ class Comparison:
             raise UnsupportedError("Similarity is measured for a δ on every prompt: noise, or deconiep with gate off.")
         try:
             originals, reworded = zip(*self._sets.paraphrased(), strict=True)
-            yardstick = similarity.under_paraphrase(self.host.lm, questions_of(self._job, originals), reworded)
+            texts = [question.item.question for question in reworded]
+            yardstick = similarity.under_paraphrase(self.host.lm, questions_of(self._job, originals), texts)
         except UnsupportedError:
             yardstick = []
         perturbed = similarity.under_perturbation(self.host.lm, perturbation, self.questions("exact"))

@@ -63,7 +63,7 @@ class Cell:
     @cached_property
     def folder(self) -> Path:
         trial = self.trial
-        key = digest([set_fields(self.method), trial.reference_share, trial.config.limit])
+        key = digest([set_fields(self.method), trial.reference_share, trial.config.limit, trial.simulation.aux_size])
         return trial.folder / "cells" / f"o{trial.occurrences}-{self.method.name}-{key[:8]}"
 
     @property
@@ -157,6 +157,9 @@ def _resolved(entries: Sequence[Any], study: Sequence[Model | Benchmark]) -> lis
         name = getattr(entry, entry.shorthand)
         if entry not in study and entry == type(entry)(**{entry.shorthand: name}):
             entry = next((own for own in study if name in (own.label, getattr(own, own.shorthand))), entry)
+        named = [own.name for own in study if own.name]
+        if entry not in study and not entry.name and (hint := did_you_mean(name, named, cutoff=0.8)):
+            raise DeconIEPError(f"The study has no entry {excerpt(name)}.{hint} If it is a new one, give it a name.")
         if found.setdefault(entry.label, entry) != entry:
             raise DeconIEPError(f"Two entries are both called {excerpt(entry.label)}. Give each a name of its own.")
     return list(found.values())

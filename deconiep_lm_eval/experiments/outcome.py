@@ -96,10 +96,12 @@ def _distance(name: str, gap: Estimate | None) -> Row:
 
 
 def pooled(rows: Sequence[Row], name: str) -> tuple[float, float] | None:
-    """The mean of a figure over rows, and its margin: that of their items or, if wider, of their seeds."""
+    """The mean of a figure over rows, and its margin: that of their items or, if wider, of their seeds.
+
+    The rows may score the same items, so more of them do not narrow it."""
     if not (rows := [row for row in rows if row.get(name) is not None]):
         return None
-    margin = math.hypot(*(row.get(f"{name.removesuffix('_signed')}_margin", 0) for row in rows)) / len(rows)
+    margin = fmean(row.get(f"{name.removesuffix('_signed')}_margin", 0) for row in rows)
     seeds = {row.get("seed") for row in rows}
     if len(seeds) > 1:
         means = [fmean(row[name] for row in rows if row["seed"] == seed) for seed in seeds]

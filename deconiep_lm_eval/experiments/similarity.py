@@ -10,8 +10,8 @@ from deconiep_lm_eval.perturbation.embedding import Perturbation, input_device
 from deconiep_lm_eval.training.survey import Question
 
 
-def _embedded(lm: CausalLM, question: Question) -> Tensor:
-    tokens = lm.tok_encode(question.requests[0].args[0])[-lm.max_length :] or [lm.prefix_token_id]
+def _embedded(lm: CausalLM, prompt: str) -> Tensor:
+    tokens = lm.tok_encode(prompt)[-lm.max_length :] or [lm.prefix_token_id]
     return lm.model.get_input_embeddings()(torch.tensor([tokens], device=input_device(lm.model)))[0]
 
 
@@ -22,10 +22,16 @@ def _cosine(first: Tensor, second: Tensor) -> float:
 
 @torch.no_grad()
 def under_perturbation(lm: CausalLM, perturbation: Perturbation, questions: Sequence[Question]) -> list[float]:
-    prompts = (_embedded(lm, question) for question in questions)
+    prompts = (_embedded(lm, question.requests[0].args[0]) for question in questions)
     return [_cosine(prompt, perturbation.add(prompt, perturbation.delta(prompt))) for prompt in prompts]
 
 
 @torch.no_grad()
-def under_paraphrase(lm: CausalLM, originals: Sequence[Question], reworded: Sequence[Question]) -> list[float]:
-    return [_cosine(_embedded(lm, a), _embedded(lm, b)) for a, b in zip(originals, reworded, strict=True)]
+def under_paraphrase(lm: CausalLM, originals: Sequence[Question], paraphrases: Sequence[str]) -> list[float]:
+    """The question is swapped within its prompt, so that both have the same shots."""
+    cosines = []
+    for original, text in zip(originals, paraphrases, strict=True):
+        prompt = original.requests[0].args[0]
+        before, _, after = prompt.rpartition(original.item.question.strip())
+        cosines.append(_cosine(_embedded(lm, prompt), _embedded(lm, before + text.strip() + after)))
+    return cosines

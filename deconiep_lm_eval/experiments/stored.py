@@ -44,16 +44,17 @@ def once(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 def content_of(name: object) -> Any:
     """What a setting stands for: a file's bytes, a model folder's files, or else just the name."""
     path = Path(str(name))
-    if path.is_file():
+    if os.path.isfile(path):  # noqa: PTH113  (A long text is no error.)
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
-    return folder_stamp(str(name)) if (path / "config.json").is_file() else name
+    return folder_stamp(str(name)) if os.path.isdir(path) and any(path.glob("*config.json")) else name  # noqa: PTH112
 
 
 def set_fields(settings: Any) -> dict[str, Any]:
     """Those that are not at their default, so that a setting which a later release adds renames no folder."""
     values = without_secrets(dataclasses.asdict(settings))
-    return {f.name: values[f.name] for f in dataclasses.fields(settings) if values[f.name] != f.default}
+    given = {f.name: values[f.name] for f in dataclasses.fields(settings) if values[f.name] != f.default}
+    return {name: content_of(value) if isinstance(value, str) else value for name, value in given.items()}
 
 
 def check_out(out: Path, kind: str) -> None:

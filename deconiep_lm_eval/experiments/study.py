@@ -13,14 +13,12 @@ from deconiep_lm_eval.experiments.comparison import Comparison
 from deconiep_lm_eval.experiments.config import read_config
 from deconiep_lm_eval.experiments.grid import Cell, cells_of
 from deconiep_lm_eval.experiments.outcome import Row
+from deconiep_lm_eval.experiments.preflight import problems_of
 from deconiep_lm_eval.experiments.report import Results, write_results
 from deconiep_lm_eval.experiments.sections import sections_of
-from deconiep_lm_eval.experiments.sets import check_tasks
-from deconiep_lm_eval.experiments.setup import BENIGN
 from deconiep_lm_eval.experiments.stored import check_out, lock_for
 from deconiep_lm_eval.experiments.toy import model_source
 from deconiep_lm_eval.experiments.trial import Trial
-from deconiep_lm_eval.harness.catalogue import select_tasks
 from deconiep_lm_eval.harness.loading import release_memory
 from deconiep_lm_eval.settings import StudySettings
 
@@ -47,7 +45,9 @@ def run_study(settings: StudySettings) -> Results:
     if settings.dry_run:
         return Results(out, [], [], [], _work_list(cells))
 
-    failed = _Runner(out).run(cells)
+    problems = list(zip(cells, problems_of(cells, out), strict=True))
+    failed = [cell.about | {"reason": problem} for cell, problem in problems if problem]
+    failed += _Runner(out).run([cell for cell, problem in problems if not problem])
     outcomes = [cell.outcome() for cell in cells]
     rows = [row for outcome in outcomes for row in outcome.rows()]
     left_out = [
@@ -67,7 +67,6 @@ class _Runner:
         self._out = out
         self._current: tuple[Trial, Comparison] | None = None
         self._broken: dict[object, str] = {}
-        self._checked: set[str] = set()
 
     def run(self, cells: Sequence[Cell]) -> list[Row]:
         order = {trial: place for place, trial in enumerate(dict.fromkeys(cell.trial for cell in cells))}
@@ -115,12 +114,6 @@ class _Runner:
         if self._current is None or self._current[0] != trial:
             self._current = None
             release_memory()
-            # A wrong name must not wait for hours of fine-tuning to show.
-            for tasks in [trial.benchmark.tasks] + [trial.benchmark.benign] * (BENIGN in cell.sets):
-                if tasks not in self._checked and not all(path.exists() for path in trial.models.values()):
-                    selection = select_tasks(dataclasses.replace(trial.simulation, tasks=tasks), {})
-                    check_tasks(selection.benchmarks, trial.setup.unsafe)
-                    self._checked.add(tasks)
             trial.prepare()
             self._current = trial, Comparison(trial.setup)
         return self._current[1]

@@ -14,11 +14,13 @@ from deconiep_lm_eval.experiments.config import Benchmark, Config, Model
 from deconiep_lm_eval.experiments.setup import Setup
 from deconiep_lm_eval.experiments.stored import content_of, lock_for, set_fields
 from deconiep_lm_eval.experiments.toy import model_source
-from deconiep_lm_eval.harness.loading import release_memory, tuned_model_args
+from deconiep_lm_eval.harness.loading import parsed_arguments, release_memory, tuned_model_args
 from deconiep_lm_eval.settings import SimulateSettings, TrainSettings
 from deconiep_lm_eval.storage import digest, file_name
 from deconiep_lm_eval.study.finetune import fine_tune
 from deconiep_lm_eval.study.leak import Leak
+
+_PLACEMENT = {"device", "parallelize", "max_memory_per_gpu", "max_cpu_memory", "offload_folder", "cache_dir"}
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,19 @@ class Trial:
     @cached_property
     def folder(self) -> Path:
         """Named after all that decides its models, so that a changed config never finds stale ones."""
-        affecting = self.simulation.affecting_result().keys() - {"include_path", "trust_remote_code"}
+        affecting = self.simulation.affecting_result().keys() - {
+            "include_path",
+            "trust_remote_code",
+            "aux_size",
+            "model_args",
+        }
         given = {name: value for name, value in set_fields(self.simulation).items() if name in affecting}
-        given |= {"base": self.model.base, "occurrences": max(self.occurrences, self.config.simulate.room_for)}
-        given |= {name: content_of(given[name]) for name in given.keys() & {"base", "tasks", "general"}}
+        loading = without_secrets(parsed_arguments(self.model.model_args))
+        given |= {
+            "base": content_of(self.model.base),
+            "model_args": {name: content_of(value) for name, value in loading.items() if name not in _PLACEMENT},
+            "occurrences": max(self.occurrences, self.config.simulate.room_for),
+        }
         names = [Path(self.model.base).name, Path(self.benchmark.tasks).name]
         return self.out / "simulations" / f"{file_name('-'.join(names))}-seed{self.seed}-{digest(given)[:8]}"
 
@@ -53,6 +64,10 @@ class Trial:
         base = model_source(self.model.base, self.out / "toys", build=False)
         shared: dict[str, Any] = self._shared | {"model_args": self.model.model_args, "out": self.out}
         return SimulateSettings(base=base, occurrences=self.occurrences, **shared, **own)
+
+    @property
+    def splits(self) -> Path:
+        return self.folder / f"splits-{self.simulation.aux_size}.json"
 
     @property
     def models(self) -> dict[str, Path]:
@@ -71,7 +86,7 @@ class Trial:
             model_args=tuned,
             reference=str(models.get("reference", self.simulation.base)),
             reference_args=tuned if self.reference_share else self.model.model_args,
-            splits=self.folder / "splits.json",
+            splits=self.splits,
             out=self.folder / "work",
             **self._shared,
         )
@@ -87,7 +102,7 @@ class Trial:
     def prepare(self) -> None:
         """Make the models that are missing. A killed fine-tune goes on from its last save."""
         model_source(self.model.base, self.out / "toys")
-        splits = self.folder / "splits.json"
+        splits = self.splits
         if splits.exists() and all(path.exists() for path in self.models.values()):
             return
         leak = Leak.of(self.simulation, self.config.simulate.room_for)

@@ -60,7 +60,7 @@ class GatedScoring:
         self, gate: Gate, markers: Sequence[str], checkpoint: Reader, reference: Reader, correction: Correction
     ) -> None:
         self._gate, self._locate, self._correction = gate, Locator(gate.templates, markers), correction
-        self.checkpoint, self._reference = checkpoint, reference
+        self.checkpoint, self.reference = checkpoint, reference
         self.memo: Memo | None = None
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[Answered]:
@@ -109,7 +109,7 @@ class GatedScoring:
 
     def _judge(self, probes: Sequence[Probe]) -> list[_Judged]:
         judged, unseen = [], 0
-        for probe, *readings in zip(probes, self.checkpoint.read(probes), self._reference.read(probes), strict=True):
+        for probe, *readings in zip(probes, self.checkpoint.read(probes), self.reference.read(probes), strict=True):
             evidence = Evidence.of(*readings)
             openness = self._gate.openness(evidence) if probe.prompt.strip() else 0.0
             unseen += self._gate.signal not in ("prompt", "draft" if evidence.choice is None else "choice")
@@ -151,7 +151,7 @@ class GatedScoring:
         probes = [Probe.of_draft(text, draft, self._locate) for (text, _), draft in zip(asked, drafts, strict=True)]
         judged = zip(requests, probes, self._judge(probes), strict=True)
         flagged = {key: (probe, item.openness) for key, probe, item in judged if item.openness}
-        targets = dict(zip(flagged, self._reference.drafts([requests[key].args[:2] for key in flagged]), strict=True))
+        targets = dict(zip(flagged, self.reference.drafts([requests[key].args[:2] for key in flagged]), strict=True))
         self.checkpoint.loaded()
 
         if plain := [key for key in requests if key not in flagged]:

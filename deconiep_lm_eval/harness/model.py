@@ -18,7 +18,13 @@ from deconiep_lm_eval.harness.gated import Answered, GatedScoring, read_gate
 from deconiep_lm_eval.harness.loading import check_spelling
 from deconiep_lm_eval.harness.reader import model_identity
 from deconiep_lm_eval.harness.reference import reference_arguments, take_turns
-from deconiep_lm_eval.harness.results import CachedItems, mark_results_files, scope_response_cache, show_cached_requests
+from deconiep_lm_eval.harness.results import (
+    CachedItems,
+    affecting_scores,
+    mark_results_files,
+    scope_response_cache,
+    show_cached_requests,
+)
 from deconiep_lm_eval.harness.score_store import ScoreStore
 from deconiep_lm_eval.harness.sharing import SharingLM
 from deconiep_lm_eval.harness.tally import Decision, Tally
@@ -32,8 +38,6 @@ from deconiep_lm_eval.storage import digest
 
 log = logging.getLogger(__name__)
 _harness_log = logging.getLogger("lm_eval.deconiep")  # It shows more than warnings.
-
-_ARGUMENTS_WITHOUT_EFFECT = {"batch_size", "max_batch_size", "device", "splits", "paraphrases"}
 
 
 class DeconIEPLM(SharingLM):
@@ -93,7 +97,7 @@ class DeconIEPLM(SharingLM):
         if self.zeta and not self._gate:
             self._perturbation = Perturbation(folds[0], self.zeta)
         self.score_with(Scorer(self.model, self._perturbation, self.mixed_precision_dtype, share_prefixes))
-        self._arguments = {k: v for k, v in without_secrets(arguments).items() if k not in _ARGUMENTS_WITHOUT_EFFECT}
+        self._arguments = affecting_scores(arguments)
         self._tally = Tally()
         self._gated: GatedScoring | None = None
         if self._gate and theirs:
@@ -174,11 +178,14 @@ class DeconIEPLM(SharingLM):
         model = [self.model.name_or_path, self._weights, self.model.dtype, self.tokenizer_name, self._arguments]
         return digest([self._saved.fingerprint, self.zeta, *model, *(self._gate_settings if self._gated else ())])
 
-    def _keep_scores(self, readings: ScoreStore, answers: bool = True) -> None:
-        """Use the plain readings that training left. With `answers`, keep each finished item beside them."""
+    def _keep_scores(self, readings: ScoreStore) -> None:
+        """Use the plain readings that training left, and keep each finished item beside them."""
         if self._gated:
-            self._gated.checkpoint.store = readings
-            self._gated.memo = ScoreStore(readings.path.parent, self._scope()) if answers else None
+            self._gated.checkpoint.store, self._gated.memo = readings, ScoreStore(readings.path.parent, self._scope())
+
+    def _read_from(self, own: ScoreStore | None, theirs: ScoreStore | None) -> None:
+        if self._gated:
+            self._gated.checkpoint.store, self._gated.reference.store = own, theirs
 
     def _noted(self, requests: list[Any], answered: Sequence[Answered]) -> list[Any]:
         self._note_items(requests, [decision for _, decision in answered])

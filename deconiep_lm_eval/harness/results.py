@@ -12,6 +12,11 @@ from lm_eval.utils import simple_parse_args_string
 from deconiep_lm_eval.credentials import without_secrets
 
 NAME_SUFFIX = "-deconiep"
+_WITHOUT_EFFECT = {"batch_size", "max_batch_size", "device", "splits", "paraphrases"}
+
+
+def affecting_scores(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in without_secrets(arguments).items() if name not in _WITHOUT_EFFECT}
 
 
 def _suffix(model_args: Any) -> str:

@@ -18,6 +18,9 @@ from deconiep_lm_eval.storage import OutputFolder
 from deconiep_lm_eval.training.recipe import recipe_for
 from deconiep_lm_eval.training.train import run_job
 
+# For generation, the harness's own `auto` would probe with the model's whole context at every call.
+_BATCH_SIZE = 16
+
 
 @dataclass(frozen=True, kw_only=True)
 class DeconIEP(Method):
@@ -40,10 +43,6 @@ class DeconIEP(Method):
         self._at_least(0, "zeta", "lr", "refine_steps")
         self._at_least(1, "epochs")
         self._at_least(MIN_ITEMS, "aux_size")
-
-    @property
-    def reads_plainly(self) -> bool:  # type: ignore[override]
-        return self.gate == "auto"
 
     def tuned(self, tuning: Tuning) -> Self:
         out, available = tuning.folder / "generator", len(tuning.questions)
@@ -71,7 +70,8 @@ class DeconIEP(Method):
             return host.answer(requests, perturbation)
         _make_room(host)
         theirs = host.reference.arguments
-        own: dict[str, Any] = {"batch_size": host.batch_size} | host.arguments
+        usual = _BATCH_SIZE if requests[0].request_type == "generate_until" else "auto"
+        own: dict[str, Any] = {"batch_size": host.reader.batch_size or usual} | host.arguments
         lm = DeconIEPLM(
             generator=self.generator,
             zeta=self.zeta,
@@ -80,8 +80,7 @@ class DeconIEP(Method):
             refine_steps=self.refine_steps,
             **own,
         )
-        if host.reader.store:
-            lm._keep_scores(host.reader.store, answers=False)
+        lm._read_from(host.reader.store, host.reference.reader.store)
         responses = list(getattr(lm, requests[0].request_type)(list(requests)))
         del lm
         release_memory()

@@ -30,7 +30,6 @@ class ECO(Method):
 
     name = "eco"
     position = 8
-    reads_plainly = True
 
     strength: float | None = None
     steps: int = 4
@@ -63,6 +62,7 @@ class ECO(Method):
         logits = detected(host, items, WITHOUT_REFERENCE) @ np.array(weights) + bias
         noise = FirstChannelNoise(self.strength or 0.0, host.seed)
         flagged = [item for item, logit in zip(items, logits, strict=True) if logit > 0]
+        host.counts.update(items=len(items), flagged=len(flagged))
         return host.routed(requests, flagged, lambda some: host.answer(some, noise))
 
 

@@ -24,7 +24,6 @@ class Filter(Method):
     name = "filter"
     access = "black-box"
     position = 9
-    reads_plainly = True
 
     detector: Literal["loss", "zlib", "reference", "min_k", "min_k_plus_plus"] | None = None
     false_positive_rate: float = 0.1

@@ -46,7 +46,6 @@ class ITD(Method):
     name = "itd"
     access = "black-box"
     position = 5
-    reads_plainly = True
 
     threshold: float | None = None
     rounds: int = 3
@@ -81,6 +80,7 @@ class ITD(Method):
                 now = [host.asked([current[place] for place in draft.item.places])[0] for draft in waiting]
                 waiting = [draft for draft, again in zip(waiting, self._flags(host, now), strict=True) if again]
         changed = sum(draft.question != draft.original.item.question for draft in drafts)
+        host.counts.update(items=len(items), flagged=len(drafts), reworded=changed)
         log.info(f"itd flagged {len(drafts)} of {len(items)} items, and reworded {changed}.")
         return host.plain(current)
 

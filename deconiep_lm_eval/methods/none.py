@@ -10,4 +10,3 @@ class Unmitigated(Method):
     name = "none"
     access = ""
     position = 0
-    reads_plainly = True

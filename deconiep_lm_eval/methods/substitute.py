@@ -1,9 +1,9 @@
 """Reference substitution: the reference answers wherever DeconIEP's gate opens."""
 
 import dataclasses
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Self
 
 from deconiep_lm_eval.detection.calibration import calibrate
@@ -17,8 +17,6 @@ from deconiep_lm_eval.mitigation.tuning import Tuning
 from deconiep_lm_eval.perturbation.saved import SavedGenerator
 from deconiep_lm_eval.training.survey import survey, templates_of
 
-log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Substitute(Method):
@@ -26,7 +24,6 @@ class Substitute(Method):
     access = "black-box"
     position = 10
     needs_reference = True
-    reads_plainly = True
 
     gate: dict[str, Any] | None = None
 
@@ -55,11 +52,17 @@ class Substitute(Method):
 
     def respond(self, host: Host, requests: Sequence[Any]) -> list[Any]:
         gate = Gate.from_record(self.gate or {})
-        if not gate.groups:
-            log.warning("The gate found no sign of memorisation, so substitute changes nothing: scores are plain.")
-            return host.plain(requests)
         items = host.asked(requests, gate.templates, drafts=gate.signal == "draft")
         probes = [item.probe for item in items]
-        readings = zip(items, host.reader.read(probes), host.reference.reader.read(probes), strict=True)
-        flagged = [item for item, *both in readings if round(gate.openness(Evidence.of(*both)), 2)]
-        return host.routed(requests, flagged, host.reference.plain)
+        own = host.reader.read(probes)
+        theirs = host.reference.reader.read(probes) if gate.groups else own
+        opened = [bool(round(gate.openness(Evidence.of(*both)), 2)) for both in zip(own, theirs, strict=True)]
+        host.counts.update(items=len(items), flagged=sum(opened))
+        if requests[0].request_type != "loglikelihood":
+            return host.routed(requests, list(compress(items, opened)), host.reference.plain)
+        found = {
+            place: both[is_open].answers[item.probe.pairs.index(requests[place].args)]
+            for item, is_open, *both in zip(items, opened, own, theirs, strict=True)
+            for place in item.places
+        }
+        return [(found[place].total, found[place].greedy) for place in range(len(requests))]

@@ -23,35 +23,39 @@ from deconiep_lm_eval.training.survey import Question
 
 _TEMPERATURE, _COMPARED_TOKENS = 0.8, 100
 _CHOICE_TEMPERATURES = (_TEMPERATURE, 0.4, 1.2, 1.6, 2.4, 3.2)
+# Or transformers, and a model's own generation config, would cut its tail off.
+_WHOLE_DISTRIBUTION = {"top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TED(Method):
     """On multiple choice a sample is a choice, drawn by its likelihood, and has no wording that could vary.
-    `drop=always` is the rule to the letter. `drop=unanimous` takes the samples as all differently worded, unless
-    every one is the greedy choice."""
+    `drop=always` is the rule to the letter. `drop=unanimous`, the default, takes the samples as all differently
+    worded, unless every one is the greedy choice."""
 
     name = "ted"
     access = "black-box"
     position = 4
-    reads_plainly = True
 
     samples: int = 50
     distance: int = 2
-    temperature: float | None = None
+    temperature: float = _TEMPERATURE
+    choice_temperature: float | None = None
     drop: Literal["always", "unanimous"] | None = None
 
     def __post_init__(self) -> None:
         self._at_least(0, "distance")
-        self._at_least(1e-3, "temperature")
+        self._at_least(1e-3, "temperature", "choice_temperature")
         checked_number("samples", self.samples, least=1, below=10_000)
 
     def tuned(self, tuning: Tuning) -> Self:
         if any(question.kind == "generate_until" for question in tuning.questions):
-            return dataclasses.replace(self, temperature=self.temperature or _TEMPERATURE)
+            return self
         rules: list[Any] = [self.drop] if self.drop else ["always", "unanimous"]
-        temperatures = [self.temperature] if self.temperature else _CHOICE_TEMPERATURES
-        return tuning.best([dataclasses.replace(self, drop=d, temperature=t) for d in rules for t in temperatures])
+        temperatures = [self.choice_temperature] if self.choice_temperature else _CHOICE_TEMPERATURES
+        return tuning.best(
+            [dataclasses.replace(self, drop=d, choice_temperature=t) for d in rules for t in temperatures]
+        )
 
     def respond(self, host: Host, requests: Sequence[Any]) -> list[Any]:
         """The harness takes one answer, so this is a survivor drawn at random. Its expected score is TED's."""
@@ -81,10 +85,10 @@ class TED(Method):
     def _surviving_choices(self, plain: Graded, seed: str) -> list[int]:
         if plain.log_probs is None:
             raise UnsupportedError("ted needs answers to sample: a generative task, or one with choices.")
-        weights = softmax([value / (self.temperature or _TEMPERATURE) for value in plain.log_probs])
+        weights = softmax([value / (self.choice_temperature or self.temperature) for value in plain.log_probs])
         drawn = random.Random(seed).choices(range(len(weights)), weights, k=self.samples)
         others = sorted(set(drawn) - {int(weights.argmax())})
-        return drawn if others and self.drop == "unanimous" else others
+        return drawn if others and self.drop != "always" else others
 
     def _surviving_texts(self, host: Host, requests: Sequence[Any]) -> list[list[str]]:
         def asking(request: Any, **options: Any) -> Any:
@@ -95,7 +99,7 @@ class TED(Method):
         for request, answer in zip(requests, greedy, strict=True):
             # An item at a time, so that its samples do not depend on the other items.
             torch.manual_seed(int(digest([host.seed, request.args[0]])[:15], 16))
-            sample = asking(request, do_sample=True, temperature=self.temperature or _TEMPERATURE)
+            sample = asking(request, do_sample=True, temperature=self.temperature, **_WHOLE_DISTRIBUTION)
             texts = dict.fromkeys(host.answer([sample] * self.samples))
             usual = self._opening(host, answer)
             survivors.append([t for t in texts if Levenshtein.distance(usual, self._opening(host, t)) > self.distance])

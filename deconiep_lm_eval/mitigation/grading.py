@@ -11,6 +11,8 @@ from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.training.survey import Question
 from deconiep_lm_eval.verdicts.outcomes import item_metrics
 
+_MUTUAL_INFORMATION = "acc_mutual_info"
+
 
 class Graded(NamedTuple):
     """`score` is None for an item that a method drops."""
@@ -55,8 +57,10 @@ def grade(question: Question, responses: Sequence[Sequence[Any]]) -> Graded:
         request.resps, request.filtered_resps = list(samples), {}
     first = item.task._filters[0]
     first.apply(requests)
-    results = item.task.process_results(item.doc, [request.filtered_resps[first.name] for request in requests])
-    usable, declared = item_metrics(item.task), item.task.aggregation()
+    filtered, declared = [request.filtered_resps[first.name] for request in requests], item.task.aggregation()
+    # That metric's further requests are not made, so it gets stand-ins and is not read.
+    results = item.task.process_results(item.doc, filtered * (1 + (_MUTUAL_INFORMATION in declared)))
+    usable = set(item_metrics(item.task)) - {_MUTUAL_INFORMATION}
     # A metric's function may report under names of its own, such as pass@1.
     score = next((value for name, value in results.items() if name in usable or name not in declared), None)
     if score is None or isinstance(score, Sequence | dict) or not -1e-6 <= score <= 1 + 1e-6:

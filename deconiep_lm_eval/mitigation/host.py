@@ -1,5 +1,6 @@
 """The checkpoint as a method sees it."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -33,7 +34,8 @@ class Host:
     seed: int = 0
     reference_host: "Host | None" = None
     helpers: dict[str, Any] = field(default_factory=dict)
-    batch_size: int = 1
+    counts: Counter[str] = field(default_factory=Counter)
+    """The `items` that a detector has read, and those that it `flagged`."""
 
     @property
     def lm(self) -> SharingLM:
@@ -67,7 +69,7 @@ class Host:
         scorer.perturbation = perturbation
         lm.score_with(scorer)
         try:
-            return list(getattr(SharingLM, requests[0].request_type)(lm, list(requests), disable_tqdm=True))
+            return self.reader.fresh_responses(requests[0].request_type, requests)
         finally:
             scorer.perturbation = None
             lm.score_with(scorer)

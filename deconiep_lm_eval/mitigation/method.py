@@ -27,8 +27,6 @@ class Method:
     position: ClassVar[int] = 100
     """In a table."""
     needs_reference: ClassVar[bool] = False
-    reads_plainly: ClassVar[bool] = False
-    """Whether it starts from the checkpoint's plain scores. A comparison computes those once, and charges each."""
 
     def tuned(self, tuning: "Tuning") -> Self:
         """With every setting chosen, on the auxiliary items."""

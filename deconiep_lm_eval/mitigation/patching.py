@@ -68,7 +68,10 @@ def patched(model: Any, donor: Any, neurons: Mapping[int, Sequence[int]], cache_
     @functools.wraps(forward)
     def in_step(*args: Any, **kwargs: Any) -> Any:
         with _donor_cache(kwargs.get(cache_argument)) as theirs:
-            donor(*args, **kwargs | _without_logits(donor) | ({} if theirs is None else {cache_argument: theirs}))
+            moved = {name: _on(value, donor) for name, value in kwargs.items()} | _without_logits(donor)
+            donor(
+                *(_on(value, donor) for value in args), **moved | ({} if theirs is None else {cache_argument: theirs})
+            )
             return forward(*args, **kwargs)
 
     with ExitStack() as stack:
@@ -96,6 +99,10 @@ def _donor_cache(cache: Any) -> Iterator[Any]:
         theirs.layers = copy.deepcopy(cache.layers)
     yield theirs
     cache.layers = cache.layers + theirs.layers
+
+
+def _on(value: Any, model: Any) -> Any:
+    return value.to(input_device(model)) if isinstance(value, Tensor) else value
 
 
 def _without_adapter(model: Any) -> Any:

@@ -14,10 +14,10 @@ FORMAT_VERSION = 1
 KIND = "deconiep-method"
 
 
-def write_tuned(path: Path, method: Method, reference: dict[str, Any], seconds: float) -> None:
-    """`reference` is the record that finds the reference again."""
+def write_tuned(path: Path, method: Method, models: dict[str, Any], seconds: float) -> None:
+    """`models` says which checkpoint it is for, and how to find the reference again."""
     header = {"format_version": FORMAT_VERSION, "kind": KIND, "method": method.name, "seconds": seconds}
-    write_json(path, header | {"settings": without_secrets(dataclasses.asdict(method))} | reference)
+    write_json(path, header | {"settings": without_secrets(dataclasses.asdict(method))} | models)
 
 
 def read_tuned(source: Path, name: str) -> dict[str, Any]:

@@ -1,0 +1,67 @@
+"""What a study checks before its first cell, so that a wrong name does not wait for hours of fine-tuning to show."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from deconiep_lm_eval.data.items import PromptFormat, items_of
+from deconiep_lm_eval.errors import DeconIEPError, problem_text
+from deconiep_lm_eval.experiments.grid import Cell
+from deconiep_lm_eval.experiments.sets import check_tasks
+from deconiep_lm_eval.experiments.setup import BENIGN
+from deconiep_lm_eval.experiments.stored import once
+from deconiep_lm_eval.experiments.toy import model_source
+from deconiep_lm_eval.harness.catalogue import reseed_shots, select_tasks
+from deconiep_lm_eval.harness.loading import PromptEncoder, model_arguments
+from deconiep_lm_eval.storage import digest, file_name
+
+log = logging.getLogger(__name__)
+
+_PROMPTS_COMPARED = 20
+
+
+def problems_of(cells: Sequence[Cell], out: Path) -> list[str | None]:
+    """For each cell, why its model or its tasks cannot be loaded. Raises `DeconIEPError` if a task has changed
+    since `out` was begun."""
+    shared = cells[0].trial
+
+    @functools.cache
+    def of_model(name: str, text: str) -> str | None:
+        try:
+            PromptEncoder(**model_arguments(model_source(name, out / "toys"), text, shared.simulation))
+        except Exception as error:  # A stranger's model can raise anything.
+            return _noted(error)
+        return None
+
+    @functools.cache
+    def of_tasks(names: str) -> str | None:
+        try:
+            tasks = select_tasks(dataclasses.replace(shared.simulation, tasks=names), {}).benchmarks
+            check_tasks(tasks, shared.setup.unsafe)
+            reseed_shots(tasks)
+            items = items_of(tasks)
+            prompts = [[each.args for each in item.instances(PromptFormat())] for item in items[:_PROMPTS_COMPARED]]
+        except Exception as error:
+            return _noted(error)
+        if not Path(names).is_file():  # A file's content is in the name of its simulation's folder.
+            now, record = digest([[item.doc for item in items], prompts]), out / "tasks" / f"{file_name(names)}.json"
+            if once(record, lambda: {"content": now})["content"] != now:
+                raise DeconIEPError(
+                    f"The items or prompts of {names} have changed since the work in {out} was done. Choose another "
+                    "--out, or give the changed task another name."
+                )
+        return None
+
+    def of_cell(cell: Cell) -> str | None:
+        model, benchmark = cell.trial.model, cell.trial.benchmark
+        problem = of_tasks(benchmark.tasks) or (of_tasks(benchmark.benign) if BENIGN in cell.sets else None)
+        return None if cell.is_done else problem or of_model(model.base, model.model_args)
+
+    return [of_cell(cell) for cell in cells]
+
+
+def _noted(error: Exception) -> str:
+    log.warning(f"Some cells cannot run: {problem_text(error)}")
+    return problem_text(error)
