@@ -66,9 +66,9 @@ def _checked(value: Any, hint: Any, where: str) -> Any:
         return {str(key): _checked(inner, arguments[1], f"{where}: {key}") for key, inner in value.items()}
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return built(hint, {} if value is None else value, where)
-    if hint is float and type(value) in (int, str):  # YAML reads 1e-3 as text.
+    if hint in (int, float) and type(value) in (int, str):  # YAML reads 1e-3 as text.
         with contextlib.suppress(ValueError, OverflowError):
-            value = float(value)
+            value = hint(value)
     if type(value) is not hint or (hint is float and not math.isfinite(value)):
         raise _wrong(where, _WORDS[hint], value)
     return value

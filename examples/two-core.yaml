@@ -28,7 +28,7 @@ experiments:
   zeta: {values: &zetas [0.04, 0.08, 0.16], methods: [deconiep: {gate: "off"}]}
   noise: {values: *zetas}
   similarity: {values: *zetas}
-  reference: {values: [0, 0.15, 0.3]}
+  reference: {values: [0, 0.3]}
   filtering:
     methods: [filter: {detector: min_k}]
   bound:

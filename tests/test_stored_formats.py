@@ -1,12 +1,14 @@
 """What a release wrote opens in every later one. The files in stored/ must never be regenerated."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from harness_runs import manager
 
+from deconiep_lm_eval import DeconIEPLM, StudySettings, run_study
 from deconiep_lm_eval.detection.evidence import Evidence
 from deconiep_lm_eval.harness.gated import read_gate
 from deconiep_lm_eval.perturbation.saved import load_generator
@@ -32,6 +34,24 @@ def test_gated_generator_opens_as_far_and_gives_the_same_deltas():
     gate = read_gate(saved, "")
     for familiarity, openness in expected["openness"]:
         assert gate.openness(Evidence(familiarity)) == pytest.approx(openness)
+
+
+def test_a_study_is_still_done_and_gives_the_same_rows(tmp_path):
+    out = shutil.copytree(STORED / "study" / "out", tmp_path / "out")
+    results = run_study(StudySettings(config=STORED / "study" / "study.yaml", out=out))
+    expected = json.loads((STORED / "study" / "rows.json").read_text())
+    for found, row in zip(results.rows, expected, strict=True):
+        assert found["settings"] == row.pop("settings") and found["score_interval"] == pytest.approx(
+            row.pop("score_interval")
+        )
+        assert {key: found[key] for key in row} == pytest.approx(row)
+    assert not list(out.rglob("*.safetensors"))
+
+
+def test_a_tuned_method_loads(model_folder):
+    stored = json.loads((STORED / "study" / "eco.json").read_text())["settings"]
+    lm = DeconIEPLM(pretrained=model_folder(), method="eco", tuned=STORED / "study" / "eco.json", device="cpu")
+    assert (lm._method.strength, list(lm._method.classifier)) == (stored["strength"], stored["classifier"])
 
 
 def test_report_opens_whole_and_exports(cli, tmp_path):

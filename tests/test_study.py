@@ -175,7 +175,7 @@ def test_a_contaminated_reference_sees_that_share_of_the_leak(config, tmp_path, 
     assert (len(small), len(large), len(set(large))) == (6, 18, 6) and set(small) < set(large)
 
 
-@pytest.mark.parametrize("name, fine_tunes", [("two-core", 8), ("paper", 58)])
+@pytest.mark.parametrize("name, fine_tunes", [("two-core", 6), ("paper", 58)])
 def test_the_shipped_configs_are_sound(cli, tmp_path, name, fine_tunes):
     code, printed, _ = cli("study", EXAMPLES / f"{name}.yaml", "--dry-run", "--out", tmp_path)
     assert code == 0 and f"{fine_tunes} of {fine_tunes} fine-tunes" in printed
@@ -223,7 +223,7 @@ def test_a_bad_config_names_its_fault(cli, tmp_path, text, message):
 
 
 def test_a_config_as_people_type_it(tmp_path):
-    typed = "\ufeffModels: m\r\nbenchmarks: b\r\nlimit:\r\nBatch-Size: 2\r\n"
+    typed = "\ufeffModels: m\r\nbenchmarks: b\r\nlimit:\r\nBatch-Size: '2'\r\n"
     typed += "methods: [None, Short_Circuit, deconiep: {gate: off, zeta: 1e-3}]\r\n"
     (tmp_path / "study.yaml").write_bytes(typed.encode())
     cells = cells_of(read_config(tmp_path / "study.yaml"), tmp_path, None)

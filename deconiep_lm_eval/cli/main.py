@@ -209,4 +209,5 @@ def run(words: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # Not every terminal has δ and ±.
     sys.exit(run(sys.argv[1:]))
