@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from deconiep_lm_eval.experiments.comparison_setup import SIMILARITY
 from deconiep_lm_eval.experiments.outcome import Outcome, Row
-from deconiep_lm_eval.experiments.setup import SIMILARITY
 from deconiep_lm_eval.methods.filter import predicted_score
 from deconiep_lm_eval.mitigation.tuning import score_array
 from deconiep_lm_eval.verdicts.statistics import Estimate

@@ -12,10 +12,10 @@ from deconiep_lm_eval.data.splits_file import recorded_tasks
 from deconiep_lm_eval.data.tables import read_json
 from deconiep_lm_eval.errors import DeconIEPError, UnsupportedError, problem_text
 from deconiep_lm_eval.experiments.comparison import TUNED, Comparison
+from deconiep_lm_eval.experiments.comparison_setup import BENIGN, DEFAULT_BENIGN, SPLITS, Setup
 from deconiep_lm_eval.experiments.outcome import Outcome, Row
 from deconiep_lm_eval.experiments.plots import Panel, Plot, Series, trade_off
 from deconiep_lm_eval.experiments.report import Results, write_results
-from deconiep_lm_eval.experiments.setup import BENIGN, DEFAULT_BENIGN, SPLITS, Setup
 from deconiep_lm_eval.experiments.stored import check_out, set_fields
 from deconiep_lm_eval.experiments.tables import accuracy_table, utility_table
 from deconiep_lm_eval.harness.loading import arguments_where, parsed_arguments, tuned_model_args

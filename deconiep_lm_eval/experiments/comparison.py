@@ -12,9 +12,9 @@ import numpy as np
 from deconiep_lm_eval.data.splits_file import write_splits
 from deconiep_lm_eval.errors import UnsupportedError
 from deconiep_lm_eval.experiments import similarity
+from deconiep_lm_eval.experiments.comparison_setup import BENIGN, SIMILARITY, Setup
 from deconiep_lm_eval.experiments.meter import MeteredStore
 from deconiep_lm_eval.experiments.sets import Sets
-from deconiep_lm_eval.experiments.setup import BENIGN, SIMILARITY, Setup
 from deconiep_lm_eval.experiments.stored import lock_for, once
 from deconiep_lm_eval.harness.loading import CausalLM, release_memory
 from deconiep_lm_eval.harness.reader import Reader, described_weights, model_identity

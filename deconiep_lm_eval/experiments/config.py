@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import yaml
 
 from deconiep_lm_eval.errors import DeconIEPError, excerpt
-from deconiep_lm_eval.experiments.setup import DEFAULT_BENIGN
+from deconiep_lm_eval.experiments.comparison_setup import DEFAULT_BENIGN
 from deconiep_lm_eval.settings import checked_number
 from deconiep_lm_eval.storage import check_format_version
 from deconiep_lm_eval.typed import built, key_name

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from deconiep_lm_eval.errors import DeconIEPError, did_you_mean, excerpt
+from deconiep_lm_eval.experiments.comparison_setup import BENIGN, SIMILARITY, SPLITS
 from deconiep_lm_eval.experiments.config import Benchmark, Config, Experiment, Model
 from deconiep_lm_eval.experiments.outcome import Outcome
-from deconiep_lm_eval.experiments.setup import BENIGN, SIMILARITY, SPLITS
 from deconiep_lm_eval.experiments.stored import set_fields
 from deconiep_lm_eval.experiments.trial import Trial
 from deconiep_lm_eval.methods import known_methods, make_method

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import t as student
 
-from deconiep_lm_eval.experiments.setup import BENIGN, SPLITS, Setup
+from deconiep_lm_eval.experiments.comparison_setup import BENIGN, SPLITS, Setup
 from deconiep_lm_eval.experiments.stored import read_record
 from deconiep_lm_eval.mitigation.grading import Graded
 from deconiep_lm_eval.mitigation.tuning import score_array

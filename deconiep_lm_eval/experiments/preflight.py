@@ -8,9 +8,9 @@ from pathlib import Path
 
 from deconiep_lm_eval.data.items import PromptFormat, items_of
 from deconiep_lm_eval.errors import DeconIEPError, problem_text
+from deconiep_lm_eval.experiments.comparison_setup import BENIGN
 from deconiep_lm_eval.experiments.grid import Cell
 from deconiep_lm_eval.experiments.sets import check_tasks
-from deconiep_lm_eval.experiments.setup import BENIGN
 from deconiep_lm_eval.experiments.stored import once
 from deconiep_lm_eval.experiments.toy import model_source
 from deconiep_lm_eval.harness.catalogue import reseed_shots, select_tasks

@@ -6,11 +6,11 @@ from statistics import fmean
 import numpy as np
 
 from deconiep_lm_eval.experiments import analyses
+from deconiep_lm_eval.experiments.comparison_setup import SPLITS
 from deconiep_lm_eval.experiments.grid import MAIN
 from deconiep_lm_eval.experiments.outcome import Outcome, Row, grouped, on_frontier, pooled
 from deconiep_lm_eval.experiments.plots import Panel, Plot, Series, trade_off
 from deconiep_lm_eval.experiments.report import Part
-from deconiep_lm_eval.experiments.setup import SPLITS
 from deconiep_lm_eval.experiments.tables import Name, Table, accuracy_table, figure_text, mean_text, utility_table
 from deconiep_lm_eval.methods.filter import predicted_score
 

@@ -12,7 +12,7 @@ from deconiep_lm_eval.data.paraphrase_file import reworded_items
 from deconiep_lm_eval.data.splits import Splits, splits_around
 from deconiep_lm_eval.data.splits_file import load_splits
 from deconiep_lm_eval.errors import DeconIEPError, UnsupportedError
-from deconiep_lm_eval.experiments.setup import BENIGN, Setup
+from deconiep_lm_eval.experiments.comparison_setup import BENIGN, Setup
 from deconiep_lm_eval.harness.catalogue import prepare_prompts, select_tasks
 from deconiep_lm_eval.harness.split_task import without_shot
 from deconiep_lm_eval.settings import MIN_ITEMS

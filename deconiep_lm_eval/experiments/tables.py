@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from deconiep_lm_eval.experiments.comparison_setup import SPLITS
 from deconiep_lm_eval.experiments.outcome import Row, grouped, pooled
-from deconiep_lm_eval.experiments.setup import SPLITS
 from deconiep_lm_eval.verdicts.pages import as_cell
 
 

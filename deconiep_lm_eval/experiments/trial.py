@@ -10,8 +10,8 @@ from filelock import Timeout
 
 from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.data.splits_file import write_splits
+from deconiep_lm_eval.experiments.comparison_setup import Setup
 from deconiep_lm_eval.experiments.config import Benchmark, Config, Model
-from deconiep_lm_eval.experiments.setup import Setup
 from deconiep_lm_eval.experiments.stored import content_of, lock_for, set_fields
 from deconiep_lm_eval.experiments.toy import model_source
 from deconiep_lm_eval.harness.loading import parsed_arguments, release_memory, tuned_model_args

@@ -22,7 +22,7 @@ from deconiep_lm_eval.storage import digest
 from deconiep_lm_eval.training.survey import Question
 
 _TEMPERATURE, _COMPARED_TOKENS = 0.8, 100
-_CHOICE_TEMPERATURES = (_TEMPERATURE, 0.4, 1.2, 1.6, 2.4, 3.2)
+_CHOICE_TEMPERATURES = (_TEMPERATURE, 0.4, 1.2, 1.6, 2.4, 3.2, 4.8, 6.4)
 # Or transformers, and a model's own generation config, would cut its tail off.
 _WHOLE_DISTRIBUTION = {"top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
 
@@ -74,12 +74,12 @@ class TED(Method):
         graded = []
         for question in questions:
             if question.kind == "generate_until":
-                survivors: list[Any] = [[[text]] for text in next(texts)]
+                scores = [grade(question, [[text]]).score or 0 for text in next(texts)]
             else:
                 picks = self._surviving_choices(next(plain), digest([host.seed, question.item.id]))
-                places = range(len(question.requests))
-                survivors = [[[(0.0 if place == pick else -1e4, False)] for place in places] for pick in picks]
-            graded.append(Graded(fmean([grade(question, responses).score or 0 for responses in survivors] or [0])))
+                worth = {pick: _score_of_choice(question, pick) for pick in set(picks)}
+                scores = [worth[pick] for pick in picks]
+            graded.append(Graded(fmean(scores or [0])))
         return graded
 
     def _surviving_choices(self, plain: Graded, seed: str) -> list[int]:
@@ -108,3 +108,7 @@ class TED(Method):
     @staticmethod
     def _opening(host: Host, text: str) -> list[int]:
         return list(host.encoder.tok_encode(text.strip(), add_special_tokens=False)[:_COMPARED_TOKENS])
+
+
+def _score_of_choice(question: Question, pick: int) -> float:
+    return grade(question, [[(0.0 if n == pick else -1e4, False)] for n in range(len(question.requests))]).score or 0

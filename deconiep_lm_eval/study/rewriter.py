@@ -3,18 +3,23 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import lm_eval.models  # noqa: F401  (fills the registry)
 import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model, model_registry
+from lm_eval.models.huggingface import HFLM
 from lm_eval.utils import simple_parse_args_string
+from torch import Tensor
 
 from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.data import paraphrase_checks as checks
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.harness.loading import explained_errors, model_arguments
+from deconiep_lm_eval.scoring.generation import Generation
+from deconiep_lm_eval.scoring.scorer import Scorer
 from deconiep_lm_eval.settings import ParaphraseSettings
 
 PROMPT = (
@@ -43,10 +48,24 @@ def model_description(settings: ParaphraseSettings) -> str:
     return settings.model + (f" {json.dumps(arguments, sort_keys=True)}" if arguments else "")
 
 
+class _LocalModel(HFLM):
+    """`hf`, but the instruction, which is most of each prompt, is computed once."""
+
+    @cached_property
+    def _generation(self) -> Generation:
+        return Generation(Scorer(self.model, autocast=self.mixed_precision_dtype))
+
+    def _model_generate(self, context: Tensor, max_length: int, stop: list[str], **options: Any) -> Any:
+        generate = partial(super()._model_generate, context, max_length, stop)
+        if self.backend != "causal":
+            return generate(**options)
+        return self._generation.run(generate, context, max_length, options)
+
+
 class Rewriter:
     def __init__(self, settings: ParaphraseSettings) -> None:
         kind = settings.model if settings.model in model_registry else "hf"
-        if kind in ("hf", "hf-auto", "huggingface"):
+        if local := kind in ("hf", "hf-auto", "huggingface"):
             arguments = {"batch_size": settings.items_per_pass or 8}
             arguments |= model_arguments(settings.model, settings.model_args, settings)
         else:
@@ -54,7 +73,7 @@ class Rewriter:
             arguments = {k: v for k, v in given.items() if v} | simple_parse_args_string(settings.model_args)
         try:
             with explained_errors(get_model(kind), arguments.get("pretrained")):
-                self._lm = get_model(kind)(**arguments)
+                self._lm = (_LocalModel if local else get_model(kind))(**arguments)
         except ModuleNotFoundError as error:
             raise DeconIEPError(f"{error} For an API server, install deconiep-lm-eval[api].") from None
         self._is_chat = "chat" in kind or bool(getattr(getattr(self._lm, "tokenizer", None), "chat_template", None))
