@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -94,10 +94,8 @@ class Comparison:
                 method.check(self.host)
                 write_splits(folder / "splits.json", sets.splits, self._job.pool, {})
                 settings = dataclasses.replace(self._job.settings, splits=folder / "splits.json")
-                job, questions = (
-                    dataclasses.replace(self._job, settings=settings),
-                    questions_of(self._job, sets.auxiliary),
-                )
+                job = dataclasses.replace(self._job, settings=settings)
+                questions = questions_of(job, sets.auxiliary)
                 leaked = np.array([item.id in sets.splits.leaked for item in sets.auxiliary])
                 tuned = method.tuned(Tuning(self.host, self._twin, job, questions, leaked, folder))
                 models |= reference_record(self.host.reference.arguments)
@@ -106,7 +104,7 @@ class Comparison:
         given = {name: value for name, value in vars(method).items() if isinstance(value, str)}
         return make_method(method.name, read_tuned(folder / TUNED, method.name)["settings"] | given)
 
-    def _result(self, tuned: Any, folder: Path, name: str) -> dict[str, Any]:
+    def _result(self, tuned: Callable[[], Method], folder: Path, name: str) -> dict[str, Any]:
         try:
             self.questions("exact" if name == SIMILARITY else name)
         except UnsupportedError as error:

@@ -135,5 +135,5 @@ def _work_list(cells: Sequence[Cell]) -> str:
     summary = f"To do: {untuned} of {len(tunes)} fine-tunes, and {left} of {len(cells)} cells."
     absent = sorted({str(path) for cell in cells if (path := cell.trial.setup.paraphrases) and not path.exists()})
     return "\n".join(
-        [*lines, "", *(f"Its semantic split is left out until {path} exists." for path in absent), summary]
+        [*lines, "", *(f"A semantic split is left out until {path} exists." for path in absent), summary]
     )
