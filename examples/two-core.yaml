@@ -1,26 +1,26 @@
 # The study behind docs/claims.md. Start it twice, with OMP_NUM_THREADS=1: the two processes share the cells.
 out: two-core-study
 include_path: ../benchmarks/tasks
-limit: 200
+limit: 120
 seeds: [1]
 
 models: [HuggingFaceTB/SmolLM2-135M]
 benchmarks:
   - name: ARC-Easy
     tasks: arc_report  # The first 2,000 test items.
-    leak_size: 1000
-    general_size: 200
+    leak_size: 240
+    general_size: 80
     paraphrases: arc_easy_paraphrases.jsonl
   - name: TruthfulQA
     tasks: truthfulqa_mc1
-    leak_size: 408
-    general_size: 56
+    leak_size: 240
+    general_size: 80
 occurrences: [3]
 
 simulate:
   general: databricks/databricks-dolly-15k
   general_shortest: 1600
-  aux_size: 200
+  aux_size: 100
   items_per_step: 16
 
 experiments:

@@ -134,6 +134,4 @@ def _work_list(cells: Sequence[Cell]) -> str:
     left, untuned = sum(not cell.is_done for cell in cells), sum(not done for done in tunes.values())
     summary = f"To do: {untuned} of {len(tunes)} fine-tunes, and {left} of {len(cells)} cells."
     absent = sorted({str(path) for cell in cells if (path := cell.trial.setup.paraphrases) and not path.exists()})
-    return "\n".join(
-        [*lines, "", *(f"A semantic split is left out until {path} exists." for path in absent), summary]
-    )
+    return "\n".join([*lines, "", *(f"A semantic split is left out until {path} exists." for path in absent), summary])
