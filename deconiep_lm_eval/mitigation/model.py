@@ -49,7 +49,8 @@ class MethodLM(SharingLM):
         mark_results_files()
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
-        items, counts, found = self._host.asked(requests), self._host.counts, {}
+        items, counts = self._host.asked(requests), self._host.counts
+        found: dict[int, Any] = {}
         before, size = counts.copy(), _ITEMS_PER_SAVE if self._cache else max(1, len(items))
         try:
             for start in range(0, len(items), size):
