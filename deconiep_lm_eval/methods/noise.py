@@ -13,7 +13,7 @@ from deconiep_lm_eval.perturbation.embedding import Perturbation, embedding_size
 from deconiep_lm_eval.perturbation.saved import SavedGenerator
 from deconiep_lm_eval.training.recipe import RELATIVE_ZETA
 
-_RELATIVE_ZETAS = (0.3, 0.6, 0.9, 1.2, 1.8)
+_RELATIVE_ZETAS = (0.3, 0.6, 0.9, 1.2, 1.8, 2.7)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,8 @@ from deconiep_lm_eval.training.examples import vocabulary_conflict
 from deconiep_lm_eval.training.survey import Question
 
 _BLOCK = 512
-_SHARES = (0.014, 0.05, 0.15, 0.4)
+# From the source's share up to all: a fully tuned model keeps its leak in many more neurons.
+_SHARES = (0.014, 0.05, 0.15, 0.4, 1.0)
 
 
 @dataclass(frozen=True, kw_only=True)
