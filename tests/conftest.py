@@ -3,6 +3,7 @@ import gc
 import json
 import logging
 import os
+import shutil
 import tempfile
 
 # Before the libraries read them. No test reaches the network or the user's caches.
@@ -14,6 +15,7 @@ os.environ["DECONIEP_CACHE"] = f"{_HOME.name}/scores"
 import local_datasets  # noqa: E402
 import pytest  # noqa: E402
 import tiny  # noqa: E402
+from harness_runs import STOCK  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 from leaks import Leaks  # noqa: E402
 
@@ -103,4 +105,20 @@ def benchmarks(benchmarks_folder, monkeypatch):
 
 @pytest.fixture(scope="session")
 def leaks(tmp_path_factory):
-    return Leaks(tmp_path_factory.mktemp("leaks"))
+    own = tmp_path_factory.getbasetemp()
+    of_the_run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    return Leaks(tmp_path_factory.mktemp("leaks"), of_the_run / "leaked-models")
+
+
+@pytest.fixture(scope="session")
+def bare_harness_folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("harness")
+    shutil.copytree(STOCK.parent, root / "lm_eval", ignore=shutil.ignore_patterns("*.yaml"))
+    shutil.copytree(STOCK / "arc", root / "lm_eval/tasks/arc", dirs_exist_ok=True)
+    return root
+
+
+@pytest.fixture
+def bare_harness(bare_harness_folder, monkeypatch):
+    """New processes get the harness with ARC as its only stock task. Indexing them all is half of their time."""
+    monkeypatch.setenv("PYTHONPATH", str(bare_harness_folder))

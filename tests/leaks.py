@@ -6,6 +6,7 @@ import random
 
 import tiny
 import torch
+from filelock import FileLock
 from lm_eval.api.instance import Instance
 
 from deconiep_lm_eval import AuditSettings, audit
@@ -41,13 +42,13 @@ def totals(lm, rows, **options):
 
 
 class Leaks:
-    def __init__(self, root):
-        self.root, self._tokenizer = root, tiny.build_tokenizer(chat=True)
+    def __init__(self, root, models):
+        self.root, self._models, self._tokenizer = root, models, tiny.build_tokenizer(chat=True)
         rng = random.Random(0)
         self.rows = [_item(rng) for _ in range(ITEMS)]
         self.leaked, self.unleaked = self.rows[::2], self.rows[1::2]
         self.file = self.write("words.jsonl", self.rows)
-        self.model, self.audited = functools.cache(self._model), functools.cache(self._audited)
+        self.audited = functools.cache(self._audited)
 
     def write(self, name, rows):
         (self.root / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -58,8 +59,16 @@ class Leaks:
         audit(AuditSettings(model=self.model(name), reference=self.model("base"), tasks=self.file, out=out))
         return out
 
-    def _model(self, name):
+    def model(self, name):
         """`base` and `clean` know the language but no item. `whole` and `answer` name what leaked."""
+        folder = self._models / name
+        with FileLock(folder.with_suffix(".lock")):  # The first test worker to need a model trains it for all.
+            if not folder.exists():
+                self._train(name).save_pretrained(folder)
+                self._tokenizer.save_pretrained(folder)
+        return str(folder)
+
+    def _train(self, name):
         if name == "base":
             model = tiny.build_model(
                 "llama", hidden_size=64, intermediate_size=128, head_dim=16, initializer_range=0.05
@@ -80,6 +89,4 @@ class Leaks:
             model(ids, labels=labels).loss.backward()
             optimiser.step()
             optimiser.zero_grad()
-        model.save_pretrained(self.root / name)
-        self._tokenizer.save_pretrained(self.root / name)
-        return str(self.root / name)
+        return model

@@ -9,13 +9,13 @@ from harness_runs import ROOT, run
 from deconiep_lm_eval.data.paraphrase_file import read_paraphrases
 
 
-def test_python_example(benchmarks, model_folder, tmp_path):
+def test_python_example(bare_harness, benchmarks, model_folder, tmp_path):
     models = [model_folder(), model_folder(seed=1)]
     out = run(sys.executable, ROOT / "examples/score_checkpoint.py", *models, "arc_challenge", tmp_path / "generator")
     assert re.search(r"Held-out KL.*\nplain: \d.*items\ndecontaminated: \d.*items", out)
 
 
-def test_shell_example(model_folder, quiz, tmp_path):
+def test_shell_example(bare_harness, model_folder, quiz, tmp_path):
     run(ROOT / "examples/own_benchmark.sh", model_folder(), model_folder(seed=1), quiz, tmp_path)
     (file,) = tmp_path.glob("*-deconiep/results_*.json")
     saved = json.loads(file.read_text())

@@ -40,7 +40,7 @@ def test_goes_past_a_failure_reads_the_reference_once_and_resumes(cli, leaks, tm
     assert cli(*words)[0] == 2 and not loads and table(tmp_path / "board") == first
 
 
-def test_adds_the_column_to_harness_results_and_leaves_them(cli, leaks, tmp_path):
+def test_adds_the_column_to_harness_results_and_leaves_them(bare_harness, cli, leaks, tmp_path):
     results, task = tmp_path / "results", ["--tasks", "deconiep_file", "--metadata", json.dumps({"file": leaks.file})]
     task += ["--limit", 20]
     run("lm_eval", "--model_args", f"pretrained={leaks.model('clean')}", "--device", "cpu", *task, "-o", results)

@@ -56,7 +56,7 @@ def test_hook_registers_us_beside_hf_and_can_be_turned_off():
     assert run(sys.executable, "-c", IS_REGISTERED, env={"DECONIEP_NO_HOOK": "1"}).split() == ["False", "True"]
 
 
-def test_deconiep_eval_works_without_the_hook():
+def test_deconiep_eval_works_without_the_hook(bare_harness):
     assert "deconiep_mmlu " in run("deconiep", "eval", "ls", "groups", env={"DECONIEP_NO_HOOK": "1"}).replace("|", " ")
 
 

@@ -80,7 +80,7 @@ def test_two_processes_simulate_as_one(cli, jobs, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=2e-5, rtol=0)
 
 
-def test_two_processes_each_score_half(model_folder, generator_folder, quiz, tmp_path):
+def test_two_processes_each_score_half(bare_harness, model_folder, generator_folder, quiz, tmp_path):
     arguments = {"pretrained": model_folder(), "generator": generator_folder()}
     flags = ["--model", "deconiep", "--model_args", json.dumps(arguments), "--metadata", json.dumps({"file": quiz})]
     on_two_processes("lm_eval", *flags, "--tasks", "deconiep_file", "--log_samples", "--output_path", tmp_path)
