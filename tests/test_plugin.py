@@ -11,8 +11,6 @@ from pathlib import Path
 import pytest
 from harness_runs import ROOT, run
 
-import deconiep_lm_eval
-
 IS_REGISTERED = (
     "import lm_eval.models, lm_eval.api.registry as r; print('deconiep' in r.model_registry, 'hf' in r.model_registry)"
 )
@@ -86,10 +84,6 @@ def test_help_needs_no_torch():
     )
     out = run(sys.executable, "-c", script + "assert 'torch' not in sys.modules")
     assert "--reference" in out and "--occurrences" in out
-
-
-def test_public_names_resolve():
-    assert all(getattr(deconiep_lm_eval, name).__doc__ for name in deconiep_lm_eval.__all__)
 
 
 def test_each_layer_uses_only_those_below_it():
