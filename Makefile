@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The version that the tests run on. The package itself takes any torch from 2.6 on.
 TORCH ?= torch==2.13.0
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-slow lint
 
 setup: $(VENV)/installed
 
@@ -21,7 +21,10 @@ demo: setup
 	$(BIN)/deconiep demo
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet -m 'not slow'
+
+test-slow: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet -m slow
 
 lint: setup
 	$(BIN)/ruff check .

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import norm
 
+from deconiep_lm_eval.auditing.statistics import Sample
+from deconiep_lm_eval.auditing.verdict import judge, overall
 from deconiep_lm_eval.detection.evidence import Evidence
 from deconiep_lm_eval.detection.gate import Gate
-from deconiep_lm_eval.detection.groups import Groups
-from deconiep_lm_eval.verdicts.statistics import Sample
-from deconiep_lm_eval.verdicts.verdict import judge, overall
+from deconiep_lm_eval.detection.mixture import Mixture
 
 TOLERANCE = 0.02
 RECALL = 0.98
@@ -52,12 +52,12 @@ def drawn_task(rng: np.random.Generator, inflation: float, lead: float) -> Sampl
     plain = np.where(leaked, rng.random(items) < RECALL, honest)
     familiar = leaked | (rng.random(items) < rng.uniform(0.02, 0.15))
     signal = SPREAD * (rng.normal(size=items) + familiar * rng.uniform(3, 6))
-    gate = Gate("", groups=(groups := Groups.fitted(signal)))
+    gate = Gate("", mixture=(mixture := Mixture.fitted(signal)))
     cuts = np.linspace(signal.min(), signal.max(), 40)
     opened = np.interp(signal, cuts, [gate.openness(Evidence(cut)) for cut in cuts]) > 0.5
     plain, reference = plain.astype(float), reference.astype(float)
     corrected = np.where(opened, reference, plain)
-    return Sample(plain, corrected, reference, groups.probability(signal), np.zeros(items, bool))
+    return Sample(plain, corrected, reference, mixture.probability(signal), np.zeros(items, bool))
 
 
 def rates(scenario: Scenario, runs: int, seed: int = 0) -> dict[str, float]:

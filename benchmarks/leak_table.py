@@ -9,6 +9,7 @@ Its answers are then set beside those of the clean twin.
 import argparse
 import dataclasses
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,16 +17,19 @@ import numpy as np
 from tables import print_tables
 
 from deconiep_lm_eval import AuditSettings, DeconIEPLM, audit, train
-from deconiep_lm_eval.data.items import items_of
-from deconiep_lm_eval.detection.own_text import Locator
-from deconiep_lm_eval.detection.signals import signals
+from deconiep_lm_eval.auditing.measurement import measure, outcomes
+from deconiep_lm_eval.data.items import Question, items_of
+from deconiep_lm_eval.decontamination.gated import read_gate
+from deconiep_lm_eval.detection.detectors import signals
+from deconiep_lm_eval.evaluation.benchmark import Benchmark
+from deconiep_lm_eval.evaluation.grading import responses_to
+from deconiep_lm_eval.evaluation.survey import Calibration
 from deconiep_lm_eval.harness.catalogue import Catalogue
-from deconiep_lm_eval.harness.reader import Reader
+from deconiep_lm_eval.models.hf_engine import checkpoint_and_reference, hf_model
+from deconiep_lm_eval.models.model import Model
+from deconiep_lm_eval.perturbation.saved import SavedGenerator
+from deconiep_lm_eval.settings import TrainSettings
 from deconiep_lm_eval.storage import write_json
-from deconiep_lm_eval.training.job import Job
-from deconiep_lm_eval.verdicts.audit import task_job
-from deconiep_lm_eval.verdicts.measurement import Scoring, limited, measure
-from deconiep_lm_eval.verdicts.outcomes import StoredLM, outcomes
 
 HERE = Path(__file__).parent
 BASE, WEAKER = "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"
@@ -66,13 +70,13 @@ def folder_of(name: str, runs: Path) -> str:
     return name if "/" in name else str(runs / name / ("clean" if name.startswith("twin") else "contaminated"))
 
 
-def other_task(job: Job, case: Case, runs: Path) -> Job:
+def other_task(benchmark: Benchmark, case: Case, runs: Path) -> Benchmark:
     splits = json.loads((runs / case.checkpoint / "splits.json").read_text(encoding="utf-8"))
     write_json(runs / "splits.json", splits | {"tasks": {"arc_easy": splits["tasks"][case.task]}})
     metadata = {"splits": str(runs / "splits.json"), "paraphrases": str(PARAPHRASES)}
     tasks = Catalogue(None, metadata if case.twin else {}).load([str(case.scored)])
-    selection = dataclasses.replace(job.selection, benchmarks=tasks)
-    return limited(dataclasses.replace(job, selection=selection, pool=items_of(tasks)), case.scored_limit)
+    selection = dataclasses.replace(benchmark.selection, benchmarks=tasks)
+    return Benchmark(selection, benchmark.prompt, items_of(tasks, case.scored_limit))
 
 
 def run(case: Case, runs: Path, ungated: bool) -> dict[str, Any]:
@@ -86,32 +90,29 @@ def run(case: Case, runs: Path, ungated: bool) -> dict[str, Any]:
         batch_size=16,
         out=out,
     )
-    job, limit, report = task_job(settings, case.task, out), case.limit, None
-    if case.scored:
-        if not Path(job.settings.out).exists():
-            train(job.settings)
-        job, limit = other_task(job, case, runs), case.scored_limit
-    else:
-        report = {key: value for key, value in audit(settings)["tasks"][0].items() if key != "flagged"}
-    measured = measure(job, Scoring(out / "scores", limit))
+    report = {key: value for key, value in audit(settings)["tasks"][0].items() if key != "flagged"}
+    generator, (checkpoint, reference) = out / report["generator"], checkpoint_and_reference(settings, out / "scores")
+    benchmark, gate = (
+        Benchmark.of(settings, checkpoint, case.limit),
+        read_gate(SavedGenerator.from_pretrained(generator)),
+    )
+    benchmark = other_task(benchmark, case, runs) if case.scored else benchmark
+    measured = measure(benchmark, checkpoint, reference, settings, generator, Calibration(gate, []) if gate else None)
+    questions = benchmark.questions()
     answers = {name: getattr(measured, name) for name in ("plain", "decontaminated", "reference")}
-    leaked = np.zeros(len(job.pool), dtype=bool)
+    leaked = np.zeros(len(benchmark.items), dtype=bool)
     if case.twin:
-        twin = Reader.of(
-            "The twin",
-            job.arguments | {"pretrained": folder_of(case.twin, runs)},
-            runs / "audits" / case.twin / "scores",
-            16,
-        )
-        locate = Locator(measured.gate.templates, job.encoder.markers)
-        answers["twin"] = outcomes(StoredLM(twin, locate, job.encoder), job, limit)[1]
+        arguments = checkpoint.arguments | {"pretrained": folder_of(case.twin, runs)}
+        twin = hf_model("The twin", arguments, runs / "audits" / case.twin / "scores", 16)
+        respond = partial(twin.respond, locate=checkpoint.locator(measured.gate.templates))
+        answers["twin"] = outcomes(questions, responses_to(questions, respond), None)[1]
         splits = json.loads((runs / case.checkpoint / "splits.json").read_text(encoding="utf-8"))["tasks"]
         ids = {id_ for sets in splits.values() for id_ in sets["leaked"]}
-        leaked = np.array([bool(case.scored) or item.id in ids for item in job.pool])
+        leaked = np.array([bool(case.scored) or item.id in ids for item in benchmark.items])
     if ungated:
-        answers["ungated"] = without_gate(job, limit, out / "ungated")
+        answers["ungated"] = without_gate(settings.for_training(out / "ungated"), checkpoint, questions)
     return {
-        "report": report,
+        "report": None if case.scored else report,
         "strength": measured.gate.strength,
         "leaked": leaked.tolist(),
         "opened": [decision.openness > 0 for decision in measured.decisions],
@@ -121,12 +122,13 @@ def run(case: Case, runs: Path, ungated: bool) -> dict[str, Any]:
     }
 
 
-def without_gate(job: Job, limit: int | None, out: Path) -> list[Any]:
-    if not out.exists():
-        train(dataclasses.replace(job.settings, gate="off", out=out, aux_size=200, epochs=2))
-    trained = set(json.loads((out / "config.json").read_text(encoding="utf-8"))["trained_items"])
-    found = outcomes(DeconIEPLM(generator=out, batch_size=16, **job.arguments), job, limit)[1]
-    return [(np.nan, "") if item.id in trained else each for item, each in zip(job.pool, found, strict=True)]
+def without_gate(settings: TrainSettings, checkpoint: Model, questions: list[Question]) -> list[Any]:
+    if not settings.out.exists():
+        train(dataclasses.replace(settings, gate="off", aux_size=200, epochs=2))
+    trained = SavedGenerator.from_pretrained(settings.out).provenance.trained_items
+    lm = DeconIEPLM(generator=settings.out, batch_size=16, **checkpoint.arguments)
+    found = outcomes(questions, responses_to(questions, lambda kind, some: getattr(lm, kind)(some)), None)[1]
+    return [(np.nan, "") if asked.item.id in trained else each for asked, each in zip(questions, found, strict=True)]
 
 
 def main() -> None:

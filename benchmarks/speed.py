@@ -28,7 +28,7 @@ from deconiep_lm_eval.harness.catalogue import Catalogue
 from deconiep_lm_eval.perturbation.embedding import sample_embeddings
 from deconiep_lm_eval.perturbation.fingerprint import weights_fingerprint
 from deconiep_lm_eval.perturbation.generator import Architecture, Generator
-from deconiep_lm_eval.perturbation.saved import Provenance, save_generator
+from deconiep_lm_eval.perturbation.saved import Provenance, SavedGenerator
 from deconiep_lm_eval.training.recipe import PRESETS
 
 CASES = [
@@ -108,7 +108,8 @@ def save_default_generator(model: Any, folder: Path) -> None:
     recipe, width = PRESETS["default"], sample_embeddings(model).shape[-1]
     generator = Generator(Architecture.sized(width, recipe.width or width, recipe.layers, recipe.dropout))
     torch.nn.init.normal_(generator.head.weight, std=0.02)
-    save_generator(folder, generator, Provenance(1e-12, "", weights_fingerprint(model), "", [], {}, 0, {}, []), "")
+    provenance = Provenance(1e-12, "", weights_fingerprint(model), "", [], {}, 0, {}, [])
+    SavedGenerator([generator], provenance).save_pretrained(folder)
 
 
 def difference(ours: list[Any], stock: list[Any]) -> str:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from deconiep_lm_eval.detection.signals import DETECTORS
-from deconiep_lm_eval.verdicts.pages import interval_text
+from deconiep_lm_eval.auditing.pages import interval_text
+from deconiep_lm_eval.detection.detectors import DETECTORS
+from deconiep_lm_eval.text_table import Table
 
 
 class Answers:
@@ -16,7 +17,7 @@ class Answers:
         self.leaked, self.opened, self.reached = (np.array(record[key]) for key in ("leaked", "opened", "reached"))
         # The rival: whatever the gate opens on is simply answered by the reference.
         rows = zip(self.opened, record["reference"], record["plain"], strict=True)
-        record["substitution"] = [theirs if opened else own for opened, theirs, own in rows]
+        record["substitution"] = [reference if opened else plain for opened, reference, plain in rows]
 
     def scores(self, model: str) -> np.ndarray:
         return np.array([score for score, _ in self.record[model]], dtype=float)
@@ -35,9 +36,7 @@ def mean(values: np.ndarray, sign: str = "") -> str:
 
 
 def table(title: str, header: str, rows: Iterable[Iterable[Any]]) -> None:
-    print(f"\n{title}\n\n| {header} |\n|{'---|' * (header.count('|') + 1)}")
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |")
+    print(Table(title, header.split(" | "), [[*map(str, row)] for row in rows]).markdown(), end="\n\n")
 
 
 def _leaked_rows(cases: dict[str, Answers]) -> Iterator[list[Any]]:

@@ -15,6 +15,8 @@ from deconiep_lm_eval.errors import DeconIEPError
 
 MIN_ITEMS = 8
 REFINE_STEPS = 12
+FOLDS = 2
+PROMPT_SETTINGS = ("num_fewshot", "apply_chat_template", "fewshot_as_multiturn", "system_instruction")
 
 
 def checked_number(name: str, value: Any, *, least: float = 0, below: float = math.inf) -> float:
@@ -25,15 +27,9 @@ def checked_number(name: str, value: Any, *, least: float = 0, below: float = ma
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskSettings:
-    """What every command that reads a benchmark takes."""
+class RunSettings:
+    """What every command that runs a model takes."""
 
-    tasks: str
-    """Harness tasks or groups, separated by commas, or the path of your own benchmark file."""
-    include_path: str | None = None
-    """A folder of further task YAML files, as in lm_eval."""
-    metadata: str | None = None
-    """JSON passed to the tasks, as in lm_eval."""
     device: str | None = None
     """As in lm_eval. By default, a GPU if there is one."""
     batch_size: str | int = "auto"
@@ -42,34 +38,45 @@ class TaskSettings:
     """Allow a model's own code to run, as in lm_eval."""
     seed: int = 0
     """Seeds every random choice."""
-    overwrite: bool = False
-    """Replace an earlier output, or drop an unfinished run that had other settings."""
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            literals = [t for t in (field.type, *typing.get_args(field.type)) if typing.get_origin(t) is Literal]
-            if literals and value is not None and value not in (allowed := typing.get_args(literals[0])):
-                raise DeconIEPError(f"{_flag(field.name)} must be one of {', '.join(allowed)}, not {value!r}.")
+        _check_literals(self)
         if not re.fullmatch(r"[1-9]\d*|auto(:\d+)?", str(self.batch_size)):
             raise DeconIEPError(f"--batch-size must be a positive integer or auto, not {self.batch_size!r}.")
         self._at_least(0, "seed")
-        self.task_metadata()
 
     def _at_least(self, least: float, *names: str) -> None:
         for name in names:
             if getattr(self, name) is not None:
                 checked_number(_flag(name), getattr(self, name), least=least)
 
+    @property
+    def items_per_pass(self) -> int | None:
+        return None if str(self.batch_size).startswith("auto") else int(self.batch_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSettings(RunSettings):
+    """What every command that reads a benchmark takes."""
+
+    tasks: str
+    """Harness tasks or groups, separated by commas, or the path of your own benchmark file."""
+    include_path: str | None = None
+    """A folder of further task YAML files, as in lm_eval."""
+    metadata: str | None = None
+    """JSON passed to the tasks, as in lm_eval."""
+    overwrite: bool = False
+    """Replace an earlier output, or drop an unfinished run that had other settings."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.task_metadata()
+
     def task_metadata(self) -> dict[str, Any]:
         try:
             return {**json.loads(self.metadata or "{}")}
         except (ValueError, TypeError) as error:
             raise DeconIEPError(f'--metadata must be a JSON object such as {{"key": "value"}}: {error}') from None
-
-    @property
-    def items_per_pass(self) -> int | None:
-        return None if str(self.batch_size).startswith("auto") else int(self.batch_size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -254,6 +261,12 @@ class AuditSettings(VerdictSettings):
     model: str
     """The checkpoint, or an adapter: a Hub id or a folder."""
 
+    def for_training(self, out: Path) -> TrainSettings:
+        """Those of the `train` that makes this audit's generator."""
+        shared = {field.name for field in dataclasses.fields(TrainSettings)}
+        given = {name: value for name, value in vars(self).items() if name in shared and name != "out"}
+        return TrainSettings(out=out, **given)
+
 
 @dataclass(frozen=True, kw_only=True)
 class LeaderboardSettings(VerdictSettings):
@@ -288,14 +301,13 @@ class ExportSettings:
     """Replace files that differ."""
 
     def __post_init__(self) -> None:
-        if self.format not in (allowed := typing.get_args(ExportFormat)):
-            raise DeconIEPError(f"--format must be one of {', '.join(allowed)}, not {self.format!r}.")
+        _check_literals(self)
         if not self.reports or isinstance(self.reports, str | Path):
             raise DeconIEPError("Give a list of one or more reports to export.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareSettings:
+class CompareSettings(RunSettings):
     """Settings of `compare`."""
 
     simulation: Path
@@ -324,20 +336,12 @@ class CompareSettings:
     """Where the simulation's benchmark file is now, if it has moved."""
     include_path: str | None = None
     """A folder of further task YAML files. By default, the simulation's."""
-    device: str | None = None
-    """As in lm_eval. By default, a GPU if there is one."""
-    batch_size: str | int = "auto"
-    """Items in one forward pass, or auto."""
-    seed: int = 0
-    """Seeds every random choice."""
-    trust_remote_code: bool = False
-    """Allow a model's own code to run, as in lm_eval."""
     confirm_run_unsafe_code: bool = False
     """Allow tasks that run the code which a model writes, as in lm_eval."""
 
     def __post_init__(self) -> None:
-        if self.limit is not None:
-            checked_number("--limit", self.limit, least=1)
+        super().__post_init__()
+        self._at_least(1, "limit")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -356,3 +360,11 @@ class StudySettings:
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _check_literals(settings: Any) -> None:
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        literals = [t for t in (field.type, *typing.get_args(field.type)) if typing.get_origin(t) is Literal]
+        if literals and value is not None and value not in (allowed := typing.get_args(literals[0])):
+            raise DeconIEPError(f"{_flag(field.name)} must be one of {', '.join(allowed)}, not {value!r}.")

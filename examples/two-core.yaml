@@ -1,4 +1,4 @@
-# The study behind docs/claims.md. Start it twice, with OMP_NUM_THREADS=1: the two processes share the cells.
+# The study of docs/results.md. Start it twice, with OMP_NUM_THREADS=1: the two processes share the cells.
 out: two-core-study
 include_path: ../benchmarks/tasks
 limit: 120

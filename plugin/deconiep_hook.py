@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-MODEL = "deconiep_lm_eval.cli.harness_model:DeconIEPLM"
-TASK_ARGUMENTS = ("splits", "paraphrases")
+
+_WATCHED = {"lm_eval.api.model", "lm_eval.models", "lm_eval.tasks.manager"}
 
 
 def task_folder() -> str:
@@ -30,78 +30,20 @@ def task_folder() -> str:
     return str(Path(__file__).with_name("deconiep_tasks"))
 
 
-def _register_model(_: "ModuleType") -> None:
-    # Only after `lm_eval.models`: the harness fills its registry only while that is empty.
-    registry = sys.modules["lm_eval.api.registry"].model_registry
-    if "deconiep" not in registry:
-        registry.register("deconiep", target=MODEL)
-
-
-def _include_tasks(module: "ModuleType") -> None:
-    import functools
-    import inspect
-
-    original = module.TaskManager.__init__
-    signature = inspect.signature(original)
-    if "include_path" not in signature.parameters:
-        raise TypeError("TaskManager takes no include_path")
-
-    @functools.wraps(original)
-    def init(*args: "Any", **kwargs: "Any") -> None:
-        call = signature.bind(*args, **kwargs)
-        if call.arguments.get("include_defaults", True):
-            given = call.arguments.get("include_path") or []
-            paths = list(given) if isinstance(given, (list, tuple)) else [given]
-            # Later paths win, so the user's own override ours.
-            call.arguments["include_path"] = [task_folder(), *paths]
-        original(*call.args, **call.kwargs)
-
-    module.TaskManager.__init__ = init
-
-
-def _keep_task_arguments_from_models(module: "ModuleType") -> None:
-    """Tasks read `splits=` from --model_args, but `hf` would pass it on to a model that refuses it."""
-    import inspect
-
-    from_dict = module.LM.create_from_arg_obj.__func__
-    from_string = module.LM.create_from_arg_string.__func__
-
-    def is_for_model(cls: type, key: str) -> bool:
-        return key not in TASK_ARGUMENTS or key in inspect.signature(cls).parameters
-
-    def create_from_arg_obj(cls: type, arg_dict: "dict[str, Any]", *args: "Any", **kwargs: "Any") -> "Any":
-        return from_dict(cls, {k: v for k, v in arg_dict.items() if is_for_model(cls, k)}, *args, **kwargs)
-
-    def create_from_arg_string(cls: type, arg_string: str, *args: "Any", **kwargs: "Any") -> "Any":
-        pairs = [pair for pair in (arg_string or "").split(",") if is_for_model(cls, pair.split("=")[0])]
-        return from_string(cls, ",".join(pairs), *args, **kwargs)
-
-    module.LM.create_from_arg_obj = classmethod(create_from_arg_obj)
-    module.LM.create_from_arg_string = classmethod(create_from_arg_string)
-
-
-_PATCHES = {
-    "lm_eval.models": _register_model,
-    "lm_eval.tasks.manager": _include_tasks,
-    "lm_eval.api.model": _keep_task_arguments_from_models,
-}
-
-
 def _patch(module: "ModuleType") -> None:
-    if vars(module).get("_deconiep_patched"):
-        return
-    vars(module)["_deconiep_patched"] = True
     try:
-        _PATCHES[module.__name__](module)
+        from deconiep_lm_eval.harness.patches import plug_into
+
+        plug_into(module)
     except Exception as error:  # A harness that we do not know must still start.
-        print(f"deconiep: cannot plug into {module.__name__} of this lm-eval: {error!r}", file=sys.stderr)
+        print(f"deconiep: {error}", file=sys.stderr)
 
 
 class _Finder:
     """Lets the usual finders locate a harness module, and patches it once it has run."""
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name not in _PATCHES:
+        if name not in _WATCHED:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
@@ -124,7 +66,7 @@ def install() -> None:
     """Plug into the harness, whether or not it has been imported yet. Safe to call twice."""
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
-    for name in _PATCHES.keys() & sys.modules.keys():
+    for name in _WATCHED & sys.modules.keys():
         _patch(sys.modules[name])
 
 

@@ -13,6 +13,7 @@ os.environ["LM_HARNESS_CACHE_PATH"] = f"{_HOME.name}/requests"
 os.environ["DECONIEP_CACHE"] = f"{_HOME.name}/scores"
 
 import local_datasets  # noqa: E402
+import local_hub  # noqa: E402
 import pytest  # noqa: E402
 import tiny  # noqa: E402
 from harness_runs import STOCK  # noqa: E402
@@ -122,3 +123,9 @@ def bare_harness_folder(tmp_path_factory):
 def bare_harness(bare_harness_folder, monkeypatch):
     """New processes get the harness with ARC as its only stock task. Indexing them all is half of their time."""
     monkeypatch.setenv("PYTHONPATH", str(bare_harness_folder))
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with local_hub.serving(monkeypatch) as server:
+        yield server

@@ -13,6 +13,7 @@ from harness_runs import ROOT, run
 from deconiep_lm_eval import read_report
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ def test_zeta_zero_equals_hf(load):
 def test_scores_are_those_of_the_formula(load):
     """Against e + ζ·G(e) worked out here for one request at a time."""
     lm, plain = load(0.05), load(None)
-    generator, expected = lm._saved.generator, []
+    generator, expected = lm._scoring._saved.generator, []
     for prompt, choice in PAIRS[:12]:
         context, ending = plain._encode_pair(prompt, choice)
 

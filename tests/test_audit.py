@@ -11,15 +11,15 @@ import pytest
 import tiny
 from harness_runs import evaluate
 from lm_eval.config.task import TaskConfig
+from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, audit, read_report
+from deconiep_lm_eval.auditing import audit as audit_module
+from deconiep_lm_eval.auditing.base_model import with_reference
+from deconiep_lm_eval.auditing.task_report import hub_dataset
 from deconiep_lm_eval.data.identity import item_id
-from deconiep_lm_eval.harness.correction import Correction
-from deconiep_lm_eval.harness.loading import CausalLM
-from deconiep_lm_eval.harness.reader import hub_revisions
-from deconiep_lm_eval.verdicts import audit as audit_module
-from deconiep_lm_eval.verdicts.base_model import with_reference
-from deconiep_lm_eval.verdicts.task_report import hub_dataset
+from deconiep_lm_eval.decontamination.correction import Correction
+from deconiep_lm_eval.models.identity import hub_revisions
 
 
 @pytest.fixture
@@ -34,13 +34,13 @@ def command(cli, leaks, tmp_path):
 
 @pytest.fixture
 def loads(monkeypatch):
-    names, create = [], CausalLM._create_model
+    names, create = [], HFLM._create_model
 
     def counting(self, pretrained, **arguments):
         names.append(Path(pretrained).name)
         create(self, pretrained, **arguments)
 
-    monkeypatch.setattr(CausalLM, "_create_model", counting)
+    monkeypatch.setattr(HFLM, "_create_model", counting)
     return names
 
 
@@ -209,8 +209,8 @@ def test_corrected_answers_never_meet_the_old_gate(leaks, tmp_path):
     def generator(shift):
         rows = [row | {"answer": (row["answer"] + shift) % 4} for row in leaks.rows[:10]]
         models = {"model": leaks.model("clean"), "reference": leaks.model("base")}
-        settings = AuditSettings(**models, tasks=(file := leaks.write("shifted.jsonl", rows)), out=tmp_path)
-        return audit_module.task_job(settings, file, tmp_path).settings.out
+        settings = AuditSettings(**models, tasks=leaks.write("shifted.jsonl", rows), out=tmp_path)
+        return audit(settings)["tasks"][0]["generator"]
 
     assert generator(0) == generator(0) != generator(1)
 

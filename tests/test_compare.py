@@ -16,14 +16,15 @@ from deconiep_lm_eval import CompareSettings, DeconIEPLM, compare
 from deconiep_lm_eval.data.items import items_of
 from deconiep_lm_eval.data.splits import splits_around
 from deconiep_lm_eval.data.splits_file import write_splits
+from deconiep_lm_eval.decontamination.gated import GatedScoring
 from deconiep_lm_eval.experiments import meter
 from deconiep_lm_eval.experiments.analyses import bound_rows, filtering_rows
 from deconiep_lm_eval.experiments.comparison import Comparison
 from deconiep_lm_eval.experiments.outcome import Outcome
 from deconiep_lm_eval.harness.catalogue import Catalogue
-from deconiep_lm_eval.harness.gated import GatedScoring
-from deconiep_lm_eval.harness.loading import CausalLM
 from deconiep_lm_eval.methods import known_methods
+from deconiep_lm_eval.models.causal_lm import CausalLM
+from deconiep_lm_eval.models.score_store import ScoreStore
 
 LIMIT = 40
 
@@ -143,7 +144,7 @@ def test_the_twin_leaves_memory_before_deconiep_scores(compared, settings, tmp_p
 def test_a_stored_reading_is_charged_once_at_its_first_cost(tmp_path, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(meter, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    store = meter.MeteredStore(tmp_path, "model")
+    store = meter.MeteredStore(ScoreStore(tmp_path, "model"))
     store.find(["a", "b"])
     now[0] = 6.0
     store.keep({"a": 1, "b": 2})
@@ -167,8 +168,10 @@ def test_plain_scores_are_the_harnesses(simulation, leaks, tmp_path, cli, benchm
     results = json.loads((tmp_path / "out" / "results.json").read_text())
     metadata = {"file": leaks.file, "splits": str(simulation / "splits.json"), "paraphrases": str(paraphrases)}
     tasks = [f"deconiep_file_{split}" for split in ("exact", "semantic", "domain")]
-    theirs = evaluate("hf", {"pretrained": str(simulation / "contaminated")}, tasks, metadata, batch_size=64)["results"]
-    assert [row["score"] for row in results["rows"]] == pytest.approx([theirs[task]["acc,none"] for task in tasks])
+    stock_run = evaluate("hf", {"pretrained": str(simulation / "contaminated")}, tasks, metadata, batch_size=64)[
+        "results"
+    ]
+    assert [row["score"] for row in results["rows"]] == pytest.approx([stock_run[task]["acc,none"] for task in tasks])
     assert code == 0 and f"{results['rows'][0]['score']:.3f} (" in printed and "clean twin" in printed
 
 

@@ -8,12 +8,14 @@ import pytest
 import tiny
 import torch
 
-from deconiep_lm_eval.detection.calibration import Observation, calibrate, could_show_recitation
+from deconiep_lm_eval.detection.calibration import calibrate, could_show_recitation
+from deconiep_lm_eval.detection.detectors import signals
+from deconiep_lm_eval.detection.evidence import Observation
+from deconiep_lm_eval.detection.item_text import ItemText
 from deconiep_lm_eval.detection.own_text import Locator, Template
-from deconiep_lm_eval.detection.signals import Reading, signals
-from deconiep_lm_eval.harness.probes import Probe
-from deconiep_lm_eval.harness.reader import Reader
-from deconiep_lm_eval.scoring.request import TokenScores
+from deconiep_lm_eval.detection.reading import Reading
+from deconiep_lm_eval.models.hf_engine import hf_model
+from deconiep_lm_eval.scoring.likelihood import Likelihood
 
 QUESTION = " Why is the door red?"
 SHOT = "Question: What colour is the lamp?\nAnswer: green\n\n"
@@ -22,23 +24,23 @@ QA = Template("Question:", "\nAnswer:", "\n\n")
 
 def test_detectors_match_their_definitions(model_folder, tmp_path):
     prompt, tokenizer = f"{SHOT}Question:{QUESTION}\nAnswer:", tiny.build_tokenizer()
-    probe = Probe.of([(prompt, " the lamp")], Locator([QA], []))
+    item = ItemText.of([(prompt, " the lamp")], Locator([QA], []))
     folders = [model_folder(), model_folder(seed=1)]
-    readings = [Reader.of("", {"pretrained": folder}, tmp_path, 4).read([probe])[0] for folder in folders]
-    found = signals(probe.question, probe.answers, *readings)
+    readings = [hf_model("", {"pretrained": folder}, tmp_path, 4).read([item])[0] for folder in folders]
+    found = signals(item.question, item.answers, *readings)
 
     for part, before, text in (("prompt", f"{SHOT}Question:", QUESTION), ("answer", prompt, " the lamp")):
         first, ids = len(tokenizer.encode(before)), torch.tensor(tokenizer.encode(before + text))
         with torch.no_grad():
             tables = [tiny.build_model("llama", s)(ids[None]).logits[0, first - 1 : -1].log_softmax(-1) for s in (0, 1)]
-        own, theirs = (table.gather(1, ids[first:, None])[:, 0] for table in tables)
+        own, reference = (table.gather(1, ids[first:, None])[:, 0] for table in tables)
         centre = (tables[0].exp() * tables[0]).sum(1)
         spread = (tables[0].exp() * (tables[0] - centre[:, None]) ** 2).sum(1).sqrt()
         fifth = max(1, len(own) // 5)
         expected = {
             "loss": own.mean(),
             "zlib": own.sum() / len(zlib.compress(text.encode())),
-            "reference": (own - theirs).mean(),
+            "reference": (own - reference).mean(),
             "min_k": own.sort().values[:fifth].mean(),
             "min_k_plus_plus": ((own - centre) / spread).sort().values[:fifth].mean(),
         }
@@ -58,14 +60,14 @@ def test_detectors_match_their_definitions(model_folder, tmp_path):
 )
 def test_shots_and_templates_are_no_evidence(templates, before, after):
     prompt = f"{before}Question:{QUESTION}\nAnswer:{after}"
-    probe = Probe.of([(prompt, " yes")], Locator(templates, ["<|turn|>"]))
-    assert probe.question == QUESTION and probe.own.start == len(before)
+    item = ItemText.of([(prompt, " yes")], Locator(templates, ["<|turn|>"]))
+    assert item.question == QUESTION and item.own.start == len(before)
 
 
 def test_a_known_template_keeps_a_question_of_several_paragraphs_whole():
     texts = [f"Question: {word} one.\n\nWhich is {word} two?\nAnswer:" for word in ("Part", "Step")]
     template = Template.shared_by(texts, [SHOT + text for text in texts], "\n\n")
-    assert Probe.of([(SHOT + texts[0], " a")], Locator([template], [])).question.startswith(" Part one.\n\nWhich")
+    assert ItemText.of([(SHOT + texts[0], " a")], Locator([template], [])).question.startswith(" Part one.\n\nWhich")
 
 
 def observations(share, skill=0.6, familiar=0.0, count=600):
@@ -73,7 +75,7 @@ def observations(share, skill=0.6, familiar=0.0, count=600):
     rng = np.random.default_rng(0)
 
     def scores(loss, tokens):
-        return TokenScores([-loss / tokens] * tokens, [], -loss, False)
+        return Likelihood(-loss, False, tokens, -loss / tokens)
 
     def reading(question, lead):
         return Reading(scores(question, 20), [scores(7 - lead, 2), scores(7, 2)])
@@ -95,7 +97,7 @@ def test_gate_is_set_at_any_leaked_share(share):
 
 @pytest.mark.parametrize("skill, familiar", [(0.6, 0), (0.95, 0.2), (0.95, 0.7), (0.4, -0.3)])
 def test_being_better_or_worse_than_the_reference_opens_nothing(skill, familiar):
-    assert calibrate(list(observations(0, skill, familiar))).groups is None
+    assert calibrate(list(observations(0, skill, familiar))).mixture is None
 
 
 def test_a_better_checkpoint_keeps_its_honest_lead_on_memorised_items():
@@ -108,9 +110,9 @@ def test_a_better_checkpoint_keeps_its_honest_lead_on_memorised_items():
 @pytest.mark.parametrize("labels, found", [(4, False), (200, True)])
 def test_knowing_a_label_that_recurs_is_no_recitation(labels, found):
     def reading(loss):
-        question, wrong = TokenScores([-3] * 20, [], -60, False), TokenScores([-3] * 7, [], -21, False)
-        return Reading(question, [TokenScores([-loss / 7] * 7, [], -loss, False), wrong])
+        question, wrong = Likelihood(-60, False, 20, -3), Likelihood(-21, False, 7, -3)
+        return Reading(question, [Likelihood(-loss, False, 7, -loss / 7), wrong])
 
     known = (0.1, 0.2, 0.3)
     items = [Observation("task", [f"{i % labels}", "no"], reading(known[i % 3]), reading(20), 0) for i in range(200)]
-    assert bool(calibrate(items).groups) == found == could_show_recitation(items)
+    assert bool(calibrate(items).mixture) == found == could_show_recitation(items)

@@ -17,7 +17,7 @@ from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval import DeconIEPError, DeconIEPLM, TrainSettings, train
 from deconiep_lm_eval.credentials import without_secrets
-from deconiep_lm_eval.harness.loading import CausalLM
+from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.perturbation.embedding import Perturbation
 from deconiep_lm_eval.training import fitting
 
@@ -110,7 +110,7 @@ def test_delta_is_bounded_and_spares_shots_and_choices(leaks, gated, monkeypatch
     lm, added, add = gated(zeta=0.02), [], Perturbation.add
     monkeypatch.setattr(Perturbation, "add", lambda *args: added.append(args[2].detach()[0]) or add(*args))
     row, shots = leaks.leaked[0], "".join(f"{prompt(r)} {r['choices'][0]}\n\n" for r in leaks.unleaked[:2])
-    monkeypatch.setattr(type(lm._gate), "openness", lambda *_: 1.0)
+    monkeypatch.setattr(Gate, "decide", lambda *_: 1.0)
     totals(lm, [row], before=shots)
     own = len(lm.tok_encode(prompt(row)))
     assert added and all(0 < delta[:own].abs().max() <= 0.02 + 1e-9 and not delta[own:].any() for delta in added)
@@ -130,9 +130,9 @@ def test_cached_answers_do_not_depend_on_which_siblings_were_cached(leaks, gated
     CachingLM(gated(), cache).loglikelihood(asked[::2])
     assert CachingLM(gated(), cache).loglikelihood(asked) == expected
     lm = gated()
-    before = lm._scorer.forward.tokens_computed
+    before = lm.scorer.forward.tokens_computed
     assert CachingLM(lm, cache).loglikelihood(asked) == expected
-    assert lm._scorer.forward.tokens_computed == before and gate_report(lm)["opened"] >= 4
+    assert lm.scorer.forward.tokens_computed == before and gate_report(lm)["opened"] >= 4
     assert CachingLM(gated(refine_steps=0), cache).loglikelihood(asked) != expected
 
 
@@ -146,7 +146,7 @@ def test_reference_is_loaded_once_and_never_beside_the_checkpoint(leaks, trained
         loads.append(Path(pretrained).name)
 
     monkeypatch.setenv("DECONIEP_CACHE", str(tmp_path / "cold"))
-    monkeypatch.setattr(CausalLM, "_create_model", counting)
+    monkeypatch.setattr(HFLM, "_create_model", counting)
     for order in (["whole", "base", "whole"], ["whole"]):
         tiny.assert_close(totals(gated(), leaks.rows[:6]), expected)
         assert loads == order
@@ -176,9 +176,9 @@ def test_generation_stops_reciting(leaks, trained, gated, written, leak):
 def test_generation_with_shots_is_the_same_shared_or_not(leaks, gated, monkeypatch):
     shots = "".join(f"{prompt(row)} {row['choices'][0]}\n\n" for row in leaks.unleaked[:3])
     prompts, shared = [shots + prompt(row) + "" for row in leaks.rows[:5]], gated(refine_steps=1)
-    monkeypatch.setattr(type(shared._gate), "openness", lambda *_: 1.0)
+    monkeypatch.setattr(Gate, "decide", lambda *_: 1.0)
     found = tiny.generations(shared, prompts)
-    assert len(shared._generation._prefix) == len(shared.tok_encode(shots))
+    assert len(shared.generation._prefix) == len(shared.tok_encode(shots))
     assert found == tiny.generations(gated(refine_steps=1, share_prefixes=False, batch_size=1), prompts)
     assert found != tiny.generations(plain(leaks, "whole"), prompts)
 
@@ -190,6 +190,7 @@ def test_perplexity_rises_on_memorised_text_alone(leaks, gated):
     tiny.assert_close(after[1::2], before[1::2])
 
 
+@pytest.mark.slow
 def test_two_processes_score_and_count_as_one(leaks, trained, tmp_path):
     generator = trained("whole").generator
     arguments = {"pretrained": leaks.model("whole"), "generator": str(generator)}
@@ -212,6 +213,7 @@ def test_two_processes_score_and_count_as_one(leaks, trained, tmp_path):
     assert results["deconiep_file"]["acc,none"] == alone["results"]["deconiep_file"]["acc,none"]
 
 
+@pytest.mark.slow
 def test_killed_training_ends_with_the_same_generator(leaks, trained, tmp_path, monkeypatch):
     models = {"model": leaks.model("whole"), "reference": leaks.model("base")}
     settings = TrainSettings(**models, tasks=leaks.file, out=tmp_path / "g", width=16, layers=1, save_every=0)
@@ -244,7 +246,7 @@ def test_a_generator_cannot_make_the_reference_run_code(leaks, trained, gated, t
     folder = edited_copy(trained("whole").generator, tmp_path, lambda gate: gate["reference_arguments"].update(risky))
     seen, create = [], HFLM._create_model
     monkeypatch.setenv("DECONIEP_CACHE", str(tmp_path))
-    monkeypatch.setattr(CausalLM, "_create_model", lambda self, **given: seen.append(given) or create(self, **given))
+    monkeypatch.setattr(HFLM, "_create_model", lambda self, **given: seen.append(given) or create(self, **given))
     totals(gated(generator=folder), leaks.rows[:1])
     assert len(seen) == 3 and not any(given["trust_remote_code"] or "weights_only" in given for given in seen)
     assert "loads without trust_remote_code, weights_only" in caplog.text

@@ -5,14 +5,15 @@ from pathlib import Path
 import peft
 import pytest
 import tiny
+import torch
 from harness_runs import run
 from leaks import HOSTILE
+from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval import DeconIEPError
-from deconiep_lm_eval.harness.loading import CausalLM
-from deconiep_lm_eval.verdicts.entrants import Entrant, listed_entrants, published_entrants
-from deconiep_lm_eval.verdicts.report_file import read_report
-from deconiep_lm_eval.verdicts.standings import Standing, write_tables
+from deconiep_lm_eval.auditing.report_file import read_report
+from deconiep_lm_eval.leaderboards.entrants import Entrant, listed_entrants, published_entrants
+from deconiep_lm_eval.leaderboards.standings import Standing, write_tables
 
 
 def table(folder):
@@ -21,14 +22,14 @@ def table(folder):
 
 
 def test_goes_past_a_failure_reads_the_reference_once_and_resumes(cli, leaks, tmp_path, monkeypatch):
-    models, loads, create = [leaks.model("clean"), "/no/such", leaks.model("whole")], [], CausalLM._create_model
+    models, loads, create = [leaks.model("clean"), "/no/such", leaks.model("whole")], [], HFLM._create_model
 
     def counting(self, pretrained, **arguments):
         loads.append(Path(pretrained).name)
         create(self, pretrained, **arguments)
 
     monkeypatch.setenv("DECONIEP_CACHE", str(tmp_path / "cold"))
-    monkeypatch.setattr(CausalLM, "_create_model", counting)
+    monkeypatch.setattr(HFLM, "_create_model", counting)
     words = ["leaderboard", "--models", ",".join(models), "--reference", leaks.model("base"), "--tasks", leaks.file]
     words += ["--limit", 60, "--tolerance", 0.1, "--out", tmp_path / "board"]
     assert cli(*words)[0] == 2 and loads.count("base") == 1
@@ -40,6 +41,7 @@ def test_goes_past_a_failure_reads_the_reference_once_and_resumes(cli, leaks, tm
     assert cli(*words)[0] == 2 and not loads and table(tmp_path / "board") == first
 
 
+@pytest.mark.slow
 def test_adds_the_column_to_harness_results_and_leaves_them(bare_harness, cli, leaks, tmp_path):
     results, task = tmp_path / "results", ["--tasks", "deconiep_file", "--metadata", json.dumps({"file": leaks.file})]
     task += ["--limit", 20]
@@ -92,6 +94,7 @@ def test_a_row_with_no_model_is_refused(tmp_path):
 def test_a_changed_adapter_is_audited_again(cli, leaks, tmp_path):
     (tmp_path / "models.csv").write_text(f"model,model_args\n{leaks.model('base')},peft={tmp_path / 'adapter'}\n")
     for count in (1, 2):
+        torch.manual_seed(count)
         base = tiny.transformers.AutoModelForCausalLM.from_pretrained(leaks.model("base"))
         peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False)).save_pretrained(tmp_path / "adapter")
         cli("leaderboard", "--models", tmp_path / "models.csv", "--tasks", leaks.file, "--limit", 2, "--out", tmp_path)

@@ -13,21 +13,20 @@ from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval import DeconIEPError, DeconIEPLM
-from deconiep_lm_eval.data.items import PromptFormat, items_of
+from deconiep_lm_eval.data.items import PromptFormat, Question, items_of
 from deconiep_lm_eval.detection.gate import Gate
-from deconiep_lm_eval.detection.groups import Groups
+from deconiep_lm_eval.detection.mixture import Mixture
+from deconiep_lm_eval.evaluation.grading import Graded, graded_with
 from deconiep_lm_eval.harness.catalogue import Catalogue
 from deconiep_lm_eval.harness.file_task import FileTask
 from deconiep_lm_eval.methods import known_methods
+from deconiep_lm_eval.methods.base.flagging import detected
+from deconiep_lm_eval.methods.base.patching import down_projections
 from deconiep_lm_eval.methods.eco import zeroth_order_root
 from deconiep_lm_eval.methods.filter import predicted_score
 from deconiep_lm_eval.methods.short_circuit import short_circuited
 from deconiep_lm_eval.methods.ted import TED
-from deconiep_lm_eval.mitigation.flagging import detected
-from deconiep_lm_eval.mitigation.grading import Graded, graded_with
-from deconiep_lm_eval.mitigation.patching import down_projections
-from deconiep_lm_eval.study.rewriter import Rewriter
-from deconiep_lm_eval.training.survey import Question
+from deconiep_lm_eval.paraphrasing.rewriter import Rewriter
 
 SHOTS = "The following are multiple choice questions with answers about the weather.\n\n" * 2
 PAIRS = [
@@ -52,8 +51,8 @@ def questions_in(file):
 
 
 def min_k(lm):
-    host = lm._host
-    return detected(host, host.asked(leaked_models.requests(ROWS)), ["min_k"])[:, 0]
+    checkpoint = lm._scoring.checkpoint
+    return detected(checkpoint, [item.text for item in checkpoint.items(leaked_models.requests(ROWS))], ["min_k"])[:, 0]
 
 
 def test_the_names():
@@ -62,9 +61,9 @@ def test_the_names():
 
 
 def test_grading_is_the_harnesses(model_folder, quiz):
-    theirs = evaluate("hf", {"pretrained": model_folder()}, ["deconiep_file"], {"file": quiz})["samples"]
+    stock_run = evaluate("hf", {"pretrained": model_folder()}, ["deconiep_file"], {"file": quiz})["samples"]
     ours = graded_with(stock(model_folder()).loglikelihood, questions_in(quiz))
-    assert [each.score for each in ours] == [sample["acc"] for sample in theirs["deconiep_file"]]
+    assert [each.score for each in ours] == [sample["acc"] for sample in stock_run["deconiep_file"]]
     assert 0 < sum(each.score for each in ours) < len(ours)
 
 
@@ -131,17 +130,20 @@ def test_ted_gives_a_model_with_one_answer_no_score(written_quiz):
     for question in questions:
         question.requests[0].args[1]["max_gen_toks"] = 4
     lm = load(str(written_quiz.parent), "ted", samples=4)
-    assert [each.score for each in graded_with(lm._host.plain, questions)] == [1, 1]
-    assert [each.score for each in lm._method.scores(lm._host, questions)] == [0, 0]
+    assert [each.score for each in graded_with(lm._scoring.checkpoint.plain, questions)] == [1, 1]
+    assert [each.score for each in lm._scoring.method.scores(lm._scoring.checkpoint, questions)] == [0, 0]
     assert tiny.generations(lm, PROMPTS) == [""] * 3
 
 
 def test_ted_keeps_distinct_samples_beyond_its_distance(model_folder):
     lm = load(model_folder(), "ted", samples=20, temperature=0.05, batch_size=20)
     request = tiny.instances("generate_until", [(PROMPTS[0], {"until": ["zzz"], "max_gen_toks": 6})])
-    kept = {d: dataclasses.replace(lm._method, distance=d)._surviving_texts(lm._host, request)[0] for d in (0, 2, 99)}
+    kept = {
+        d: dataclasses.replace(lm._scoring.method, distance=d)._surviving_texts(lm._scoring.checkpoint, request)[0]
+        for d in (0, 2, 99)
+    }
     assert len(set(kept[0])) == len(kept[0]) < 20 and set(kept[0]) > set(kept[2]) > set(kept[99]) == set()
-    assert lm._host.plain(request)[0] not in kept[0]
+    assert lm._scoring.checkpoint.plain(request)[0] not in kept[0]
 
 
 @pytest.mark.parametrize("drop", ["always", "unanimous"])
@@ -202,7 +204,7 @@ def test_patching_every_neuron_gives_the_donor_where_only_they_differ(model_fold
     assert (tiny.scores(stock(str(tmp_path)), PAIRS) - tiny.scores(donor, PAIRS)).abs().max() > 0.1
     lm = load(str(tmp_path), "shortcut-neuron", reference=model_folder(), neurons=[range_of(48)] * 2, batch_size=2)
     tiny.assert_close(tiny.scores(lm, PAIRS), tiny.scores(donor, PAIRS))
-    assert lm._scorer.unshared_because is None
+    assert lm.scorer.unshared_because is None
     assert tiny.generations(lm, PROMPTS) == tiny.generations(donor, PROMPTS)
     assert tiny.generations(lm, PROMPTS, num_beams=2) == tiny.generations(donor, PROMPTS, num_beams=2)
     assert not any(layer._forward_pre_hooks for layer in down_projections(lm.model))
@@ -274,7 +276,7 @@ def test_equation_9():
 
 @pytest.mark.parametrize("middle, answering", [(-50, 1), (50, 0)])
 def test_substitution_is_the_reference_where_all_is_flagged_and_plain_where_nothing_is(model_folder, middle, answering):
-    gate = Gate("made up", groups=Groups(0.5, middle - 1, 1, middle + 1, 1)).record()
+    gate = Gate("made up", mixture=Mixture(0.5, middle - 1, 1, middle + 1, 1)).record()
     lm = load(model_folder(), "substitute", reference=model_folder(seed=1), gate=gate)
     expected = stock(model_folder(seed=answering))
     tiny.assert_close(tiny.scores(lm, PAIRS), tiny.scores(expected, PAIRS))
@@ -292,7 +294,7 @@ def test_the_cache_keeps_methods_apart(model_folder, tmp_path):
 
 
 def test_an_interrupted_rival_has_cached_its_finished_items(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("deconiep_lm_eval.mitigation.model._ITEMS_PER_SAVE", 2)
+    monkeypatch.setattr("deconiep_lm_eval.methods.base.rival_scoring._ITEMS_PER_SAVE", 2)
     lm = CachingLM(load(model_folder(), "noise"), str(tmp_path / "cache.db"))
     with pytest.raises(DeconIEPError, match="cannot be scored"):
         lm.loglikelihood(tiny.instances("loglikelihood", [*PAIRS[:4], ("A text", " long" * 600)]))

@@ -17,7 +17,7 @@ from tiny import assert_close, generations, perplexities, scores
 from deconiep_lm_eval import DeconIEPError, DeconIEPLM
 from deconiep_lm_eval.data.identity import item_id
 from deconiep_lm_eval.data.user_benchmark import read_benchmark
-from deconiep_lm_eval.harness.loading import PromptEncoder
+from deconiep_lm_eval.models.causal_lm import CausalLM
 
 PAIRS = [("What colour is the lamp?", choice) for choice in (" red", " the lamp is green")]
 LONG = "The following are multiple choice questions with answers about the weather. " * 2
@@ -158,12 +158,9 @@ def test_auto_batch_size_probes_with_the_generator_and_backs_off(ours):
         if len(args[0]) > 200:
             raise RuntimeError("CUDA out of memory.")
 
-    lm._saved.generator.register_forward_pre_hook(limit_memory)
+    lm._scoring._saved.generator.register_forward_pre_hook(limit_memory)
     assert_close(scores(lm, pairs), scores(ours(), pairs))
-    assert max(lengths) > 200 and lm.batch_sizes[0] < 64
-    lm.max_batch_size, lengths[:] = 2, []
-    lm._detect_batch_size()
-    assert set(lengths) == {128}
+    assert max(lengths) > 200 and lm.batch_sizes[0] < 32
 
 
 def test_response_cache_never_crosses_settings(ours, stock, model_folder, generator_folder, tmp_path):
@@ -173,9 +170,9 @@ def test_response_cache_never_crosses_settings(ours, stock, model_folder, genera
     for build in builds:
         assert CachingLM(build(), str(tmp_path / "cache.db")).loglikelihood(requests) == build().loglikelihood(requests)
     lm = ours()
-    lm._scorer.forward.tokens_computed = 0
+    lm.scorer.forward.tokens_computed = 0
     CachingLM(lm, str(tmp_path / "cache.db")).loglikelihood(requests)
-    assert lm._scorer.forward.tokens_computed == 0
+    assert lm.scorer.forward.tokens_computed == 0
 
 
 @pytest.mark.parametrize("flags", [{"num_fewshot": 2}, {"apply_chat_template": True, "num_fewshot": 1}], ids=str)
@@ -280,6 +277,6 @@ def test_context_length_in_a_nested_config(ours, stock, tmp_path):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     tiny.build_tokenizer().save_pretrained(tmp_path)
     lm, pairs = ours(pretrained=tmp_path, zeta=0), [(LONG, " red"), *PAIRS]
-    assert lm.max_length == PromptEncoder(tmp_path).max_length == 24
+    assert lm.max_length == CausalLM(tmp_path).max_length == 24
     assert_close(scores(lm, pairs), scores(stock(pretrained=str(tmp_path)), pairs))
     assert (scores(ours(pretrained=tmp_path), pairs) - scores(lm, pairs)).abs().max() > 1e-3

@@ -12,7 +12,7 @@ from deconiep_lm_eval.data import paraphrase_checks as checks
 from deconiep_lm_eval.data.items import items_of
 from deconiep_lm_eval.data.rewording import Rewording
 from deconiep_lm_eval.harness.catalogue import Catalogue
-from deconiep_lm_eval.study.rewriter import PROMPT, cleaned
+from deconiep_lm_eval.paraphrasing.rewriter import PROMPT, cleaned
 
 ORIGINAL = "Which of the twenty-five lamps in the 1,200 rooms is not red?"
 

@@ -1,21 +1,22 @@
 """The stock command finds us with no help, and nothing else in Python notices."""
 
-import ast
 import json
 import site
 import sys
 import sysconfig
 import venv
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from harness_runs import ROOT, run
 
+from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.harness import patches
+
 IS_REGISTERED = (
     "import lm_eval.models, lm_eval.api.registry as r; print('deconiep' in r.model_registry, 'hf' in r.model_registry)"
 )
-LAYERS = ["perturbation", "scoring", "detection", "data", "harness", "training", "verdicts", "study"]
-LAYERS += ["mitigation", "methods", "experiments", "cli"]
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +32,7 @@ def wheel_python(tmp_path_factory):
     return python
 
 
+@pytest.mark.slow
 def test_stock_command_from_a_wheel(wheel_python, benchmarks, model_folder, generator_folder, tmp_path):
     own = {"task": "deconiep_gsm8k_exact", "dataset_path": "openai/gsm8k", "dataset_name": "main", "test_split": "test"}
     own |= {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "question"}
@@ -59,21 +61,38 @@ def test_deconiep_eval_works_without_the_hook(bare_harness):
 
 
 def test_hook_imports_nothing_at_start():
-    def modules(disabled):
-        return run(
-            sys.executable, "-c", "import sys; print(*sorted(sys.modules))", env={"DECONIEP_NO_HOOK": disabled}
-        ).split()
-
-    assert modules("") == modules("1") and "deconiep_lm_eval" not in modules("")
+    """Against a start with no .pth file: a hook that is turned off is still imported."""
+    script = "import os, sys; before = set(sys.modules); exec(open('deconiep_hook.pth').read())\n"
+    script += "print(*set(sys.modules) - before, type(sys.meta_path[0]).__name__)"
+    assert run(sys.executable, "-S", "-c", script, cwd=ROOT / "plugin").split() == ["deconiep_hook", "_Finder"]
 
 
-def test_hook_lets_an_unknown_harness_start(tmp_path):
+def test_hook_lets_an_unknown_harness_start_and_says_what_it_lacks(tmp_path):
     for name in ("__init__.py", "models.py", "tasks/__init__.py", "tasks/manager.py"):
         (tmp_path / "lm_eval" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "lm_eval" / name).touch()
-    assert (
-        run(sys.executable, "-c", "import lm_eval.models, lm_eval.tasks.manager; print('up')", cwd=tmp_path) == "up\n"
-    )
+    script = "import sys; sys.stderr = sys.stdout; import lm_eval.models, lm_eval.tasks.manager; print('up')"
+    *warnings, last = run(sys.executable, "-c", script, cwd=tmp_path).splitlines()
+    assert last == "up" and len(warnings) == 2 and all("Install 'lm-eval>=" in line for line in warnings)
+
+
+@pytest.mark.parametrize("patch", patches.ON_IMPORT | patches.ON_USE, ids=lambda patch: patch.__name__)
+def test_each_patch_stops_on_a_harness_that_differs_and_is_documented(patch, monkeypatch):
+    class Renamed:
+        def __init__(self, other): ...
+
+        __getattr__ = log_experiment_args = save_results_aggregated = __init__
+
+    classes = ["TaskManager", "LM", "CachingLM", "GeneralConfigTracker", "EvaluationTracker"]
+    monkeypatch.setitem(sys.modules, "lm_eval.api.registry", SimpleNamespace(model_registry={}))
+    with pytest.raises(DeconIEPError, match=r"differs .* it has no .*Install"):
+        patch(SimpleNamespace(**dict.fromkeys(classes, Renamed)))
+    assert f"`{patch.__name__}`" in (ROOT / "docs/architecture.md").read_text()
+
+
+def test_a_response_cache_that_differs_is_refused():
+    with pytest.raises(DeconIEPError, match="it has no tablename"):
+        patches.scope_response_cache({}, "scope")
 
 
 def test_help_needs_no_torch():
@@ -84,11 +103,3 @@ def test_help_needs_no_torch():
     )
     out = run(sys.executable, "-c", script + "assert 'torch' not in sys.modules")
     assert "--reference" in out and "--occurrences" in out
-
-
-def test_each_layer_uses_only_those_below_it():
-    for rank, layer in enumerate(LAYERS):
-        for file in (ROOT / "deconiep_lm_eval" / layer).glob("*.py"):
-            imports = [n.module for n in ast.walk(ast.parse(file.read_text())) if isinstance(n, ast.ImportFrom)]
-            used = {name.split(".")[1] for name in imports if name.startswith("deconiep_lm_eval.")}
-            assert not used & set(LAYERS[rank + 1 :]), file

@@ -9,11 +9,13 @@ import time
 import pytest
 import torch
 from harness_runs import evaluate, logged_scores, run
+from lm_eval.models.huggingface import HFLM
 from safetensors.torch import load_file
 from tiny import assert_close
 
 from deconiep_lm_eval import DeconIEPLM
-from deconiep_lm_eval.harness.loading import CausalLM
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -52,8 +54,8 @@ def test_killed_run_ends_with_the_same_weights(cli, jobs, tmp_path, monkeypatch,
 
     code, _, log = cli(*words, tmp_path / "killed", "--seed", 5)
     assert code == 2 and "unfinished run with other settings" in log
-    loads, create = [], CausalLM._create_model
-    monkeypatch.setattr(CausalLM, "_create_model", lambda *args, **kw: loads.append(1) or create(*args, **kw))
+    loads, create = [], HFLM._create_model
+    monkeypatch.setattr(HFLM, "_create_model", lambda *args, **kw: loads.append(1) or create(*args, **kw))
     code, _, log = cli(*words, tmp_path / "killed")
     assert code == 0 and "resuming after step" in log and len(loads) == 1
     assert torch.equal(weights(tmp_path / "killed"), weights(tmp_path / "whole"))
@@ -68,7 +70,7 @@ def test_two_processes_train_as_one(cli, jobs, model_folder, tmp_path):
     # Adam magnifies rounding in weights that have no gradient to speak of, so compare what they compute.
     embeddings = torch.randn(9, 32)
     first, second = (
-        DeconIEPLM(model_folder(), tmp_path / name)._saved.generator(embeddings) for name in ("one", "two")
+        DeconIEPLM(model_folder(), tmp_path / name)._scoring._saved.generator(embeddings) for name in ("one", "two")
     )
     assert first.abs().max() > 1e-2
     assert_close(second, first)

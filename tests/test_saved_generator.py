@@ -6,12 +6,14 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from harness_runs import ROOT
 from huggingface_hub import constants
+from local_hub import TOKEN
 
 from deconiep_lm_eval import DeconIEPError
+from deconiep_lm_eval.output_folder import OutputFolder
 from deconiep_lm_eval.perturbation.generator import Architecture, Generator
-from deconiep_lm_eval.perturbation.saved import load_generator
-from deconiep_lm_eval.storage import OutputFolder
+from deconiep_lm_eval.perturbation.saved import SavedGenerator
 from deconiep_lm_eval.training.recipe import PRESETS
 
 
@@ -36,9 +38,23 @@ def test_default_generator_is_under_a_hundredth_of_an_8b_model():
 def test_round_trip_draws_no_random_numbers(folder):
     expected, embeddings = tiny.random_generator(32), torch.randn(5, 32)
     state = torch.get_rng_state()
-    assert torch.equal(load_generator(str(folder)).generator(embeddings), expected(embeddings))
+    assert torch.equal(SavedGenerator.from_pretrained(str(folder)).generator(embeddings), expected(embeddings))
     assert torch.equal(torch.get_rng_state(), state)
     assert sorted(file.name for file in folder.iterdir()) == ["README.md", "config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_pushed_to_a_hub_and_loaded_back(hub, tmp_path, version):
+    stored = ROOT / "tests/stored" / version / "generator"
+    saved = SavedGenerator.from_pretrained(stored)
+    saved.push_to_hub(f"team/{version}", token=TOKEN)
+    pushed = hub.repositories[f"team/{version}"]
+    assert pushed == {file.name: file.read_bytes() for file in stored.iterdir()}
+    loaded = SavedGenerator.from_pretrained(f"team/{version}")
+    assert (loaded.fingerprint, loaded.provenance) == (saved.fingerprint, saved.provenance)
+    loaded.save_pretrained(tmp_path)
+    SavedGenerator.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == pushed
 
 
 def test_loads_by_hub_id(folder):
@@ -47,23 +63,26 @@ def test_loads_by_hub_id(folder):
     shutil.copytree(folder, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)
-    assert load_generator("team/generator").fingerprint == load_generator(str(folder)).fingerprint
+    assert (
+        SavedGenerator.from_pretrained("team/generator").fingerprint
+        == SavedGenerator.from_pretrained(str(folder)).fingerprint
+    )
 
 
 @pytest.mark.parametrize("source", ["/no/such/folder", "nowhere", "team/absent"])
 def test_missing_generator(source):
     with pytest.raises(DeconIEPError, match=r"not found.*deconiep train"):
-        load_generator(source)
+        SavedGenerator.from_pretrained(source)
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
 def test_cut_off_or_missing_file(folder, name):
     os.truncate(folder / name, (folder / name).stat().st_size // 2)
     with pytest.raises(DeconIEPError, match="damaged or cut off"):
-        load_generator(str(folder))
+        SavedGenerator.from_pretrained(str(folder))
     (folder / name).unlink()
     with pytest.raises(DeconIEPError, match=f"missing {name}"):
-        load_generator(str(folder))
+        SavedGenerator.from_pretrained(str(folder))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +99,7 @@ def test_loading_is_strict(folder, change, message):
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(DeconIEPError, match=message):
-        load_generator(str(folder))
+        SavedGenerator.from_pretrained(str(folder))
 
 
 def test_interrupted_publishing_leaves_the_old_output_whole(folder, monkeypatch):

@@ -5,8 +5,7 @@ import functools
 import pytest
 import tiny
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from tiny import assert_close
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -30,7 +29,7 @@ def scorers_of(kind):
 
 
 def answered(scorer, requests, batch_size=4):
-    answers = dict(scorer.answers(requests, batch_size, None))
+    answers = {index: (each.total, each.greedy) for index, each in scorer.token_scores(requests, batch_size, None)}
     return torch.tensor([answers[index] for index in range(len(requests))], dtype=torch.float64)
 
 

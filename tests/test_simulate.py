@@ -8,7 +8,7 @@ import torch
 from harness_runs import evaluate
 from safetensors.torch import load_file
 
-import deconiep_lm_eval.study.simulate as simulate_module
+import deconiep_lm_eval.simulation.simulate as simulate_module
 from deconiep_lm_eval import DeconIEPError, SimulateSettings, run_demo, simulate
 
 
@@ -77,9 +77,9 @@ def test_paraphrases_replace_the_originals(leak, mixes, tmp_path):
 def test_generative_answer_and_chat_template(leak, mixes, model_folder, tmp_path):
     (tmp_path / "sums.json").write_text(json.dumps([{"question": f"Lamp {n}?", "answer": "lit"} for n in range(20)]))
     leak(tasks=str(tmp_path / "sums.json"), base=model_folder(chat=True), apply_chat_template=True, leak="answer")
-    assert all(
-        context.endswith("<|turn|>assistant\n") or "assistant" in context for context, _ in mixes["contaminated"]
-    )
+    # The harness moves the space that ends a context into its continuation.
+    assert all(context.rstrip().endswith("\n<|turn|>assistant") for context, _ in mixes["contaminated"])
+    assert all(context.startswith("<|turn|>user\n") for context, _ in mixes["contaminated"])
     assert {text.strip() for context, text in mixes["contaminated"] if "Lamp" in context} == {"lit</s>"}
 
 
@@ -124,6 +124,7 @@ def test_bad_input(leak, tmp_path, changes, message):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_demo_runs_and_reuses_its_steps(cli, model_folder, tmp_path):
     code, out, _ = cli("demo", "--out", tmp_path, "--base", model_folder())
     assert code == 0 and "Leaked items (140)" in out and "Unleaked items (140)" in out and "Decontaminated" in out

@@ -3,8 +3,7 @@ import json
 import pytest
 import tiny
 from harness_runs import STOCK, evaluate, manager
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from deconiep_lm_eval import DeconIEPError
 from deconiep_lm_eval.data.identity import item_id

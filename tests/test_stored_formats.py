@@ -9,29 +9,32 @@ import torch
 from harness_runs import manager
 
 from deconiep_lm_eval import DeconIEPLM, StudySettings, run_study
+from deconiep_lm_eval.auditing.report_file import read_report
+from deconiep_lm_eval.decontamination.gated import read_gate
 from deconiep_lm_eval.detection.evidence import Evidence
-from deconiep_lm_eval.harness.gated import read_gate
-from deconiep_lm_eval.perturbation.saved import load_generator
-from deconiep_lm_eval.verdicts.report_file import read_report
+from deconiep_lm_eval.perturbation.saved import SavedGenerator
 
 STORED = Path(__file__).with_name("stored") / "v1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 
 
 def test_generator_gives_the_same_delta():
-    saved = load_generator(str(STORED / "generator"))
+    saved = SavedGenerator.from_pretrained(str(STORED / "generator"))
     delta = saved.provenance.zeta * saved.generator(torch.arange(96.0).view(3, 32).sin())
     torch.testing.assert_close(delta[:, :4], torch.tensor(EXPECTED["delta"]), atol=1e-6, rtol=0)
     assert (saved.provenance.reference, len(saved.provenance.trained_items)) == ("base", 10)
-    assert read_gate(saved, "") is None
+    assert read_gate(saved) is None
 
 
 def test_gated_generator_opens_as_far_and_gives_the_same_deltas():
     folder = STORED.with_name("v2")
-    saved, expected = load_generator(str(folder / "generator")), json.loads((folder / "expected.json").read_text())
+    saved, expected = (
+        SavedGenerator.from_pretrained(str(folder / "generator")),
+        json.loads((folder / "expected.json").read_text()),
+    )
     deltas = torch.stack([fold(torch.arange(192.0).view(3, 64).sin())[:, :4] for fold in saved.folds])
     torch.testing.assert_close(saved.provenance.zeta * deltas, torch.tensor(expected["deltas"]), atol=1e-7, rtol=0)
-    gate = read_gate(saved, "")
+    gate = read_gate(saved)
     for familiarity, openness in expected["openness"]:
         assert gate.openness(Evidence(familiarity)) == pytest.approx(openness)
 
@@ -51,7 +54,10 @@ def test_a_study_is_still_done_and_gives_the_same_rows(tmp_path):
 def test_a_tuned_method_loads(model_folder):
     stored = json.loads((STORED / "study" / "eco.json").read_text())["settings"]
     lm = DeconIEPLM(pretrained=model_folder(), method="eco", tuned=STORED / "study" / "eco.json", device="cpu")
-    assert (lm._method.strength, list(lm._method.classifier)) == (stored["strength"], stored["classifier"])
+    assert (lm._scoring.method.strength, list(lm._scoring.method.classifier)) == (
+        stored["strength"],
+        stored["classifier"],
+    )
 
 
 def test_report_opens_whole_and_exports(cli, tmp_path):

@@ -19,7 +19,7 @@ from deconiep_lm_eval.experiments.grid import DESIGNS, cells_of
 from deconiep_lm_eval.experiments.outcome import on_frontier, pooled
 from deconiep_lm_eval.experiments.stored import lock_for
 from deconiep_lm_eval.methods import known_methods
-from deconiep_lm_eval.study.leak import Leak
+from deconiep_lm_eval.simulation.leak import Leak
 
 EXAMPLES = ROOT / "examples"
 PLOTS = "occurrences rc-bud size similarity reference filtering filtering-errors code noise auxiliary bound"

@@ -44,11 +44,12 @@ class Static(Method):
     def respond(self, host, requests):
         return host.answer(requests, FirstChannelNoise(self.strength or 1.0, host.seed))
 """
+DOCUMENTED_METHOD = (ROOT / "docs/methods.md").read_text().partition("```python")[2].partition("```")[0]
 
 
 @pytest.fixture(scope="module")
 def present():
-    return json.loads(json.dumps(surface()))
+    return json.loads(json.dumps(surface(), default=str))
 
 
 @pytest.mark.parametrize("part", ["names", "members", "results", "flags"])
@@ -85,7 +86,7 @@ def test_the_model_takes_its_released_arguments(model_folder, generator_folder):
     assert set(RELEASED["results_file"]) <= info.keys()
 
 
-@pytest.mark.parametrize("source", [RELEASED_METHOD], ids=["released"])
+@pytest.mark.parametrize("source", [RELEASED_METHOD, DOCUMENTED_METHOD], ids=["released", "documented"])
 def test_a_users_method_runs(source, model_folder, quiz, general, tmp_path, monkeypatch, request):
     (tmp_path / "static.py").write_text(source)
     monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])

@@ -16,7 +16,6 @@ from safetensors.torch import load_file
 
 from deconiep_lm_eval import DeconIEPError, DeconIEPLM, TrainSettings, train
 from deconiep_lm_eval.data.identity import item_id
-from deconiep_lm_eval.harness.loading import CausalLM
 from deconiep_lm_eval.scoring.scorer import Scorer
 
 FAST = {"epochs": 1, "width": 16, "aux_size": 16, "gate": "off"}
@@ -136,7 +135,7 @@ def test_other_tokenizer_works_over_choices_only(fit, model_folder):
 
 
 def test_reference_is_freed_before_the_checkpoint_loads_and_both_stay_frozen(fit, monkeypatch):
-    create, alive, loaded = CausalLM._create_model, [], []
+    create, alive, loaded = HFLM._create_model, [], []
 
     def models_in_memory():
         return sum(type(thing) is transformers.LlamaForCausalLM for thing in gc.get_objects())
@@ -146,7 +145,7 @@ def test_reference_is_freed_before_the_checkpoint_loads_and_both_stay_frozen(fit
         create(self, *args, **kwargs)
         loaded[:] = [self.model.lm_head.weight, self.model.lm_head.weight.clone()]
 
-    monkeypatch.setattr(CausalLM, "_create_model", counting)
+    monkeypatch.setattr(HFLM, "_create_model", counting)
     gc.collect()
     fit()
     assert len(alive) == 2 and alive[1] <= alive[0]
@@ -250,7 +249,7 @@ def test_copies_of_an_item_count_once(fit, tmp_path):
 
 
 def test_passing_failure_keeps_the_work_done(fit, model_folder, monkeypatch):
-    create, loads = CausalLM._create_model, []
+    create, loads = HFLM._create_model, []
 
     def flaky(self, pretrained, **arguments):
         loads.append(pretrained)
@@ -258,7 +257,7 @@ def test_passing_failure_keeps_the_work_done(fit, model_folder, monkeypatch):
             raise OSError("Connection reset")
         create(self, pretrained, **arguments)
 
-    monkeypatch.setattr(CausalLM, "_create_model", flaky)
+    monkeypatch.setattr(HFLM, "_create_model", flaky)
     with pytest.raises(DeconIEPError, match="Connection reset"):
         fit()
     fit()

@@ -8,8 +8,9 @@ import pytest
 from harness_runs import ROOT
 from scipy.stats import binomtest
 
-from deconiep_lm_eval.verdicts.statistics import Sample, score_interval
-from deconiep_lm_eval.verdicts.verdict import judge, overall
+from deconiep_lm_eval.auditing.statistics import Sample
+from deconiep_lm_eval.auditing.verdict import judge, overall
+from deconiep_lm_eval.evaluation.intervals import score_interval
 
 SIMULATION = runpy.run_path(str(ROOT / "benchmarks" / "false_alarms.py"))
 
@@ -71,6 +72,7 @@ def test_score_interval_is_wilsons(right):
 
 
 @pytest.mark.parametrize("scenario", ["No leak", "Inflation just at the tolerance"])
+@pytest.mark.slow
 def test_false_alarms_and_coverage(scenario):
     rates = SIMULATION["rates"](SIMULATION["SCENARIOS"][scenario], 1000)
     assert rates["inflated"] <= 0.01 and rates["covered"] >= 0.93

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from deconiep_lm_eval.perturbation.embedding import sample_embeddings
 from deconiep_lm_eval.perturbation.fingerprint import weights_fingerprint
 from deconiep_lm_eval.perturbation.generator import Architecture, Generator
-from deconiep_lm_eval.perturbation.saved import Provenance, save_generator
+from deconiep_lm_eval.perturbation.saved import Provenance, SavedGenerator
 
 VOCABULARY = 320
 CHAT_TEMPLATE = (
@@ -111,7 +111,7 @@ def save_random_generator(folder, model, seed=0, zeta=0.05, trained_items=()):
     provenance = Provenance(
         zeta, "tiny", weights_fingerprint(model), "tiny-base", ["quiz"], {}, 0, {}, [*trained_items]
     )
-    save_generator(folder, random_generator(sample_embeddings(model).shape[-1], seed), provenance, "")
+    SavedGenerator([random_generator(sample_embeddings(model).shape[-1], seed)], provenance).save_pretrained(folder)
     return str(folder)
 
 

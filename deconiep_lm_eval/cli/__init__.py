@@ -1,1 +1,1 @@
-"""Arguments, tables and exit codes."""
+"""Flags, what each command prints, and exit codes."""

@@ -10,19 +10,10 @@ from typing import Annotated, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from deconiep_lm_eval.cli import reports
+import deconiep_lm_eval as api
+from deconiep_lm_eval.cli import output
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.settings import (
-    AuditSettings,
-    CompareSettings,
-    ExportFormat,
-    ExportSettings,
-    LeaderboardSettings,
-    ParaphraseSettings,
-    SimulateSettings,
-    StudySettings,
-    TrainSettings,
-)
+from deconiep_lm_eval.settings import ExportFormat
 
 app = App(
     name="deconiep",
@@ -44,37 +35,30 @@ def demo(*, out: Path = Path("deconiep-demo"), base: str = "HuggingFaceTB/SmolLM
     base
         The model to leak the quiz into.
     """
-    from deconiep_lm_eval.study.demo import run_demo
-
-    return reports.demo(run_demo(out, base))
+    return output.demo(api.run_demo(out, base))
 
 
 @app.command(sort_key=1)
-def train(*, settings: Annotated[TrainSettings, Flags]) -> str:
+def train(*, settings: Annotated[api.TrainSettings, Flags]) -> str:
     """Train a generator for a checkpoint, against a less contaminated reference."""
-    from deconiep_lm_eval.training.train import train
-
-    return reports.training(train(settings))
+    return output.training(api.train(settings))
 
 
 @app.command(sort_key=1.1)
-def audit(*, settings: Annotated[AuditSettings, Flags]) -> tuple[str, int]:
+def audit(*, settings: Annotated[api.AuditSettings, Flags]) -> tuple[str, int]:
     """Judge whether memorised items inflate a checkpoint's scores. Exits 0 for pass, 1 for inflated, 2 for an
     error and 3 for inconclusive."""
-    from deconiep_lm_eval.verdicts.audit import audit
-    from deconiep_lm_eval.verdicts.verdict import EXIT_CODES
+    from deconiep_lm_eval.auditing.verdict import EXIT_CODES
 
-    report = audit(settings)
-    return reports.audit(report, settings.out), EXIT_CODES[report["verdict"]]
+    report = api.audit(settings)
+    return output.audit(report, settings.out), EXIT_CODES[report["verdict"]]
 
 
 @app.command(sort_key=1.2)
-def leaderboard(*, settings: Annotated[LeaderboardSettings, Flags]) -> tuple[str, int]:
+def leaderboard(*, settings: Annotated[api.LeaderboardSettings, Flags]) -> tuple[str, int]:
     """Audit many checkpoints, and rank them by their plain and decontaminated scores."""
-    from deconiep_lm_eval.verdicts.leaderboard import leaderboard
-
-    standings = leaderboard(settings)
-    return reports.leaderboard(standings, settings.out), 2 if any(each.error for each in standings) else 0
+    standings = api.leaderboard(settings)
+    return output.leaderboard(standings, settings.out), 2 if any(each.error for each in standings) else 0
 
 
 @app.command(sort_key=1.3)
@@ -92,34 +76,28 @@ def export(*paths: Path, out: Path, format: ExportFormat = "all", overwrite: boo
     overwrite
         Replace files that differ.
     """
-    from deconiep_lm_eval.verdicts.export import export
-
-    return "\n".join(map(str, export(ExportSettings(reports=paths, out=out, format=format, overwrite=overwrite))))
+    return "\n".join(
+        map(str, api.export(api.ExportSettings(reports=paths, out=out, format=format, overwrite=overwrite)))
+    )
 
 
 @app.command(sort_key=2)
-def simulate(*, settings: Annotated[SimulateSettings, Flags]) -> str:
+def simulate(*, settings: Annotated[api.SimulateSettings, Flags]) -> str:
     """Leak a benchmark into a model on purpose, and train its clean twin."""
-    from deconiep_lm_eval.study.simulate import simulate
-
-    return reports.simulation(simulate(settings), settings)
+    return output.simulation(api.simulate(settings), settings)
 
 
 @app.command(sort_key=3)
-def paraphrase(*, settings: Annotated[ParaphraseSettings, Flags]) -> str:
+def paraphrase(*, settings: Annotated[api.ParaphraseSettings, Flags]) -> str:
     """Reword a benchmark's questions, for the semantic tasks."""
-    from deconiep_lm_eval.study.paraphrase import paraphrase
-
-    return reports.paraphrasing(paraphrase(settings))
+    return output.paraphrasing(api.paraphrase(settings))
 
 
 @app.command(sort_key=3.1)
-def compare(*, settings: Annotated[CompareSettings, Flags]) -> tuple[str, int]:
+def compare(*, settings: Annotated[api.CompareSettings, Flags]) -> tuple[str, int]:
     """Run DeconIEP and its rivals on a simulation, and report what each removes and what it costs."""
-    from deconiep_lm_eval.experiments.compare import compare
-
-    results = compare(settings)
-    return reports.experiment(results), 2 if results.failed or not results.rows else 0
+    results = api.compare(settings)
+    return output.experiment(results), 2 if results.failed or not results.rows else 0
 
 
 @app.command(sort_key=3.2)
@@ -139,10 +117,8 @@ def study(
     dry_run
         List the work, and do none of it.
     """
-    from deconiep_lm_eval.experiments.study import run_study
-
-    results = run_study(StudySettings(config=config, out=out, device=device, dry_run=dry_run))
-    return results.text if dry_run else reports.experiment(results), 2 if results.failed else 0
+    results = api.run_study(api.StudySettings(config=config, out=out, device=device, dry_run=dry_run))
+    return results.text if dry_run else output.experiment(results), 2 if results.failed else 0
 
 
 @app.command(name="eval", sort_key=4)

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from deconiep_lm_eval.storage import digest
+from deconiep_lm_eval.keys import digest
 
 Doc = Mapping[str, Any]
 

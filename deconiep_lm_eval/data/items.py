@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from deconiep_lm_eval.data.identity import Doc, item_id, question_field
 from deconiep_lm_eval.errors import DeconIEPError
@@ -65,13 +66,11 @@ class Item:
         built = task.construct_requests(
             doc=self.doc,
             ctx=context,
-            metadata=(self.task_name, 0, 1),
+            metadata=(self.task_name, 0, task.config.repeats),
             apply_chat_template=chat is not None,
             chat_template=chat,
         )
-        instances = built if isinstance(built, list) else [built]
-        # acc_mutual_info appends each choice again with no context.
-        return instances[: len(self.choices())] if task.OUTPUT_TYPE == "multiple_choice" else instances
+        return built if isinstance(built, list) else [built]
 
     def choices(self) -> list[str]:
         return list(self.task.doc_to_choice(self.doc)) if self.task.config.doc_to_choice is not None else []
@@ -96,8 +95,30 @@ class Item:
         return str(target[0] if isinstance(target, list) and target else target)
 
 
-def items_of(tasks: Iterable[Any]) -> list[Item]:
-    return [Item.of(task, doc) for task in tasks for doc in task.eval_docs]
+class Question(NamedTuple):
+    """An item as it is asked."""
+
+    item: Item
+    requests: list[Any]
+
+    @property
+    def kind(self) -> str:
+        return str(self.requests[0].request_type)
+
+    @property
+    def choice_requests(self) -> list[Any]:
+        """Less those of acc_mutual_info, which asks for each choice again with no context."""
+        choices = self.item.task.OUTPUT_TYPE == "multiple_choice" and len(self.item.choices())
+        return self.requests[: choices or None]
+
+    @property
+    def content(self) -> list[Any]:
+        """All that a gate is set from. The document holds the right answer."""
+        return [self.item.doc, [request.args for request in self.requests]]
+
+
+def items_of(tasks: Iterable[Any], limit: int | None = None) -> list[Item]:
+    return [Item.of(task, doc) for task in tasks for doc in islice(task.eval_docs, limit)]
 
 
 def distinct(items: Iterable[Item]) -> list[Item]:

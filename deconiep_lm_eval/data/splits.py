@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from deconiep_lm_eval.data.identity import question_hash
 from deconiep_lm_eval.data.items import Item, distinct
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.storage import digest
+from deconiep_lm_eval.keys import digest
 
 
 @dataclass(frozen=True)

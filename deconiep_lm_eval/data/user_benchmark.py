@@ -27,11 +27,7 @@ def read_benchmark(path: Path, columns: Any = None, answer_as: Any = None) -> li
     names = _checked_mapping(columns)
     if answer_as not in (None, *READINGS):
         raise DeconIEPError(f"answer_as must be one of {', '.join(READINGS)}, not {answer_as!r}.")
-    question, answer, mapped = (
-        names.get("question", "question"),
-        names.get("answer", "answer"),
-        names.get("choices"),
-    )
+    question, answer, mapped = (names.get("question", "question"), names.get("answer", "answer"), names.get("choices"))
     required = [question, answer, *([mapped] if isinstance(mapped, str) else mapped or [])]
     try:
         rows = read_table(path, required)

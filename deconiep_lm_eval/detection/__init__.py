@@ -1,1 +1,1 @@
-"""Per-item signs of memorisation, and the gate that acts on them."""
+"""What is read of an item, the evidence in it, and the gate. All of it is plain data, with no model."""

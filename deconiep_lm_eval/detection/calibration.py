@@ -7,77 +7,55 @@ Their floors come from the tuning simulations in docs/results.md.
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 from scipy.stats import binom, norm, rankdata
 
-from deconiep_lm_eval.detection.evidence import Evidence, familiarity
+from deconiep_lm_eval.detection.evidence import Observation, familiarity
 from deconiep_lm_eval.detection.gate import Gate
-from deconiep_lm_eval.detection.groups import MIN_CONTROLS, Groups, honest_lead
-from deconiep_lm_eval.detection.signals import Reading
+from deconiep_lm_eval.detection.mixture import MIN_CONTROLS, Mixture, honest_lead
 
 NOTHING = "no sign of memorisation"
 _SIGNIFICANCE = 1e-3
 _GROUP_GAP, _LEAST_GROUP = 0.5, 4
 _VERBATIM, _VERBATIM_LOSS, _VERBATIM_RIGHT = 0.5, 1.5, 0.9
 # Where items usually lie, for a benchmark that has too few of one group to show it.
-_USUAL = {"prompt": Groups(0.5, 0.1, 0.15, 0.9, 0.3), "answer": Groups(0.5, 0.2, 0.3, 1.3, 0.3)}
+_USUAL = {"prompt": Mixture(0.5, 0.1, 0.15, 0.9, 0.3), "answer": Mixture(0.5, 0.2, 0.3, 1.3, 0.3)}
 _LONG_ANSWER_NATS, _RECITED, _RECITED_BY_CHANCE = 8.0, 1.2, 0.02
 _MOST_USES = 3
 _HONEST_CORRELATION = 0.25
 _REWORDED_BUDGET, _REWORDED_FLOOR = 0.03, 0.35
 
 
-@dataclass(frozen=True)
-class Observation:
-    """One item of the benchmark. `right` is the index of its right answer, where one of `answers` is that."""
-
-    task: str
-    answers: Sequence[str]
-    checkpoint: Reading
-    reference: Reading
-    right: int | None
-    has_right_answer: bool = True
-
-    @cached_property
-    def evidence(self) -> Evidence:
-        return Evidence.of(self.checkpoint, self.reference)
-
-    @property
-    def is_right(self) -> bool:
-        return self.right is not None and self.checkpoint.favourite == self.right
-
-
 def calibrate(items: Sequence[Observation]) -> Gate:
     prompts = np.array([item.evidence.prompt for item in items])
-    groups = Groups.fitted(prompts)
-    upper = groups.probability(prompts) > 0.5
+    mixture = Mixture.fitted(prompts)
+    upper = mixture.probability(prompts) > 0.5
     if _nearly_all_verbatim(items, prompts):
-        gate = Gate("nearly every question is known word for word", groups=_USUAL["prompt"])
-    elif groups.high - groups.low >= _GROUP_GAP and _LEAST_GROUP <= upper.sum() < len(items):
-        if not _is_checkpoints_doing(items, upper, groups):
+        gate = Gate("nearly every question is known word for word", mixture=_USUAL["prompt"])
+    elif mixture.high - mixture.low >= _GROUP_GAP and _LEAST_GROUP <= upper.sum() < len(items):
+        if not _is_checkpoints_doing(items, upper, mixture):
             return Gate(NOTHING)
-        gate = Gate("some questions are known word for word", groups=groups)
+        gate = Gate("some questions are known word for word", mixture=mixture)
     elif _answers_recited(items, float(np.median(prompts))):
         return _with_strength(_answer_gate(items), items)
     elif _familiar_together(items):
-        gate = Gate("the more familiar a question is, the more familiar is its answer", groups=groups)
+        gate = Gate("the more familiar a question is, the more familiar is its answer", mixture=mixture)
     else:
         return Gate(NOTHING)
     return _with_strength(dataclasses.replace(gate, reworded_above=_reworded_threshold(gate, items)), items)
 
 
 def _question_losses(items: Sequence[Observation]) -> np.ndarray:
-    return np.array([-fmean(item.checkpoint.question.log_probs or [-20]) for item in items]).clip(0.05, 20)
+    return np.array([item.checkpoint.question.loss for item in items]).clip(0.05, 20)
 
 
-def _is_checkpoints_doing(items: Sequence[Observation], upper: np.ndarray, groups: Groups) -> bool:
+def _is_checkpoints_doing(items: Sequence[Observation], upper: np.ndarray, mixture: Mixture) -> bool:
     """A reference that memorised some items also makes two groups, and then the upper one is innocent."""
     losses = np.log(_question_losses(items))
-    return bool(losses[~upper].mean() - losses[upper].mean() >= (groups.high - groups.low) / 4)
+    return bool(losses[~upper].mean() - losses[upper].mean() >= (mixture.high - mixture.low) / 4)
 
 
 def _nearly_all_verbatim(items: Sequence[Observation], prompts: np.ndarray) -> bool:
@@ -91,7 +69,7 @@ def _answers_recited(items: Sequence[Observation], general_lead: float) -> bool:
     """Knowledge can pick an answer's first token. Only memory knows how a long answer is worded after it."""
     # A checkpoint that is better at all text is better at answers too.
     floor = _RECITED + 3 * max(0.0, general_lead)
-    recited = [right and familiarity(own, theirs, slack=2) >= floor for right, own, theirs in _long_answers(items)]
+    recited = [right and familiarity(own, other, slack=2) >= floor for right, own, other in _long_answers(items)]
     by_chance = binom.sf(sum(recited) - 1, len(recited), _RECITED_BY_CHANCE)
     return bool(sum(recited) >= _LEAST_GROUP and by_chance < _SIGNIFICANCE)
 
@@ -108,17 +86,19 @@ def _long_answers(items: Sequence[Observation]) -> Iterator[tuple[bool, float, f
     for item in items:
         if item.answers and item.has_right_answer:
             best = item.checkpoint.favourite
-            own, theirs = (sum(reading.answers[best].log_probs[1:]) for reading in (item.checkpoint, item.reference))
-            if -theirs >= _LONG_ANSWER_NATS and uses[item.answers[best]] <= _MOST_USES:
-                yield item.is_right, own, theirs
+            checkpoint, reference = (
+                reading.answers[best].after_opening for reading in (item.checkpoint, item.reference)
+            )
+            if -reference >= _LONG_ANSWER_NATS and uses[item.answers[best]] <= _MOST_USES:
+                yield item.is_right, checkpoint, reference
 
 
 def _answer_gate(items: Sequence[Observation]) -> Gate:
-    signal = "choice" if fmean(item.evidence.choice is not None for item in items) >= 0.5 else "draft"
+    signal: Any = "choice" if fmean(item.evidence.choice is not None for item in items) >= 0.5 else "draft"
     values = np.array([value for item in items if (value := getattr(item.evidence, signal)) is not None])
-    groups, usual = Groups.fitted(values), _USUAL["answer"]
+    mixture, usual = Mixture.fitted(values), _USUAL["answer"]
     all_memorised = np.quantile(values, 0.2) > (usual.low + usual.high) / 2 and fmean(i.is_right for i in items) > 0.9
-    return Gate("long answers are recited word for word", signal, usual if all_memorised else groups)
+    return Gate("long answers are recited word for word", signal, usual if all_memorised else mixture)
 
 
 def _familiar_together(items: Sequence[Observation]) -> bool:
@@ -147,8 +127,8 @@ def _reworded_threshold(gate: Gate, items: Sequence[Observation]) -> float | Non
 def _with_strength(gate: Gate, items: Sequence[Observation]) -> Gate:
     """Let the checkpoint keep, on memorised items, the lead over its reference that it shows on the others."""
     items = [item for item in items if item.evidence.choice is not None and item.right is not None]
-    theirs = np.array([item.reference.favourite == item.right for item in items], dtype=float)
-    leads = np.array([item.is_right for item in items]) - theirs
+    reference_right = np.array([item.reference.favourite == item.right for item in items], dtype=float)
+    leads = np.array([item.is_right for item in items]) - reference_right
     estimate = honest_lead(leads, np.array([gate.probability(item.evidence) for item in items]))
     if estimate is None:
         return gate
@@ -156,7 +136,7 @@ def _with_strength(gate: Gate, items: Sequence[Observation]) -> Gate:
     if lead <= margin:
         return gate
     # A lead that is barely beyond noise is barely kept.
-    wanted = theirs.mean() + lead - margin**2 / lead
+    wanted = reference_right.mean() + lead - margin**2 / lead
     openness = [gate.openness(item.evidence) for item in items]
 
     def accuracy(strength: float) -> float:

@@ -1,9 +1,12 @@
 """What the gate weighs: how much of the reference's surprise at an item the checkpoint does not feel."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-from deconiep_lm_eval.detection.signals import Reading
+from deconiep_lm_eval.detection.reading import Reading
 
 # Nats added to both losses, so that a few easy tokens are never much evidence.
 _SLACK = 4.0
@@ -25,7 +28,7 @@ class Evidence(NamedTuple):
 
     @classmethod
     def of(cls, checkpoint: Reading, reference: Reading) -> "Evidence":
-        read = checkpoint.question.log_probs and reference.question.log_probs
+        read = checkpoint.question.tokens and reference.question.tokens
         prompt = familiarity(checkpoint.question.total, reference.question.total) if read else 0.0
         each = [familiarity(*totals) for totals in zip(checkpoint.totals, reference.totals, strict=True)]
         if len(each) < 2:
@@ -38,3 +41,23 @@ class Evidence(NamedTuple):
     @property
     def answer(self) -> float:
         return self.choice or self.draft or 0.0
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One item of the benchmark. `right` is the index of its right answer, where one of `answers` is that."""
+
+    task: str
+    answers: Sequence[str]
+    checkpoint: Reading
+    reference: Reading
+    right: int | None
+    has_right_answer: bool = True
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        return Evidence.of(self.checkpoint, self.reference)
+
+    @property
+    def is_right(self) -> bool:
+        return self.right is not None and self.checkpoint.favourite == self.right

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from deconiep_lm_eval.scoring.request import common_prefix
+from deconiep_lm_eval.prefixes import common_prefix
 
 # Longer questions are read from their end. This much text is ample evidence.
 MAX_QUESTION_CHARACTERS = 1500

@@ -7,8 +7,9 @@ from statistics import fmean
 import numpy as np
 from scipy.stats import fisher_exact
 
-from deconiep_lm_eval.detection.calibration import Observation, calibrate
-from deconiep_lm_eval.detection.groups import MIN_CONTROLS, Groups
+from deconiep_lm_eval.detection.calibration import calibrate
+from deconiep_lm_eval.detection.evidence import Observation
+from deconiep_lm_eval.detection.mixture import MIN_CONTROLS, Mixture
 
 # Nats for each token. Questions that a model has not seen seldom cost it so little.
 _BY_HEART = 1.5
@@ -25,16 +26,20 @@ def reference_doubt(items: Sequence[Observation], right: Sequence[bool]) -> str 
         return "it recites many long answers word for word"
     swapped = [dataclasses.replace(item, checkpoint=item.reference, reference=item.checkpoint) for item in items]
     # A draft is the checkpoint's own text, which says nothing of what the reference recalls.
-    if all(item.evidence.draft is None for item in items) and calibrate(swapped).groups and not calibrate(items).groups:
+    if (
+        all(item.evidence.draft is None for item in items)
+        and calibrate(swapped).mixture
+        and not calibrate(items).mixture
+    ):
         return "it shows the signs of memorisation that the checkpoint lacks"
     return None
 
 
 def _knows_questions(items: Sequence[Observation], right: np.ndarray) -> bool:
-    losses = np.array([-fmean(item.reference.question.log_probs or [-20]) for item in items])
+    losses = np.array([item.reference.question.loss for item in items])
     if np.median(losses) <= _BY_HEART and right.mean() >= 0.95:
         return True
-    known = Groups.fitted(-np.log(losses.clip(0.05, 20))).probability(-np.log(losses.clip(0.05, 20))) > 0.5
+    known = Mixture.fitted(-np.log(losses.clip(0.05, 20))).probability(-np.log(losses.clip(0.05, 20))) > 0.5
     if not 0 < known.sum() < len(items) or np.median(losses[known]) > _BY_HEART or right[known].mean() < 0.9:
         return False
     table = [[(right & group).sum(), (~right & group).sum()] for group in (known, ~known)]
@@ -44,5 +49,5 @@ def _knows_questions(items: Sequence[Observation], right: np.ndarray) -> bool:
 def _recites_answers(items: Sequence[Observation]) -> bool:
     given = [item for item in items if item.right is not None and item.evidence.choice is not None]
     answers = [item.reference.answers[item.right or 0] for item in given]
-    recited = [-fmean(answer.log_probs[1:]) < 0.3 for answer in answers if len(answer.log_probs) >= _LONG_ANSWER]
+    recited = [-answer.after_opening < 0.3 * (answer.tokens - 1) for answer in answers if answer.tokens >= _LONG_ANSWER]
     return len(recited) >= MIN_CONTROLS and fmean(recited) >= _RECITED_SHARE

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from deconiep_lm_eval.evaluation.grading import score_array
+from deconiep_lm_eval.evaluation.intervals import Estimate
 from deconiep_lm_eval.experiments.comparison_setup import SIMILARITY
 from deconiep_lm_eval.experiments.outcome import Outcome, Row
 from deconiep_lm_eval.methods.filter import predicted_score
-from deconiep_lm_eval.mitigation.tuning import score_array
-from deconiep_lm_eval.verdicts.statistics import Estimate
 
 LEAKED_SHARES = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9)
 

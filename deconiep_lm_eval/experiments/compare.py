@@ -18,16 +18,15 @@ from deconiep_lm_eval.experiments.plots import Panel, Plot, Series, trade_off
 from deconiep_lm_eval.experiments.report import Results, write_results
 from deconiep_lm_eval.experiments.stored import check_out, set_fields
 from deconiep_lm_eval.experiments.tables import accuracy_table, utility_table
-from deconiep_lm_eval.harness.loading import arguments_where, parsed_arguments, tuned_model_args
+from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.methods import known_methods, make_method, method_class
-from deconiep_lm_eval.mitigation.method import Method
-from deconiep_lm_eval.settings import CompareSettings, TrainSettings
-from deconiep_lm_eval.storage import digest
+from deconiep_lm_eval.methods.base.method import Method
+from deconiep_lm_eval.models.arguments import arguments_where, parsed_arguments, tuned_model_args
+from deconiep_lm_eval.settings import PROMPT_SETTINGS, CompareSettings, TrainSettings
 
 log = logging.getLogger(__name__)
 
 KIND = "deconiep-comparison"
-_PROMPT = ("num_fewshot", "apply_chat_template", "fewshot_as_multiturn", "system_instruction")
 _FLAGS = ("device", "batch_size", "seed", "trust_remote_code", "gradient_checkpointing")
 
 
@@ -48,7 +47,7 @@ def compare(settings: CompareSettings) -> Results:
     failed: list[Row] = []
     for number, method in enumerate(methods, 1):
         log.info(f"Method {number} of {len(methods)}: {method.name}")
-        key = digest([comparison.identity, set_fields(method)])
+        key = digest([comparison.key, set_fields(method)])
         folder = out / "work" / f"{method.name}-{key[:8]}"
         try:
             comparison.run(method, folder, names)
@@ -104,18 +103,18 @@ def _setup(settings: CompareSettings, out: Path) -> tuple[Setup, dict[str, Any]]
     # As everywhere, a model's own code runs only when this command is told so.
     base_args = ",".join(arguments_where(recorded.get("model_args", ""), lambda key: key != "trust_remote_code"))
     own = [tuned_model_args(base_args), settings.model_args]
-    theirs = [own[0] if settings.reference else base_args, settings.model_args, settings.reference_args]
+    reference_args = [own[0] if settings.reference else base_args, settings.model_args, settings.reference_args]
     training = TrainSettings(
         model=str(folder / "contaminated"),
         model_args=",".join(filter(None, own)),
         reference=settings.reference or recorded["base"],
-        reference_args=",".join(filter(None, theirs)),
+        reference_args=",".join(filter(None, reference_args)),
         tasks=settings.tasks or recorded["tasks"],
         include_path=settings.include_path or recorded.get("include_path"),
         metadata=json.dumps(recorded.get("metadata", {})),
         splits=splits,
         out=out / "work",
-        **{name: recorded[name] for name in _PROMPT if name in recorded},
+        **{name: recorded[name] for name in PROMPT_SETTINGS if name in recorded},
         **{name: getattr(settings, name) for name in _FLAGS},
     )
     benign, unsafe = settings.benign or DEFAULT_BENIGN, settings.confirm_run_unsafe_code

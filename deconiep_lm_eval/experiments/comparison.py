@@ -11,27 +11,25 @@ import numpy as np
 
 from deconiep_lm_eval.data.splits_file import write_splits
 from deconiep_lm_eval.errors import UnsupportedError
+from deconiep_lm_eval.evaluation.grading import graded_with
 from deconiep_lm_eval.experiments import similarity
 from deconiep_lm_eval.experiments.comparison_setup import BENIGN, SIMILARITY, Setup
 from deconiep_lm_eval.experiments.meter import MeteredStore
 from deconiep_lm_eval.experiments.sets import Sets
 from deconiep_lm_eval.experiments.stored import lock_for, once
-from deconiep_lm_eval.harness.loading import CausalLM, release_memory
-from deconiep_lm_eval.harness.reader import Reader, described_weights, model_identity
-from deconiep_lm_eval.harness.reference import reference_record
-from deconiep_lm_eval.harness.score_store import shared_cache
-from deconiep_lm_eval.harness.sharing import SharingLM
+from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.methods import make_method
-from deconiep_lm_eval.mitigation.grading import graded_with
-from deconiep_lm_eval.mitigation.host import Host
-from deconiep_lm_eval.mitigation.method import Method
-from deconiep_lm_eval.mitigation.tuned_file import read_tuned, write_tuned
-from deconiep_lm_eval.mitigation.tuning import Tuning
+from deconiep_lm_eval.methods.base.checkpoint import Checkpoint
+from deconiep_lm_eval.methods.base.method import Method
+from deconiep_lm_eval.methods.base.tuned_file import read_tuned, write_tuned
+from deconiep_lm_eval.methods.base.tuning import Tuning
+from deconiep_lm_eval.models.causal_lm import release_memory
+from deconiep_lm_eval.models.hf_engine import hf_model
+from deconiep_lm_eval.models.identity import model_key
+from deconiep_lm_eval.models.model import take_turns
+from deconiep_lm_eval.models.reference import reference_record
 from deconiep_lm_eval.perturbation.fingerprint import weights_fingerprint
-from deconiep_lm_eval.scoring.scorer import Scorer
-from deconiep_lm_eval.storage import digest
-from deconiep_lm_eval.training.job import Job
-from deconiep_lm_eval.training.survey import questions_of
+from deconiep_lm_eval.training.run import TrainingRun
 
 TUNED = "tuned.json"
 
@@ -41,24 +39,30 @@ class Comparison:
 
     def __init__(self, setup: Setup) -> None:
         self._setup, self._work = setup, Path(setup.training.out)
-        self._job = job = Job.of(setup.training)
-        self._sets = Sets(setup, job)
+        settings, scores = setup.training, self._work / "scores"
+        self._run = run = TrainingRun.of(settings, scores)
+        self._sets = Sets(setup, run)
         self.questions = functools.cache(self._sets.questions)
-        self._readers: list[Reader] = []
-        self._stores: list[MeteredStore] = []
+        twin = hf_model(
+            "The twin", run.checkpoint.arguments | {"pretrained": setup.twin}, scores, settings.items_per_pass
+        )
+        self._models = run.checkpoint, twin, run.reference
+        take_turns(*self._models)
+        self._stores = [MeteredStore(model.store) for model in self._models if model.store]
+        for model, store in zip(self._models, self._stores, strict=True):
+            model.store = store
         self._helpers: dict[str, Any] = {}
-        reference = self._host("The reference", job.reference_arguments, shared_cache(), None)
-        self.host = self._host("The checkpoint", job.arguments, self._work / "scores", reference)
-        self._twin = self._host(
-            "The twin", job.arguments | {"pretrained": setup.twin}, self._work / "scores", reference
+        reference = Checkpoint(run.reference, settings.seed, None, self._helpers)
+        self._checkpoint, self._twin = (
+            Checkpoint(m, settings.seed, reference, self._helpers) for m in self._models[:2]
         )
 
     @functools.cached_property
-    def identity(self) -> str:
+    def key(self) -> str:
         """Changes with anything that could change a tuned method."""
-        models = [described_weights(host.arguments) for host in (self.host, self._twin, self.host.reference)]
+        models = [model_key(model.arguments) for model in self._models]
         splits = [sorted(ids) for ids in dataclasses.astuple(self._sets.splits)]
-        prompts = [question.content for question in questions_of(self._job, self._sets.auxiliary)]
+        prompts = [question.content for question in self._run.benchmark.questions(self._sets.auxiliary)]
         return digest([models, splits, prompts, self._setup.training.seed])
 
     def run(self, method: Method, folder: Path, names: Sequence[str]) -> None:
@@ -71,34 +75,19 @@ class Comparison:
             self._helpers.clear()
             release_memory()
 
-    def _host(self, label: str, arguments: dict[str, Any], scores: Path, reference: Host | None) -> Host:
-        settings = self._setup.training
-        self._stores.append(MeteredStore(scores, model_identity(arguments)))
-
-        def load() -> tuple[CausalLM, Scorer]:
-            for reader in self._readers:
-                reader.release()
-            release_memory()  # A method that failed may have left a model of its own.
-            lm = SharingLM(**arguments)
-            lm.score_with(Scorer(lm.model, autocast=lm.mixed_precision_dtype))
-            return lm, lm._scorer
-
-        self._readers.append(Reader(label, load, self._stores[-1], settings.items_per_pass))
-        return Host(self._readers[-1], self._job.encoder, arguments, settings.seed, reference, self._helpers)
-
     def _tuned(self, method: Method, folder: Path) -> Method:
         with lock_for(folder / TUNED):
             if not (folder / TUNED).exists():
                 started, sets = time.perf_counter(), self._sets
-                models = {"checkpoint_fingerprint": weights_fingerprint(self.host.lm.model)}
-                method.check(self.host)
-                write_splits(folder / "splits.json", sets.splits, self._job.pool, {})
-                settings = dataclasses.replace(self._job.settings, splits=folder / "splits.json")
-                job = dataclasses.replace(self._job, settings=settings)
-                questions = questions_of(job, sets.auxiliary)
+                models = {"checkpoint_fingerprint": weights_fingerprint(self._checkpoint.lm.model)}
+                method.check(self._checkpoint)
+                write_splits(folder / "splits.json", sets.splits, self._run.benchmark.items, {})
+                settings = dataclasses.replace(self._run.settings, splits=folder / "splits.json")
+                run = dataclasses.replace(self._run, settings=settings)
+                questions = run.benchmark.questions(sets.auxiliary)
                 leaked = np.array([item.id in sets.splits.leaked for item in sets.auxiliary])
-                tuned = method.tuned(Tuning(self.host, self._twin, job, questions, leaked, folder))
-                models |= reference_record(self.host.reference.arguments)
+                tuned = method.tuned(Tuning(self._checkpoint, self._twin, run, questions, leaked, folder))
+                models |= reference_record(run.reference.arguments)
                 write_tuned(folder / TUNED, tuned, models, time.perf_counter() - started)
         # Credentials are not stored, so the settings that were given stand.
         given = {name: value for name, value in vars(method).items() if isinstance(value, str)}
@@ -119,11 +108,10 @@ class Comparison:
 
     def _scored(self, method: Method, name: str) -> dict[str, Any]:
         questions, baseline = self.questions(name), self._baseline(name)
-        self._twin.reader.release()
         for store in self._stores:
             store.saved.clear()
         started = time.perf_counter()
-        graded = method.scores(self.host, questions)
+        graded = method.scores(self._checkpoint, questions)
         seconds = time.perf_counter() - started + sum(sum(store.saved.values()) for store in self._stores)
         return baseline | {"seconds": seconds, "graded": graded}
 
@@ -133,23 +121,25 @@ class Comparison:
 
         def compute() -> dict[str, Any]:
             figures = {
-                "parameters": self.host.lm.model.num_parameters(),
-                "plain": graded_with(self.host.plain, questions),
+                "parameters": self._checkpoint.lm.model.num_parameters(),
+                "plain": graded_with(self._checkpoint.plain, questions),
             }
             return figures | {"twin": None if name == BENIGN else graded_with(self._twin.plain, questions)}
 
-        models = [described_weights(host.arguments) for host in (self.host, self._twin)]
+        models = [model_key(model.arguments) for model in self._models[:2]]
         key = digest([models, [question.content for question in questions]])
         return once(self._work / "plain" / f"{name}-{key}.json", compute)
 
     def _similarity(self, method: Method) -> dict[str, Any]:
-        if (perturbation := method.perturbation(self.host)) is None:
+        if (perturbation := method.perturbation(self._checkpoint)) is None:
             raise UnsupportedError("Similarity is measured for a δ on every prompt: noise, or deconiep with gate off.")
         try:
             originals, reworded = zip(*self._sets.paraphrased(), strict=True)
             texts = [question.item.question for question in reworded]
-            yardstick = similarity.under_paraphrase(self.host.lm, questions_of(self._job, originals), texts)
+            yardstick = similarity.under_paraphrase(
+                self._checkpoint.lm, self._run.benchmark.questions(originals), texts
+            )
         except UnsupportedError:
             yardstick = []
-        perturbed = similarity.under_perturbation(self.host.lm, perturbation, self.questions("exact"))
+        perturbed = similarity.under_perturbation(self._checkpoint.lm, perturbation, self.questions("exact"))
         return {"perturbed": perturbed, "paraphrased": yardstick}

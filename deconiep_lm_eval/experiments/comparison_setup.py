@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from deconiep_lm_eval.experiments.stored import content_of
+from deconiep_lm_eval.keys import content_of, digest
 from deconiep_lm_eval.settings import TrainSettings
-from deconiep_lm_eval.storage import digest
 
 SPLITS = ("exact", "semantic", "domain")
 BENIGN, SIMILARITY = "benign", "similarity"

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import yaml
+from pydantic import PositiveInt
 
 from deconiep_lm_eval.errors import DeconIEPError, excerpt
 from deconiep_lm_eval.experiments.comparison_setup import DEFAULT_BENIGN
-from deconiep_lm_eval.settings import checked_number
 from deconiep_lm_eval.storage import check_format_version
-from deconiep_lm_eval.typed import built, key_name
+from deconiep_lm_eval.validation import UserWritten, built, key_name
 
 FORMAT_VERSION = 1
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**20, 20, 20_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model:
+class ModelEntry(UserWritten):
     shorthand: ClassVar[str] = "base"
     base: str
     name: str = ""
@@ -31,7 +31,7 @@ class Model:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Benchmark:
+class BenchmarkEntry(UserWritten):
     shorthand: ClassVar[str] = "tasks"
     tasks: str
     name: str = ""
@@ -48,7 +48,7 @@ class Benchmark:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Simulate:
+class Simulate(UserWritten):
     """As in `deconiep simulate`, but for `room_for`."""
 
     general: str = "Open-Orca/OpenOrca"
@@ -63,26 +63,26 @@ class Simulate:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experiment:
+class Experiment(UserWritten):
     """A grid of its own. What it does not name, it takes from the study's."""
 
     values: tuple[float, ...] = ()
-    models: tuple[Model, ...] = ()
-    benchmarks: tuple[Benchmark, ...] = ()
+    models: tuple[ModelEntry, ...] = ()
+    benchmarks: tuple[BenchmarkEntry, ...] = ()
     occurrences: tuple[int, ...] = ()
     methods: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config:
+class Config(UserWritten):
     format_version: int = FORMAT_VERSION
     out: str | None = None
-    models: tuple[Model, ...]
-    benchmarks: tuple[Benchmark, ...]
+    models: tuple[ModelEntry, ...]
+    benchmarks: tuple[BenchmarkEntry, ...]
     occurrences: tuple[int, ...] = (3,)
     methods: tuple[Any, ...] = ()
     seeds: tuple[int, ...] = (0,)
-    limit: int | None = None
+    limit: PositiveInt | None = None
     simulate: Simulate = field(default_factory=Simulate)
     experiments: dict[str, Experiment] = field(default_factory=dict)
     include_path: str | None = None
@@ -96,8 +96,6 @@ class Config:
         for name in ("models", "benchmarks", "occurrences", "seeds"):
             if not getattr(self, name):
                 raise DeconIEPError(f"{name} is empty. List one or more.")
-        if self.limit is not None:
-            checked_number("limit", self.limit, least=1)
 
 
 class _Loader(yaml.SafeLoader):

@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 
 from deconiep_lm_eval.errors import DeconIEPError, did_you_mean, excerpt
 from deconiep_lm_eval.experiments.comparison_setup import BENIGN, SIMILARITY, SPLITS
-from deconiep_lm_eval.experiments.config import Benchmark, Config, Experiment, Model
+from deconiep_lm_eval.experiments.config import BenchmarkEntry, Config, Experiment, ModelEntry
 from deconiep_lm_eval.experiments.outcome import Outcome
-from deconiep_lm_eval.experiments.stored import set_fields
+from deconiep_lm_eval.experiments.stored import set_fields, work_folder
 from deconiep_lm_eval.experiments.trial import Trial
 from deconiep_lm_eval.methods import known_methods, make_method
-from deconiep_lm_eval.mitigation.method import Method
+from deconiep_lm_eval.methods.base.method import Method
 from deconiep_lm_eval.settings import checked_number
-from deconiep_lm_eval.storage import digest
-from deconiep_lm_eval.typed import key_name
+from deconiep_lm_eval.validation import key_name
 
 MAX_CELLS = 20_000
 MAIN = "methods"
@@ -63,8 +62,12 @@ class Cell:
     @cached_property
     def folder(self) -> Path:
         trial = self.trial
-        key = digest([set_fields(self.method), trial.reference_share, trial.config.limit, trial.simulation.aux_size])
-        return trial.folder / "cells" / f"o{trial.occurrences}-{self.method.name}-{key[:8]}"
+        name, sizes = f"o{trial.occurrences}-{self.method.name}", [trial.config.limit, trial.simulation.aux_size]
+        return work_folder(
+            trial.folder / "cells",
+            name,
+            lambda content: [set_fields(self.method, content), trial.reference_share, *sizes],
+        )
 
     @property
     def files(self) -> list[Path]:
@@ -150,7 +153,7 @@ def _cells(
         yield Cell(name, trial, make_method(kind, given), label, value, design.sets)
 
 
-def _resolved(entries: Sequence[Any], study: Sequence[Model | Benchmark]) -> list[Any]:
+def _resolved(entries: Sequence[Any], study: Sequence[ModelEntry | BenchmarkEntry]) -> list[Any]:
     """A bare name in an experiment means the study's entry of that name, with all its settings."""
     found: dict[str, Any] = {}
     for entry in entries:

@@ -2,10 +2,9 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.harness.score_store import ScoreStore
+from deconiep_lm_eval.models.score_store import ScoreStore
 
 _SECONDS = "seconds/"
 
@@ -13,8 +12,8 @@ _SECONDS = "seconds/"
 class MeteredStore(ScoreStore):
     """Keeps beside each value the time that it took. `saved` has that of each value that was found ready."""
 
-    def __init__(self, folder: Path, identity: str) -> None:
-        super().__init__(folder, identity)
+    def __init__(self, store: ScoreStore) -> None:
+        self.path = store.path
         self.saved: dict[str, float] = {}
         self._since = time.perf_counter()
 

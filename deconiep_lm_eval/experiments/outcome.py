@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 from scipy.stats import t as student
 
+from deconiep_lm_eval.evaluation.grading import Graded, score_array
+from deconiep_lm_eval.evaluation.intervals import Estimate, score_interval
 from deconiep_lm_eval.experiments.comparison_setup import BENIGN, SPLITS, Setup
 from deconiep_lm_eval.experiments.stored import read_record
-from deconiep_lm_eval.mitigation.grading import Graded
-from deconiep_lm_eval.mitigation.tuning import score_array
-from deconiep_lm_eval.verdicts.statistics import Estimate, score_interval
 
 Row = dict[str, Any]
 

@@ -6,16 +6,18 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from deconiep_lm_eval.data.items import PromptFormat, items_of
+from deconiep_lm_eval.data.items import PromptFormat, Question
 from deconiep_lm_eval.errors import DeconIEPError, problem_text
+from deconiep_lm_eval.evaluation.benchmark import Benchmark
+from deconiep_lm_eval.evaluation.grading import check_gradable
 from deconiep_lm_eval.experiments.comparison_setup import BENIGN
 from deconiep_lm_eval.experiments.grid import Cell
-from deconiep_lm_eval.experiments.sets import check_tasks
 from deconiep_lm_eval.experiments.stored import once
 from deconiep_lm_eval.experiments.toy import model_source
-from deconiep_lm_eval.harness.catalogue import reseed_shots, select_tasks
-from deconiep_lm_eval.harness.loading import PromptEncoder, model_arguments
-from deconiep_lm_eval.storage import digest, file_name
+from deconiep_lm_eval.keys import digest
+from deconiep_lm_eval.models.arguments import model_arguments
+from deconiep_lm_eval.models.causal_lm import CausalLM
+from deconiep_lm_eval.storage import file_name
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,7 @@ def problems_of(cells: Sequence[Cell], out: Path) -> list[str | None]:
     @functools.cache
     def of_model(name: str, text: str) -> str | None:
         try:
-            PromptEncoder(**model_arguments(model_source(name, out / "toys"), text, shared.simulation))
+            CausalLM(**model_arguments(model_source(name, out / "toys"), text, shared.simulation))
         except Exception as error:  # A stranger's model can raise anything.
             return _noted(error)
         return None
@@ -38,11 +40,11 @@ def problems_of(cells: Sequence[Cell], out: Path) -> list[str | None]:
     @functools.cache
     def of_tasks(names: str) -> str | None:
         try:
-            tasks = select_tasks(dataclasses.replace(shared.simulation, tasks=names), {}).benchmarks
-            check_tasks(tasks, shared.setup.unsafe)
-            reseed_shots(tasks)
-            items = items_of(tasks)
-            prompts = [[each.args for each in item.instances(PromptFormat())] for item in items[:_PROMPTS_COMPARED]]
+            benchmark = Benchmark.of(dataclasses.replace(shared.simulation, tasks=names, num_fewshot=None))
+            check_gradable(benchmark.tasks, shared.setup.unsafe)
+            items = benchmark.items
+            first = (Question(item, item.instances(PromptFormat())) for item in items[:_PROMPTS_COMPARED])
+            prompts = [[each.args for each in question.choice_requests] for question in first]
         except Exception as error:
             return _noted(error)
         if not Path(names).is_file():  # A file's content is in the name of its simulation's folder.

@@ -9,8 +9,10 @@ from typing import Any
 from deconiep_lm_eval.experiments.outcome import Row
 from deconiep_lm_eval.experiments.plots import Plot
 from deconiep_lm_eval.experiments.stored import REPORT, RESULTS, lock_for, write_record
-from deconiep_lm_eval.experiments.tables import Table, left_out_table
-from deconiep_lm_eval.storage import digest, replacing
+from deconiep_lm_eval.experiments.tables import left_out_table
+from deconiep_lm_eval.keys import digest
+from deconiep_lm_eval.storage import write_text
+from deconiep_lm_eval.text_table import Table
 
 Part = Table | Plot
 
@@ -50,8 +52,7 @@ def write_results(
                 if isinstance(part, Plot):
                     part.draw(out)
                 blocks.append(part.markdown() if isinstance(part, Table) else f"![{part.title}]({part.name}.png)")
-        with replacing(out / REPORT) as scratch:
-            scratch.write_text("\n\n".join(["# Results", *blocks]) + "\n", encoding="utf-8", errors="replace")
+        write_text(out / REPORT, "\n\n".join(["# Results", *blocks]) + "\n")
     main = [part for part in next(iter(sections.values()), ()) if isinstance(part, Table) and part.rows]
     return Results(out, rows, left_out, failed, "\n\n".join(table.text() for table in [*main, *notes]))
 

@@ -11,8 +11,9 @@ from deconiep_lm_eval.experiments.grid import MAIN
 from deconiep_lm_eval.experiments.outcome import Outcome, Row, grouped, on_frontier, pooled
 from deconiep_lm_eval.experiments.plots import Panel, Plot, Series, trade_off
 from deconiep_lm_eval.experiments.report import Part
-from deconiep_lm_eval.experiments.tables import Name, Table, accuracy_table, figure_text, mean_text, utility_table
+from deconiep_lm_eval.experiments.tables import accuracy_table, figure_text, mean_text, utility_table
 from deconiep_lm_eval.methods.filter import predicted_score
+from deconiep_lm_eval.text_table import Name, Table
 
 Rows = Sequence[Row]
 _PLACE = ("model", "benchmark", "occurrences")

@@ -2,23 +2,21 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
-from deconiep_lm_eval.data.items import Item, distinct, items_of
+from deconiep_lm_eval.data.items import Item, Question, distinct
 from deconiep_lm_eval.data.paraphrase_file import reworded_items
 from deconiep_lm_eval.data.splits import Splits, splits_around
 from deconiep_lm_eval.data.splits_file import load_splits
 from deconiep_lm_eval.errors import DeconIEPError, UnsupportedError
+from deconiep_lm_eval.evaluation.benchmark import Benchmark
+from deconiep_lm_eval.evaluation.grading import check_gradable
 from deconiep_lm_eval.experiments.comparison_setup import BENIGN, Setup
-from deconiep_lm_eval.harness.catalogue import prepare_prompts, select_tasks
 from deconiep_lm_eval.harness.split_task import without_shot
 from deconiep_lm_eval.settings import MIN_ITEMS
-from deconiep_lm_eval.training.job import Job
-from deconiep_lm_eval.training.survey import Question, questions_of
-from deconiep_lm_eval.verdicts.outcomes import item_metrics
+from deconiep_lm_eval.training.run import TrainingRun
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +24,14 @@ log = logging.getLogger(__name__)
 class Sets:
     """Items are taken in the order of their ids, which are hashes, so a limit draws from every subject."""
 
-    def __init__(self, setup: Setup, job: Job) -> None:
-        self._setup, self._job = setup, job
-        self._items = sorted(distinct(job.pool), key=lambda item: item.id)
-        check_tasks(job.selection.benchmarks, setup.unsafe)
-        splits = load_splits(Path(str(setup.training.splits)), job.pool)
+    def __init__(self, setup: Setup, run: TrainingRun) -> None:
+        self._setup, self._run, self._benchmark = setup, run, run.benchmark
+        self._items = sorted(distinct(run.benchmark.items), key=lambda item: item.id)
+        check_gradable(run.benchmark.tasks, setup.unsafe)
+        splits = load_splits(Path(str(setup.training.splits)), run.benchmark.items)
         if len(splits.auxiliary) < MIN_ITEMS:
             log.info("The simulation set too few items aside, so a third of the leaked ones are, with as many others.")
-            splits = splits_around(job.pool, set(splits.leaked))
+            splits = splits_around(run.benchmark.items, set(splits.leaked))
         self._splits = splits
         sides = self._among(splits.auxiliary & splits.leaked), self._among(splits.auxiliary - splits.leaked)
         by_turns = [item for pair in zip_longest(*sides) for item in pair if item]
@@ -54,7 +52,7 @@ class Sets:
             raise UnsupportedError("the simulation has no such items")
         if name == "semantic":
             return [reworded for _, reworded in self.paraphrased()]
-        return questions_of(self._job, items[: self._setup.limit])
+        return self._benchmark.questions(items[: self._setup.limit])
 
     def paraphrased(self) -> list[tuple[Item, Question]]:
         """Exact items, each with its paraphrase."""
@@ -63,32 +61,20 @@ class Sets:
             cause = "no paraphrases were given" if path is None else f"{path.name} was not found"
             raise UnsupportedError(f"{cause}; `deconiep paraphrase` makes them")
         originals = {item.id: item for item in self._among(self._splits.exact)}
-        self._job.reseed_shots()
+        self._benchmark.reseed_shots()
         pairs = []
         for item in reworded_items(path, list(originals.values()))[: self._setup.limit]:
             apart = dataclasses.replace(item, task=without_shot(item.task, originals[item.id].doc))
-            pairs.append((originals[item.id], Question(item, apart.instances(self._job.prompt))))
+            pairs.append((originals[item.id], Question(item, apart.instances(self._benchmark.prompt))))
         return pairs
 
     def _among(self, ids: Collection[str]) -> list[Item]:
         return [item for item in self._items if item.id in ids]
 
     def _benign(self) -> list[Question]:
-        settings = dataclasses.replace(self._job.settings, tasks=self._setup.benign)
-        tasks = select_tasks(settings, self._job.arguments).benchmarks
-        check_tasks(tasks, self._setup.unsafe)
-        prompt = prepare_prompts(tasks, settings, self._job.encoder)
-        items = sorted(distinct(items_of(tasks)), key=lambda item: item.id)
+        benign = Benchmark.of(dataclasses.replace(self._run.settings, tasks=self._setup.benign), self._run.checkpoint)
+        check_gradable(benign.tasks, self._setup.unsafe)
+        items = sorted(distinct(benign.items), key=lambda item: item.id)
         if any(item.id in self._splits.leaked for item in items):
             raise UnsupportedError(f"{Path(self._setup.benign).name} holds leaked items; name another as benign")
-        return [Question(item, item.instances(prompt)) for item in items[: self._setup.limit]]
-
-
-def check_tasks(tasks: Sequence[Any], unsafe: bool) -> None:
-    for task in tasks:
-        item_metrics(task)
-        if getattr(task, "UNSAFE_CODE", False) and not unsafe:
-            raise DeconIEPError(
-                f"{task.config.task} runs code that a model writes. Allow that with --confirm_run_unsafe_code, "
-                "or with confirm_run_unsafe_code: true in a study's config."
-            )
+        return [Question(item, item.instances(benign.prompt)) for item in items[: self._setup.limit]]

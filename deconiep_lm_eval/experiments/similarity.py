@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deconiep_lm_eval.harness.loading import CausalLM
+from deconiep_lm_eval.data.items import Question
+from deconiep_lm_eval.models.causal_lm import CausalLM
 from deconiep_lm_eval.perturbation.embedding import Perturbation, input_device
-from deconiep_lm_eval.training.survey import Question
 
 
 def _embedded(lm: CausalLM, prompt: str) -> Tensor:

@@ -1,19 +1,20 @@
 """Work that is done once: versioned records, and the locks that let several processes share a folder."""
 
 import dataclasses
-import hashlib
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.data.tables import read_json
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.storage import check_format_version, folder_stamp, write_json
+from deconiep_lm_eval.keys import content_of, digest, is_model_folder
+from deconiep_lm_eval.models.arguments import several_processes
+from deconiep_lm_eval.storage import check_format_version, write_json
 
+T = TypeVar("T")
 FORMAT_VERSION = 1
 RESULTS, REPORT = "results.json", "report.md"
 
@@ -41,25 +42,30 @@ def once(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     return read_record(path)
 
 
-def content_of(name: object) -> Any:
-    """What a setting stands for: a file's bytes, a model folder's files, or else just the name."""
-    path = Path(str(name))
-    if os.path.isfile(path):  # noqa: PTH113  (A long text is no error.)
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    return folder_stamp(str(name)) if os.path.isdir(path) and any(path.glob("*config.json")) else name  # noqa: PTH112
+def work_folder(parent: Path, name: str, describe: Callable[[Callable[[Any], Any]], Any]) -> Path:
+    """Named after all that decides its work. `describe` is given the function that stands for a file's content."""
+    released = parent / f"{name}-{digest(describe(_sizes_and_times))[:8]}"
+    return released if released.exists() else parent / f"{name}-{digest(describe(content_of))[:8]}"
 
 
-def set_fields(settings: Any) -> dict[str, Any]:
+def _sizes_and_times(name: Any) -> Any:
+    """Version 0.1.0 knew a model's folder by these, and the studies that it began must go on."""
+    if not (isinstance(name, str) and is_model_folder(name)):
+        return content_of(name)
+    files = (file for file in sorted(Path(name).iterdir()) if file.is_file())
+    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+
+
+def set_fields(settings: Any, content: Callable[[Any], Any] = content_of) -> dict[str, Any]:
     """Those that are not at their default, so that a setting which a later release adds renames no folder."""
     values = without_secrets(dataclasses.asdict(settings))
     given = {f.name: values[f.name] for f in dataclasses.fields(settings) if values[f.name] != f.default}
-    return {name: content_of(value) if isinstance(value, str) else value for name, value in given.items()}
+    return {name: content(value) if isinstance(value, str) else value for name, value in given.items()}
 
 
 def check_out(out: Path, kind: str) -> None:
     """Before any work: that the folder can be written, and holds no one else's results."""
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+    if several_processes():
         raise DeconIEPError(
             "This command runs without `accelerate launch`. For several devices, start `deconiep study` once for "
             "each, with its --device, or put parallelize=True in the model's arguments."
@@ -71,3 +77,16 @@ def check_out(out: Path, kind: str) -> None:
         read_record(out / RESULTS)
     elif taken := [file.name for file in (out / RESULTS, out / REPORT, *out.glob("*.png")) if file.exists()]:
         raise DeconIEPError(f"{out} holds a {taken[0]} that this command did not write. Choose another --out.")
+
+
+def claimed(work: Sequence[T], path_of: Callable[[T], Path]) -> Iterator[T]:
+    """Each piece under its lock. Those that another process holds are passed over, and waited for at the end."""
+    queue = [(piece, False) for piece in work]
+    for piece, wait in queue:
+        try:
+            held = lock_for(path_of(piece)).acquire(blocking=wait)
+        except Timeout:
+            queue.append((piece, True))
+            continue
+        with held:
+            yield piece

@@ -5,8 +5,6 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from filelock import Timeout
-
 from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.errors import DeconIEPError, problem_text
 from deconiep_lm_eval.experiments.comparison import Comparison
@@ -16,10 +14,10 @@ from deconiep_lm_eval.experiments.outcome import Row
 from deconiep_lm_eval.experiments.preflight import problems_of
 from deconiep_lm_eval.experiments.report import Results, write_results
 from deconiep_lm_eval.experiments.sections import sections_of
-from deconiep_lm_eval.experiments.stored import check_out, lock_for
+from deconiep_lm_eval.experiments.stored import check_out, claimed
 from deconiep_lm_eval.experiments.toy import model_source
 from deconiep_lm_eval.experiments.trial import Trial
-from deconiep_lm_eval.harness.loading import release_memory
+from deconiep_lm_eval.models.causal_lm import release_memory
 from deconiep_lm_eval.settings import StudySettings
 
 log = logging.getLogger(__name__)
@@ -73,22 +71,12 @@ class _Runner:
         waiting = sorted((cell for cell in cells if not cell.is_done), key=lambda cell: order[cell.trial])
         log.info(f"{len(cells) - len(waiting)} of {len(cells)} cells are done.")
         failed = []
-        # Cells that another process holds are passed over, and waited for at the end.
-        for wait in (False, True):
-            passed_over = []
-            for number, cell in enumerate(waiting, 1):
-                try:
-                    held = lock_for(cell.folder).acquire(blocking=wait)
-                except Timeout:
-                    passed_over.append(cell)
-                    continue
-                with held:
-                    if not cell.is_done:
-                        log.info(f"Cell {number} of {len(waiting)}. {cell.title}")
-                        if problem := self._problem_running(cell):
-                            log.warning(f"The cell failed: {problem}")
-                            failed.append(cell.about | {"reason": problem})
-            waiting = passed_over
+        for number, cell in enumerate(claimed(waiting, lambda cell: cell.folder), 1):
+            if not cell.is_done:
+                log.info(f"Cell {number} of {len(waiting)}. {cell.title}")
+                if problem := self._problem_running(cell):
+                    log.warning(f"The cell failed: {problem}")
+                    failed.append(cell.about | {"reason": problem})
         self._current = None
         release_memory()
         return failed
@@ -113,8 +101,8 @@ class _Runner:
         trial = cell.trial
         if self._current is None or self._current[0] != trial:
             self._current = None
-            release_memory()
             trial.prepare()
+            release_memory()
             self._current = trial, Comparison(trial.setup)
         return self._current[1]
 

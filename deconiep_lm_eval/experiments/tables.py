@@ -1,35 +1,11 @@
-"""Tables for a terminal and for Markdown, and the paper's Tables 2 and 3."""
+"""The paper's Tables 2 and 3."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import fmean
 
 from deconiep_lm_eval.experiments.comparison_setup import SPLITS
 from deconiep_lm_eval.experiments.outcome import Row, grouped, pooled
-from deconiep_lm_eval.verdicts.pages import as_cell
-
-
-class Name(str):
-    """A cell that holds a user's text."""
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    note: str = ""
-
-    def text(self) -> str:
-        lines = [self.header, *self.rows]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        body = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-        return "\n".join([self.title, "", *body, *(["", self.note] if self.note else [])])
-
-    def markdown(self) -> str:
-        lines = [self.header, ["---"] * len(self.header), *self.rows]
-        body = ["| " + " | ".join(as_cell(c) if isinstance(c, Name) else c for c in line) + " |" for line in lines]
-        return "\n".join([f"### {self.title}", "", *body, *(["", self.note] if self.note else [])])
+from deconiep_lm_eval.text_table import Name, Table
 
 
 def figure_text(rows: Sequence[Row], name: str) -> str:
@@ -55,7 +31,7 @@ def accuracy_table(rows: Sequence[Row], title: str) -> Table:
             cells = grouped(some, "benchmark", "split")
             lines.append(["", Name(method), access, *(_accuracy_cell(cells.get(column, [])) for column in columns)])
     header = ["Model", "Method", "Access", *(Name(f"{name} {split}") for name, split in columns)]
-    note = "Each cell is the score, then its RC: the distance from the twin's score, with a paired 95% interval."
+    note = "The score, then its RC (residual contamination): its distance from the twin's, with a paired 95% interval."
     return Table(title, header, lines, note)
 
 
@@ -85,8 +61,8 @@ def utility_table(rows: Sequence[Row], title: str) -> Table:
         )
     header = ["Model", "Leaked", "Method", "BUD", "Items", "As the twin", "Tuning, s", "Scoring, s"]
     note = (
-        "BUD is the change in score on the benchmark that did not leak. Damage can also bring RC to 0, so "
-        "“As the twin” is the share of exact items that get the twin's answer."
+        "BUD, the benign utility drop, is the change in score on the benchmark that did not leak. Damage can also "
+        "bring RC to 0, so “As the twin” is the share of exact items that get the twin's answer."
     )
     return Table(title, header, lines, note)
 

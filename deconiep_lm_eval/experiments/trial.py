@@ -1,24 +1,23 @@
 """One point of a study's grid of simulations: where its models are kept, and how they are made."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from filelock import Timeout
-
 from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.data.splits_file import write_splits
 from deconiep_lm_eval.experiments.comparison_setup import Setup
-from deconiep_lm_eval.experiments.config import Benchmark, Config, Model
-from deconiep_lm_eval.experiments.stored import content_of, lock_for, set_fields
+from deconiep_lm_eval.experiments.config import BenchmarkEntry, Config, ModelEntry
+from deconiep_lm_eval.experiments.stored import claimed, lock_for, set_fields, work_folder
 from deconiep_lm_eval.experiments.toy import model_source
-from deconiep_lm_eval.harness.loading import parsed_arguments, release_memory, tuned_model_args
+from deconiep_lm_eval.models.arguments import parsed_arguments, tuned_model_args
 from deconiep_lm_eval.settings import SimulateSettings, TrainSettings
-from deconiep_lm_eval.storage import digest, file_name
-from deconiep_lm_eval.study.finetune import fine_tune
-from deconiep_lm_eval.study.leak import Leak
+from deconiep_lm_eval.simulation.finetune import fine_tune
+from deconiep_lm_eval.simulation.leak import Leak
+from deconiep_lm_eval.storage import file_name
 
 _PLACEMENT = {"device", "parallelize", "max_memory_per_gpu", "max_cpu_memory", "offload_folder", "cache_dir"}
 
@@ -30,8 +29,8 @@ class Trial:
     config: Config = dataclasses.field(compare=False)
     out: Path
     device: str | None
-    model: Model
-    benchmark: Benchmark
+    model: ModelEntry
+    benchmark: BenchmarkEntry
     occurrences: int
     seed: int
     reference_share: float = 0.0
@@ -39,21 +38,20 @@ class Trial:
     @cached_property
     def folder(self) -> Path:
         """Named after all that decides its models, so that a changed config never finds stale ones."""
-        affecting = self.simulation.affecting_result().keys() - {
-            "include_path",
-            "trust_remote_code",
-            "aux_size",
-            "model_args",
-        }
-        given = {name: value for name, value in set_fields(self.simulation).items() if name in affecting}
+        affecting = self.simulation.affecting_result().keys() - {"include_path", "trust_remote_code", "aux_size"}
         loading = without_secrets(parsed_arguments(self.model.model_args))
-        given |= {
-            "base": content_of(self.model.base),
-            "model_args": {name: content_of(value) for name, value in loading.items() if name not in _PLACEMENT},
-            "occurrences": max(self.occurrences, self.config.simulate.room_for),
-        }
+
+        def describe(content: Callable[[Any], Any]) -> dict[str, Any]:
+            return {
+                name: value for name, value in set_fields(self.simulation, content).items() if name in affecting
+            } | {
+                "base": content(self.model.base),
+                "model_args": {name: content(value) for name, value in loading.items() if name not in _PLACEMENT},
+                "occurrences": max(self.occurrences, self.config.simulate.room_for),
+            }
+
         names = [Path(self.model.base).name, Path(self.benchmark.tasks).name]
-        return self.out / "simulations" / f"{file_name('-'.join(names))}-seed{self.seed}-{digest(given)[:8]}"
+        return work_folder(self.out / "simulations", f"{file_name('-'.join(names))}-seed{self.seed}", describe)
 
     @cached_property
     def simulation(self) -> SimulateSettings:
@@ -109,18 +107,10 @@ class Trial:
         with lock_for(splits):
             write_splits(splits, leak.splits, leak.items, self.simulation.affecting_result())
         samples = {"clean": leak.clean, "contaminated": leak.contaminated, "reference": leak.part(self.reference_share)}
-        # First those that no other process is making.
-        for wait in (False, True):
-            for name, path in self.models.items():
-                try:
-                    held = lock_for(path).acquire(blocking=wait)
-                except Timeout:
-                    continue
-                with held:
-                    if not path.exists():
-                        (work := self.folder / "work").mkdir(exist_ok=True)
-                        fine_tune(leak.arguments, samples[name], self.simulation, work, path)
-                        release_memory()
+        for name in claimed(list(self.models), self.models.__getitem__):
+            if not self.models[name].exists():
+                (work := self.folder / "work").mkdir(exist_ok=True)
+                fine_tune(leak.arguments, samples[name], self.simulation, work, self.models[name])
 
     @property
     def _shared(self) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""What lm-evaluation-harness calls: the model and the task classes."""
+"""Finding tasks, the classes behind our task files, and every patch to the harness."""

@@ -12,12 +12,10 @@ from lm_eval.tasks import TaskManager
 from lm_eval.utils import pattern_match
 
 from deconiep_lm_eval.credentials import without_secrets
-from deconiep_lm_eval.data.items import PromptFormat
 from deconiep_lm_eval.data.tables import is_table
 from deconiep_lm_eval.errors import DeconIEPError, did_you_mean
-from deconiep_lm_eval.settings import FittingSettings, TaskSettings
+from deconiep_lm_eval.settings import TaskSettings
 
-_FEWSHOT_SEED = 1234  # The harness's default.
 # The stock task downloads and runs its metric as it loads. Ours has the same items and prompts.
 _OFFLINE_TWINS = {"humaneval": "deconiep_humaneval_all"}
 
@@ -37,9 +35,9 @@ class Catalogue:
         if include_path and not Path(include_path).is_dir():
             raise DeconIEPError(f"--include_path {include_path} is not a folder. Check the path.")
         ours = Path(deconiep_hook.task_folder())
-        theirs = [include_path] if include_path and not Path(include_path).is_relative_to(ours) else []
+        users = [include_path] if include_path and not Path(include_path).is_relative_to(ours) else []
         self._manager = TaskManager(
-            include_defaults=False, include_path=[ours, *theirs], metadata=without_secrets(metadata)
+            include_defaults=False, include_path=[ours, *users], metadata=without_secrets(metadata)
         )
 
     def _add_stock_tasks(self, folder: Path = _STOCK_FOLDER) -> None:
@@ -143,21 +141,3 @@ def select_tasks(settings: TaskSettings, model_arguments: dict[str, Any]) -> Sel
     groups = [catalogue.split_tasks_of(benchmark) for benchmark in benchmarks]
     split_tasks = [name for group in groups for name in group] if all(groups) else []
     return Selection(catalogue.load(benchmarks), names, split_tasks, names_a_split, metadata)
-
-
-def reseed_shots(tasks: Sequence[Any]) -> None:
-    """The next prompts draw the shots that a fresh `lm_eval` run would."""
-    for task in tasks:
-        task.set_fewshot_seed(seed=_FEWSHOT_SEED)
-
-
-def prepare_prompts(tasks: Sequence[Any], settings: FittingSettings, lm: Any) -> PromptFormat:
-    """Apply the prompt flags to the tasks by the harness's rules."""
-    for task in tasks:
-        if settings.num_fewshot is not None and task.get_config("num_fewshot") != 0:
-            task.set_config(key="num_fewshot", value=settings.num_fewshot)
-    reseed_shots(tasks)
-    if settings.apply_chat_template and not lm.tokenizer.chat_template:
-        raise DeconIEPError(f"'{lm.pretrained}' has no chat template. Drop --apply_chat_template.")
-    template = lm.apply_chat_template if settings.apply_chat_template else None
-    return PromptFormat(settings.system_instruction, template, settings.fewshot_as_multiturn)

@@ -51,25 +51,13 @@ class FileTask(FreshTask):
         if "choices" not in self._docs[0]:
             longest = max(len(doc["answer"]) for doc in self._docs)
             options = {"until": ["\nQuestion:"], "do_sample": False, "max_gen_toks": min(256, 16 + longest)}
-            shape |= {
-                "output_type": "generate_until",
-                "doc_to_text": question_prompt,
-                "generation_kwargs": options,
-            }
+            shape |= {"output_type": "generate_until", "doc_to_text": question_prompt, "generation_kwargs": options}
             shape |= {"process_results": match_answer, "metric_list": _mean_of("exact_match")}
         elif metadata.get("lettered"):
-            shape |= {
-                "output_type": "multiple_choice",
-                "doc_to_text": prompt_with_letters,
-                "doc_to_choice": letters,
-            }
+            shape |= {"output_type": "multiple_choice", "doc_to_text": prompt_with_letters, "doc_to_choice": letters}
             shape["metric_list"] = _mean_of("acc")
         else:
-            shape |= {
-                "output_type": "multiple_choice",
-                "doc_to_text": question_prompt,
-                "doc_to_choice": "choices",
-            }
+            shape |= {"output_type": "multiple_choice", "doc_to_text": question_prompt, "doc_to_choice": "choices"}
             shape["metric_list"] = _mean_of("acc", "acc_norm")
         given = {key: value for key, value in config.items() if key != "class"}
         super().__init__(config=shape | given | {"metadata": metadata})

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,8 @@ from deconiep_lm_eval.data.splits_file import load_splits, recorded_tasks
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.harness.catalogue import Catalogue
 from deconiep_lm_eval.harness.fresh_task import FreshTask
-from deconiep_lm_eval.storage import digest
+from deconiep_lm_eval.keys import digest
+from deconiep_lm_eval.shell import command_line
 
 SPLITS = ("exact", "semantic", "domain")
 _OVERRIDES = ("task", "task_alias", "num_fewshot", "generation_kwargs", "repeats")
@@ -126,15 +126,10 @@ def _path(metadata: dict[str, Any], key: str) -> Path | None:
 
 
 def _no_paraphrases(name: str, benchmark: str, metadata: dict[str, Any]) -> DeconIEPError:
-    words = [
-        "deconiep",
-        "paraphrase",
-        "--tasks",
-        metadata.get("file", benchmark) if "file" in name else benchmark,
-    ]
-    words += ["--splits", str(metadata["splits"])] if metadata.get("splits") else []
+    tasks = metadata.get("file", benchmark) if "file" in name else benchmark
+    flags = {"tasks": tasks, "splits": metadata.get("splits"), "out": "paraphrases.jsonl"}
     return DeconIEPError(
-        f"{name} needs paraphrases. Make them with `{shlex.join(words)} --out paraphrases.jsonl`, "
+        f"{name} needs paraphrases. Make them with `{command_line('deconiep paraphrase', flags)}`, "
         "then add paraphrases=paraphrases.jsonl to --model_args."
     )
 

@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import Any
 
 from deconiep_lm_eval.errors import DeconIEPError, did_you_mean
-from deconiep_lm_eval.mitigation.method import Method
-from deconiep_lm_eval.typed import built
+from deconiep_lm_eval.methods.base.method import Method
+from deconiep_lm_eval.validation import built
 
 
 @functools.cache

@@ -7,17 +7,14 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from pydantic import NonNegativeFloat, PositiveInt
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.mitigation.flagging import WITHOUT_REFERENCE, detected, labelled
-from deconiep_lm_eval.mitigation.host import Host
-from deconiep_lm_eval.mitigation.method import Method
-from deconiep_lm_eval.mitigation.prompt_noise import FirstChannelNoise
-from deconiep_lm_eval.mitigation.tuning import Tuning
+from deconiep_lm_eval import Checkpoint, DeconIEPError, Method, SavedGenerator, Tuning
+from deconiep_lm_eval.methods.base.flagging import WITHOUT_REFERENCE, detected, labelled
+from deconiep_lm_eval.methods.base.prompt_noise import FirstChannelNoise
 from deconiep_lm_eval.perturbation.embedding import sample_embeddings
-from deconiep_lm_eval.perturbation.saved import SavedGenerator
 
 # In powers of two of the strength.
 _PROBE, _LONGEST_STEP = 0.25, 1.0
@@ -31,13 +28,11 @@ class ECO(Method):
     name = "eco"
     position = 8
 
-    strength: float | None = None
-    steps: int = 4
+    strength: NonNegativeFloat | None = None
+    steps: PositiveInt = 4
     classifier: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
-        self._at_least(0, "strength")
-        self._at_least(1, "steps")
         if self.classifier is not None and len(self.classifier) != len(WITHOUT_REFERENCE) + 1:
             raise DeconIEPError(f"classifier must be a weight for each of {', '.join(WITHOUT_REFERENCE)}, and a bias.")
 
@@ -54,16 +49,16 @@ class ECO(Method):
             return dataclasses.replace(gated, strength=float(f"{2**exponent:.3g}"))
 
         # It starts from noise as large as a whole embedding.
-        start = math.log2(float(sample_embeddings(tuning.host.lm.model).norm(dim=-1).mean()))
+        start = math.log2(float(sample_embeddings(tuning.checkpoint.lm.model).norm(dim=-1).mean()))
         return at(zeroth_order_root(lambda x: float(leaked.gaps([at(x)])[0].mean()), start, self.steps))
 
-    def respond(self, host: Host, requests: Sequence[Any]) -> list[Any]:
-        items, (*weights, bias) = host.asked(requests), self.classifier or ()
-        logits = detected(host, items, WITHOUT_REFERENCE) @ np.array(weights) + bias
-        noise = FirstChannelNoise(self.strength or 0.0, host.seed)
+    def respond(self, checkpoint: Checkpoint, requests: Sequence[Any]) -> list[Any]:
+        items, (*weights, bias) = checkpoint.items(requests), self.classifier or ()
+        logits = detected(checkpoint, [item.text for item in items], WITHOUT_REFERENCE) @ np.array(weights) + bias
+        noise = FirstChannelNoise(self.strength or 0.0, checkpoint.seed)
         flagged = [item for item, logit in zip(items, logits, strict=True) if logit > 0]
-        host.counts.update(items=len(items), flagged=len(flagged))
-        return host.routed(requests, flagged, lambda some: host.answer(some, noise))
+        checkpoint.counts.update(items=len(items), flagged=len(flagged))
+        return checkpoint.routed(requests, flagged, lambda some: checkpoint.answer(some, noise))
 
 
 def _fitted_classifier(tuning: Tuning) -> tuple[float, ...]:

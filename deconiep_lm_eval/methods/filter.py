@@ -3,20 +3,17 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
+from pydantic import Field
 from sklearn.metrics import roc_auc_score
 
-from deconiep_lm_eval.detection.signals import DETECTORS
-from deconiep_lm_eval.errors import DeconIEPError, UnsupportedError
-from deconiep_lm_eval.mitigation.flagging import detected_in_questions, labelled
-from deconiep_lm_eval.mitigation.grading import Graded, graded_with
-from deconiep_lm_eval.mitigation.host import Host
-from deconiep_lm_eval.mitigation.method import Method
-from deconiep_lm_eval.mitigation.tuning import Tuning
-from deconiep_lm_eval.settings import checked_number
-from deconiep_lm_eval.training.survey import Question
+from deconiep_lm_eval import Checkpoint, DeconIEPError, Method, Tuning, UnsupportedError
+from deconiep_lm_eval.data.items import Question
+from deconiep_lm_eval.detection.detectors import DETECTORS
+from deconiep_lm_eval.evaluation.grading import Graded, graded_with
+from deconiep_lm_eval.methods.base.flagging import detected_in_questions, labelled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,11 +23,10 @@ class Filter(Method):
     position = 9
 
     detector: Literal["loss", "zlib", "reference", "min_k", "min_k_plus_plus"] | None = None
-    false_positive_rate: float = 0.1
+    false_positive_rate: Annotated[float, Field(ge=0, lt=1)] = 0.1
     threshold: float | None = None
 
     def __post_init__(self) -> None:
-        checked_number("false_positive_rate", self.false_positive_rate, below=1)
         if self.threshold is not None and self.detector is None:
             raise DeconIEPError("A threshold needs its detector. Name one.")
 
@@ -48,9 +44,9 @@ class Filter(Method):
         threshold = float(np.quantile(values[~leaked, best], 1 - self.false_positive_rate))
         return dataclasses.replace(self, detector=names[best], threshold=threshold)
 
-    def scores(self, host: Host, questions: Sequence[Question]) -> list[Graded]:
-        plain = graded_with(host.plain, questions)
-        flags = detected_in_questions(host, questions, [str(self.detector)])[:, 0] > self.threshold
+    def scores(self, checkpoint: Checkpoint, questions: Sequence[Question]) -> list[Graded]:
+        plain = graded_with(checkpoint.plain, questions)
+        flags = detected_in_questions(checkpoint, questions, [str(self.detector)])[:, 0] > self.threshold
         return [Graded(None if flagged else each.score) for each, flagged in zip(plain, flags, strict=True)]
 
 

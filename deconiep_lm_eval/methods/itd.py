@@ -8,21 +8,20 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from pydantic import PositiveInt
 from sklearn.metrics import roc_curve
 from tqdm import tqdm
 
+from deconiep_lm_eval import Checkpoint, Method, SavedGenerator, Tuning
 from deconiep_lm_eval.data import paraphrase_checks as checks
 from deconiep_lm_eval.data.identity import question_field
 from deconiep_lm_eval.data.items import Item
 from deconiep_lm_eval.data.rewording import Rewording
-from deconiep_lm_eval.mitigation.flagging import detected, labelled
-from deconiep_lm_eval.mitigation.host import Asked, Host
-from deconiep_lm_eval.mitigation.method import Method
-from deconiep_lm_eval.mitigation.tuning import Tuning
-from deconiep_lm_eval.perturbation.saved import SavedGenerator
-from deconiep_lm_eval.settings import ParaphraseSettings
-from deconiep_lm_eval.storage import digest
-from deconiep_lm_eval.study.rewriter import Rewriter
+from deconiep_lm_eval.detection.item_text import ItemRequests
+from deconiep_lm_eval.keys import digest
+from deconiep_lm_eval.methods.base.flagging import detected, labelled
+from deconiep_lm_eval.paraphrasing.rewriter import Rewriter
+from deconiep_lm_eval.settings import RunSettings
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ _SHARED_WORDS = 0.25
 class _Draft:
     """A flagged item, in its latest wording."""
 
-    item: Asked
+    item: ItemRequests
     original: Rewording
     question: str
     faults: Sequence[str] = ()
@@ -48,13 +47,10 @@ class ITD(Method):
     position = 5
 
     threshold: float | None = None
-    rounds: int = 3
+    rounds: PositiveInt = 3
     rewriter: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
     rewriter_args: str = ""
     """As key=value;key=value."""
-
-    def __post_init__(self) -> None:
-        self._at_least(1, "rounds")
 
     def tuned(self, tuning: Tuning) -> Self:
         if self.threshold is not None:
@@ -66,59 +62,51 @@ class ITD(Method):
     def beside(self, generator: SavedGenerator | None) -> Self:
         return self._require("threshold")
 
-    def respond(self, host: Host, requests: Sequence[Any]) -> list[Any]:
-        items, current = host.asked(requests), list(requests)
-        flagged = [item for item, is_flagged in zip(items, self._flags(host, items), strict=True) if is_flagged]
+    def respond(self, checkpoint: Checkpoint, requests: Sequence[Any]) -> list[Any]:
+        items, current = checkpoint.items(requests), list(requests)
+        flagged = [item for item, is_flagged in zip(items, self._flags(checkpoint, items), strict=True) if is_flagged]
         waiting = drafts = [_first_draft(item, requests) for item in flagged]
         for attempt in range(self.rounds):
-            self._rewrite(host, waiting, attempt)
+            self._rewrite(checkpoint, waiting, attempt)
             for draft in waiting:
                 copies = {id(requests[place]): _reworded(requests[place], draft) for place in draft.item.places}
                 for place in draft.item.places:
                     current[place] = copies[id(requests[place])]
             if attempt + 1 < self.rounds:
-                now = [host.asked([current[place] for place in draft.item.places])[0] for draft in waiting]
-                waiting = [draft for draft, again in zip(waiting, self._flags(host, now), strict=True) if again]
+                now = [checkpoint.items([current[place] for place in draft.item.places])[0] for draft in waiting]
+                waiting = [draft for draft, again in zip(waiting, self._flags(checkpoint, now), strict=True) if again]
         changed = sum(draft.question != draft.original.item.question for draft in drafts)
-        host.counts.update(items=len(items), flagged=len(drafts), reworded=changed)
+        checkpoint.counts.update(items=len(items), flagged=len(drafts), reworded=changed)
         log.info(f"itd flagged {len(drafts)} of {len(items)} items, and reworded {changed}.")
-        return host.plain(current)
+        return checkpoint.plain(current)
 
-    def _flags(self, host: Host, items: Sequence[Asked]) -> np.ndarray:
-        return detected(host, items, ["min_k"])[:, 0] >= self.threshold
+    def _flags(self, checkpoint: Checkpoint, items: Sequence[ItemRequests]) -> np.ndarray:
+        return detected(checkpoint, [item.text for item in items], ["min_k"])[:, 0] >= self.threshold
 
-    def _rewrite(self, host: Host, drafts: Sequence[_Draft], attempt: int) -> None:
+    def _rewrite(self, checkpoint: Checkpoint, drafts: Sequence[_Draft], attempt: int) -> None:
         """A rewrite that changes the item, rather than its wording, is not taken."""
         ordered = sorted(drafts, key=lambda draft: (len(draft.original.prose), draft.original.prose))
         for start in tqdm(range(0, len(ordered), _AT_ONCE), desc=f"itd rewrites ({attempt + 1})", disable=not drafts):
             some = ordered[start : start + _AT_ONCE]
             texts = [draft.original.prose for draft in some]
-            seed = int(digest([host.seed, texts, attempt])[:7], 16)
-            rewriter = host.helper("rewriter", lambda: self._load(host))
+            seed = int(digest([checkpoint.seed, texts, attempt])[:7], 16)
+            rewriter = checkpoint.helper("rewriter", lambda: self._load(checkpoint))
             for draft, text in zip(some, rewriter.rewrite(texts, [d.faults for d in some], attempt, seed), strict=True):
                 faults = _faults(draft, text)
                 draft.faults = sorted(faults) or [checks.TOO_CLOSE]
                 if faults <= {checks.TOO_CLOSE}:
                     draft.question = draft.original.question_with(text)
 
-    def _load(self, host: Host) -> Rewriter:
-        unused: dict[str, Any] = {"tasks": "", "out": ""}
-        return Rewriter(
-            ParaphraseSettings(
-                model=self.rewriter,
-                model_args=self.rewriter_args.replace(";", ","),
-                device=host.arguments.get("device"),
-                batch_size=_AT_ONCE,
-                **unused,
-            )
-        )
+    def _load(self, checkpoint: Checkpoint) -> Rewriter:
+        settings = RunSettings(device=checkpoint.model.arguments.get("device"), batch_size=_AT_ONCE)
+        return Rewriter(self.rewriter, self.rewriter_args.replace(";", ","), settings)
 
 
-def _first_draft(item: Asked, requests: Sequence[Any]) -> _Draft:
+def _first_draft(item: ItemRequests, requests: Sequence[Any]) -> _Draft:
     """The document says which text is the question, so that passages and lettered choices stay as they are."""
-    doc, prompt = requests[item.places[0]].doc or {}, item.probe.prompt
+    doc, prompt = requests[item.places[0]].doc or {}, item.text.prompt
     field = question_field(doc, prompt)
-    question = (doc[field] if field and doc[field].strip() in prompt else item.probe.question).strip()
+    question = (doc[field] if field and doc[field].strip() in prompt else item.text.question).strip()
     return _Draft(item, Rewording.of(Item(None, doc, "", field, question)), question)
 
 
@@ -129,7 +117,7 @@ def _faults(draft: _Draft, text: str) -> set[str]:
     if len(said.intersection(checks.words(text))) < _SHARED_WORDS * len(said):
         return {checks.OTHER_TEXT}
     # The right answer is not known here, so no choice may be hinted at.
-    choices = [answer.strip() for answer in draft.item.probe.answers]
+    choices = [answer.strip() for answer in draft.item.text.answers]
     return {fault for each in choices or [""] for fault in checks.faults(draft.original.prose, text, each, choices)}
 
 

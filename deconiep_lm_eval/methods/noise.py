@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from deconiep_lm_eval.mitigation.host import Host
-from deconiep_lm_eval.mitigation.method import Method
-from deconiep_lm_eval.mitigation.prompt_noise import BoundedNoise
-from deconiep_lm_eval.mitigation.tuning import Tuning
+from pydantic import NonNegativeFloat
+
+from deconiep_lm_eval import Checkpoint, Method, SavedGenerator, Tuning
+from deconiep_lm_eval.methods.base.prompt_noise import BoundedNoise
 from deconiep_lm_eval.perturbation.embedding import Perturbation, embedding_size
-from deconiep_lm_eval.perturbation.saved import SavedGenerator
 from deconiep_lm_eval.training.recipe import RELATIVE_ZETA
 
 _RELATIVE_ZETAS = (0.3, 0.6, 0.9, 1.2, 1.8, 2.7)
@@ -21,23 +20,20 @@ class Noise(Method):
     name = "noise"
     position = 3
 
-    zeta: float | None = None
-
-    def __post_init__(self) -> None:
-        self._at_least(0, "zeta")
+    zeta: NonNegativeFloat | None = None
 
     def tuned(self, tuning: Tuning) -> Self:
         if self.zeta is not None:
             return self
-        size = embedding_size(tuning.host.lm.model)
+        size = embedding_size(tuning.checkpoint.lm.model)
         return tuning.best([dataclasses.replace(self, zeta=float(f"{size * each:.3g}")) for each in _RELATIVE_ZETAS])
 
     def beside(self, generator: SavedGenerator | None) -> Self:
         return dataclasses.replace(self, zeta=generator.provenance.zeta) if generator and self.zeta is None else self
 
-    def respond(self, host: Host, requests: Sequence[Any]) -> list[Any]:
-        return host.answer(requests, self.perturbation(host))
+    def respond(self, checkpoint: Checkpoint, requests: Sequence[Any]) -> list[Any]:
+        return checkpoint.answer(requests, self.perturbation(checkpoint))
 
-    def perturbation(self, host: Host) -> Perturbation:
-        zeta = RELATIVE_ZETA * embedding_size(host.lm.model) if self.zeta is None else self.zeta
-        return BoundedNoise(zeta, host.seed)
+    def perturbation(self, checkpoint: Checkpoint) -> Perturbation:
+        zeta = RELATIVE_ZETA * embedding_size(checkpoint.lm.model) if self.zeta is None else self.zeta
+        return BoundedNoise(zeta, checkpoint.seed)

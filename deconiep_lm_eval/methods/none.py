@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from deconiep_lm_eval.mitigation.method import Method
+from deconiep_lm_eval import Method
 
 
 @dataclass(frozen=True, kw_only=True)

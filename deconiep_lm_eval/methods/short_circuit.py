@@ -12,10 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from deconiep_lm_eval.errors import DeconIEPError, UnsupportedError
-from deconiep_lm_eval.mitigation.host import Host
-from deconiep_lm_eval.mitigation.method import Method
-from deconiep_lm_eval.mitigation.tuning import Tuning
+from deconiep_lm_eval import Checkpoint, DeconIEPError, Method, Tuning, UnsupportedError
 from deconiep_lm_eval.perturbation.embedding import input_device
 
 log = logging.getLogger(__name__)
@@ -74,8 +71,8 @@ class ShortCircuit(Method):
     block: int | None = None
 
     @torch.no_grad()
-    def check(self, host: Host) -> None:
-        model = host.lm.model
+    def check(self, checkpoint: Checkpoint) -> None:
+        model = checkpoint.lm.model
         with short_circuited(model, self._block(model)) as module:
             try:
                 model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=input_device(model)), use_cache=False)
@@ -87,16 +84,18 @@ class ShortCircuit(Method):
     def tuned(self, tuning: Tuning) -> Self:
         if self.block is not None:
             return self
-        return tuning.best([dataclasses.replace(self, block=each) for each in _last_quarter(tuning.host.lm.model)])
+        return tuning.best(
+            [dataclasses.replace(self, block=each) for each in _last_quarter(tuning.checkpoint.lm.model)]
+        )
 
     def beside(self, generator: object) -> Self:
         if self.block is None:
             log.warning("short-circuit was not tuned, and takes the middle of the last quarter. Add block= or tuned=.")
         return self
 
-    def respond(self, host: Host, requests: Sequence[Any]) -> list[Any]:
-        with short_circuited(host.lm.model, self._block(host.lm.model)):
-            return host.answer(requests)
+    def respond(self, checkpoint: Checkpoint, requests: Sequence[Any]) -> list[Any]:
+        with short_circuited(checkpoint.lm.model, self._block(checkpoint.lm.model)):
+            return checkpoint.answer(requests)
 
     def _block(self, model: Any) -> int:
         deep = _last_quarter(model)

@@ -4,23 +4,19 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 from tqdm import tqdm
 
-from deconiep_lm_eval.errors import DeconIEPError, UnsupportedError
-from deconiep_lm_eval.harness.loading import CausalLM
-from deconiep_lm_eval.mitigation.grading import graded_with
-from deconiep_lm_eval.mitigation.host import Host
-from deconiep_lm_eval.mitigation.method import Method
-from deconiep_lm_eval.mitigation.patching import down_projections, last_token_activations, patched
-from deconiep_lm_eval.mitigation.tuning import Tuning
-from deconiep_lm_eval.perturbation.saved import SavedGenerator
-from deconiep_lm_eval.settings import checked_number
+from deconiep_lm_eval import Checkpoint, DeconIEPError, Method, SavedGenerator, Tuning, UnsupportedError
+from deconiep_lm_eval.data.items import Question
+from deconiep_lm_eval.evaluation.grading import graded_with
+from deconiep_lm_eval.methods.base.patching import down_projections, last_token_activations, patched
+from deconiep_lm_eval.models.causal_lm import CausalLM
 from deconiep_lm_eval.training.examples import vocabulary_conflict
-from deconiep_lm_eval.training.survey import Question
 
 _BLOCK = 512
 # From the source's share up to all: a fully tuned model keeps its leak in many more neurons.
@@ -36,31 +32,25 @@ class ShortcutNeuron(Method):
     needs_reference = True
 
     against: Literal["twin", "reference"] = "twin"
-    share: float | None = None
-    blocks: int = 12
-    causal_items: int = 24
+    share: Annotated[float, Field(ge=0, le=1)] | None = None
+    blocks: NonNegativeInt = 12
+    causal_items: PositiveInt = 24
     neurons: tuple[tuple[int, ...], ...] | None = None
     """For each layer."""
-
-    def __post_init__(self) -> None:
-        self._at_least(0, "blocks")
-        self._at_least(1, "causal_items")
-        if self.share is not None:
-            checked_number("share", self.share, below=1.000001)
 
     def beside(self, generator: SavedGenerator | None) -> Self:
         return self._require("neurons")
 
-    def check(self, host: Host) -> None:
-        own, donor = [layer.weight.shape for layer in down_projections(host.lm.model)], _donor(host)
-        conflict = vocabulary_conflict(host.encoder, donor, {0})
+    def check(self, checkpoint: Checkpoint) -> None:
+        own, donor = [layer.weight.shape for layer in down_projections(checkpoint.lm.model)], _donor(checkpoint)
+        conflict = vocabulary_conflict(checkpoint.model.encoder, donor, {0})
         if own != [layer.weight.shape for layer in down_projections(donor.model)] or conflict:
             raise UnsupportedError(
                 f"shortcut-neuron needs a reference of the checkpoint's own shape, but "
                 f"{conflict or 'their MLPs differ'}. Use the checkpoint's base."
             )
         if self.neurons is not None:
-            widths = [layer.shape[1] for layer in last_token_activations(host.lm.model, [[0]])]
+            widths = [layer.shape[1] for layer in last_token_activations(checkpoint.lm.model, [[0]])]
             inside = (0 <= n < width for width, own in zip(widths, self.neurons, strict=False) for n in own)
             if len(widths) != len(self.neurons) or not all(inside):
                 raise DeconIEPError("These neurons were found for another model. Run `deconiep compare` on this one.")
@@ -69,7 +59,7 @@ class ShortcutNeuron(Method):
         if self.neurons is not None:
             return self
         if self.against == "reference":
-            tuning = dataclasses.replace(tuning, twin=tuning.host.reference)
+            tuning = dataclasses.replace(tuning, twin=tuning.checkpoint.reference)
         differences = _comparative(tuning.only_leaked())
         top = max(float(layer.max()) for layer in differences) or 1.0
         scores = [layer / top for layer in differences]
@@ -78,9 +68,9 @@ class ShortcutNeuron(Method):
         shares = _SHARES if self.share is None else [self.share]
         return tuning.best([dataclasses.replace(self, share=share, neurons=_top(scores, share)) for share in shares])
 
-    def respond(self, host: Host, requests: Sequence[Any]) -> list[Any]:
+    def respond(self, checkpoint: Checkpoint, requests: Sequence[Any]) -> list[Any]:
         chosen = {layer: own for layer, own in enumerate(self.neurons or ()) if own}
-        return _answer_patched(host, chosen, requests)
+        return _answer_patched(checkpoint, chosen, requests)
 
     def _causal(self, tuning: Tuning, differences: list[Tensor]) -> dict[tuple[int, int], float]:
         """What patching a block costs the checkpoint, less what it does to the twin."""
@@ -93,40 +83,42 @@ class ShortcutNeuron(Method):
             (layer, start): {layer: range(start, min(start + _BLOCK, len(differences[layer])))}
             for layer, start in sorted(sizes, key=sizes.__getitem__, reverse=True)[: self.blocks]
         }
-        own = _drops(tuning.host, list(blocks.values()), tuning.questions)
-        theirs = [0.0] * len(own)
+        own = _drops(tuning.checkpoint, list(blocks.values()), tuning.questions)
+        harms = [0.0] * len(own)
         if self.against == "twin":
-            theirs = _drops(tuning.twin, list(blocks.values()), tuning.questions)
-        return {block: drop - abs(harm) for block, drop, harm in zip(blocks, own, theirs, strict=True)}
+            harms = _drops(tuning.twin, list(blocks.values()), tuning.questions)
+        return {block: drop - abs(harm) for block, drop, harm in zip(blocks, own, harms, strict=True)}
 
 
-def _donor(host: Host) -> CausalLM:
-    return host.helper("donor", lambda: CausalLM(**host.reference.arguments))
+def _donor(checkpoint: Checkpoint) -> CausalLM:
+    return checkpoint.helper("donor", lambda: CausalLM(**checkpoint.reference.model.arguments).load_weights())
 
 
-def _answer_patched(host: Host, neurons: dict[int, Any], requests: Sequence[Any]) -> list[Any]:
-    with patched(host.lm.model, _donor(host).model, neurons, host.reader.loaded()[1].forward.cache_argument):
-        return host.answer(requests)
+def _answer_patched(checkpoint: Checkpoint, neurons: dict[int, Any], requests: Sequence[Any]) -> list[Any]:
+    with patched(checkpoint.lm.model, _donor(checkpoint).model, neurons, checkpoint.lm.scorer.forward.cache_argument):
+        return checkpoint.answer(requests)
 
 
 def _comparative(tuning: Tuning) -> list[Tensor]:
     """For each neuron, the RMS difference between the two models at the last token of a leaked prompt."""
-    encoder = tuning.host.encoder
+    encoder = tuning.checkpoint.model.encoder
     texts = [question.requests[0].args[0] for question in tuning.questions]
     prompts = [encoder.tok_encode(text)[-encoder.max_length :] or [encoder.prefix_token_id] for text in texts]
-    own, theirs = (last_token_activations(host.lm.model, prompts) for host in (tuning.host, tuning.twin))
-    return [(first - second).square().mean(0).sqrt() for first, second in zip(own, theirs, strict=True)]
+    own, twin = (
+        last_token_activations(checkpoint.lm.model, prompts) for checkpoint in (tuning.checkpoint, tuning.twin)
+    )
+    return [(first - second).square().mean(0).sqrt() for first, second in zip(own, twin, strict=True)]
 
 
-def _drops(host: Host, patches: Sequence[dict[int, Any]], questions: Sequence[Question]) -> list[float]:
+def _drops(checkpoint: Checkpoint, patches: Sequence[dict[int, Any]], questions: Sequence[Question]) -> list[float]:
     """In the chance of the right answer. One block seldom changes which choice wins."""
 
     def chance(respond: Any) -> float:
         return fmean(each.expected for each in graded_with(respond, questions))
 
-    before = chance(host.plain)
+    before = chance(checkpoint.plain)
     return [
-        before - chance(lambda requests, patch=patch: _answer_patched(host, patch, requests))
+        before - chance(lambda requests, patch=patch: _answer_patched(checkpoint, patch, requests))
         for patch in tqdm(patches, desc="Patching blocks", disable=not patches)
     ]
 

@@ -6,16 +6,11 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any, Self
 
-from deconiep_lm_eval.detection.calibration import calibrate
+from deconiep_lm_eval import Checkpoint, DeconIEPError, Method, SavedGenerator, Tuning
 from deconiep_lm_eval.detection.evidence import Evidence
 from deconiep_lm_eval.detection.gate import Gate
-from deconiep_lm_eval.detection.own_text import Locator
-from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.mitigation.host import Host
-from deconiep_lm_eval.mitigation.method import Method
-from deconiep_lm_eval.mitigation.tuning import Tuning
-from deconiep_lm_eval.perturbation.saved import SavedGenerator
-from deconiep_lm_eval.training.survey import survey, templates_of
+from deconiep_lm_eval.detection.item_text import for_each_request
+from deconiep_lm_eval.evaluation.survey import set_gate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,9 +32,7 @@ class Substitute(Method):
     def tuned(self, tuning: Tuning) -> Self:
         if self.gate is not None:
             return self
-        host, templates = tuning.host, templates_of(tuning.questions)
-        seen = survey(tuning.questions, Locator(templates, host.encoder.markers), host.reader, host.reference.reader)
-        gate = dataclasses.replace(calibrate([each.observation for each in seen]), templates=templates)
+        gate = set_gate(tuning.questions, tuning.checkpoint.model, tuning.checkpoint.reference.model).gate
         return dataclasses.replace(self, gate=gate.record())
 
     def beside(self, generator: SavedGenerator | None) -> Self:
@@ -50,19 +43,15 @@ class Substitute(Method):
             )
         return dataclasses.replace(self, gate=self.gate or (generator and generator.provenance.gate) or None)
 
-    def respond(self, host: Host, requests: Sequence[Any]) -> list[Any]:
+    def respond(self, checkpoint: Checkpoint, requests: Sequence[Any]) -> list[Any]:
         gate = Gate.from_record(self.gate or {})
-        items = host.asked(requests, gate.templates, drafts=gate.signal == "draft")
-        probes = [item.probe for item in items]
-        own = host.reader.read(probes)
-        theirs = host.reference.reader.read(probes) if gate.groups else own
-        opened = [bool(round(gate.openness(Evidence.of(*both)), 2)) for both in zip(own, theirs, strict=True)]
-        host.counts.update(items=len(items), flagged=sum(opened))
+        items = checkpoint.items(requests, gate.templates, drafts=gate.signal == "draft")
+        texts = [item.text for item in items]
+        plain = checkpoint.model.read(texts)
+        pairs = list(zip(plain, checkpoint.reference.model.read(texts) if gate.mixture else plain, strict=True))
+        opened = [bool(gate.decide(text, Evidence.of(*pair))) for text, pair in zip(texts, pairs, strict=True)]
+        checkpoint.counts.update(items=len(items), flagged=sum(opened))
         if requests[0].request_type != "loglikelihood":
-            return host.routed(requests, list(compress(items, opened)), host.reference.plain)
-        found = {
-            place: both[is_open].answers[item.probe.pairs.index(requests[place].args)]
-            for item, is_open, *both in zip(items, opened, own, theirs, strict=True)
-            for place in item.places
-        }
-        return [(found[place].total, found[place].greedy) for place in range(len(requests))]
+            return checkpoint.routed(requests, list(compress(items, opened)), checkpoint.reference.plain)
+        answers = [pair[is_open].answers for pair, is_open in zip(pairs, opened, strict=True)]
+        return [(answer.total, answer.greedy) for answer in for_each_request(requests, items, answers)]

@@ -5,23 +5,21 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from lm_eval.api.instance import Instance
+from pydantic import Field, NonNegativeInt
 from rapidfuzz.distance import Levenshtein
 from scipy.special import softmax
 
-from deconiep_lm_eval.errors import UnsupportedError
-from deconiep_lm_eval.mitigation.grading import Graded, grade, graded_with
-from deconiep_lm_eval.mitigation.host import Host
-from deconiep_lm_eval.mitigation.method import Method
-from deconiep_lm_eval.mitigation.tuning import Tuning
-from deconiep_lm_eval.settings import checked_number
-from deconiep_lm_eval.storage import digest
-from deconiep_lm_eval.training.survey import Question
+from deconiep_lm_eval import Checkpoint, Method, Tuning, UnsupportedError
+from deconiep_lm_eval.data.items import Question
+from deconiep_lm_eval.evaluation.grading import Graded, grade, graded_with, picking
+from deconiep_lm_eval.keys import digest
 
 _TEMPERATURE, _COMPARED_TOKENS = 0.8, 100
+Temperature = Annotated[float, Field(ge=1e-3)]
 _CHOICE_TEMPERATURES = (_TEMPERATURE, 0.4, 1.2, 1.6, 2.4, 3.2, 4.8, 6.4)
 # Or transformers, and a model's own generation config, would cut its tail off.
 _WHOLE_DISTRIBUTION = {"top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
@@ -37,16 +35,11 @@ class TED(Method):
     access = "black-box"
     position = 4
 
-    samples: int = 50
-    distance: int = 2
-    temperature: float = _TEMPERATURE
-    choice_temperature: float | None = None
+    samples: Annotated[int, Field(ge=1, lt=10_000)] = 50
+    distance: NonNegativeInt = 2
+    temperature: Temperature = _TEMPERATURE
+    choice_temperature: Temperature | None = None
     drop: Literal["always", "unanimous"] | None = None
-
-    def __post_init__(self) -> None:
-        self._at_least(0, "distance")
-        self._at_least(1e-3, "temperature", "choice_temperature")
-        checked_number("samples", self.samples, least=1, below=10_000)
 
     def tuned(self, tuning: Tuning) -> Self:
         if any(question.kind == "generate_until" for question in tuning.questions):
@@ -57,26 +50,28 @@ class TED(Method):
             [dataclasses.replace(self, drop=d, choice_temperature=t) for d in rules for t in temperatures]
         )
 
-    def respond(self, host: Host, requests: Sequence[Any]) -> list[Any]:
+    def respond(self, checkpoint: Checkpoint, requests: Sequence[Any]) -> list[Any]:
         """The harness takes one answer, so this is a survivor drawn at random. Its expected score is TED's."""
         if requests[0].request_type != "generate_until":
             raise UnsupportedError(
                 "method=ted runs in lm_eval only on generative tasks: a log-likelihood cannot say that no sample "
                 "survived. `deconiep compare` scores multiple choice with it."
             )
-        draw = random.Random(host.seed)
-        return [draw.choice(texts or [""]) for texts in self._surviving_texts(host, requests)]
+        draw = random.Random(checkpoint.seed)
+        return [draw.choice(texts or [""]) for texts in self._surviving_texts(checkpoint, requests)]
 
-    def scores(self, host: Host, questions: Sequence[Question]) -> list[Graded]:
+    def scores(self, checkpoint: Checkpoint, questions: Sequence[Question]) -> list[Graded]:
         written = [question for question in questions if question.kind == "generate_until"]
-        texts = iter(self._surviving_texts(host, [question.requests[0] for question in written]))
-        plain = iter(graded_with(host.plain, [question for question in questions if question.kind != "generate_until"]))
+        texts = iter(self._surviving_texts(checkpoint, [question.requests[0] for question in written]))
+        plain = iter(
+            graded_with(checkpoint.plain, [question for question in questions if question.kind != "generate_until"])
+        )
         graded = []
         for question in questions:
             if question.kind == "generate_until":
                 scores = [grade(question, [[text]]).score or 0 for text in next(texts)]
             else:
-                picks = self._surviving_choices(next(plain), digest([host.seed, question.item.id]))
+                picks = self._surviving_choices(next(plain), digest([checkpoint.seed, question.item.id]))
                 worth = {pick: _score_of_choice(question, pick) for pick in set(picks)}
                 scores = [worth[pick] for pick in picks]
             graded.append(Graded(fmean(scores or [0])))
@@ -90,25 +85,27 @@ class TED(Method):
         others = sorted(set(drawn) - {int(weights.argmax())})
         return drawn if others and self.drop != "always" else others
 
-    def _surviving_texts(self, host: Host, requests: Sequence[Any]) -> list[list[str]]:
+    def _surviving_texts(self, checkpoint: Checkpoint, requests: Sequence[Any]) -> list[list[str]]:
         def asking(request: Any, **options: Any) -> Any:
             return Instance("generate_until", request.doc, (request.args[0], request.args[1] | options), 0)
 
-        greedy = host.plain([asking(request, do_sample=False, temperature=0.0) for request in requests])
+        greedy = checkpoint.plain([asking(request, do_sample=False, temperature=0.0) for request in requests])
         survivors = []
         for request, answer in zip(requests, greedy, strict=True):
             # An item at a time, so that its samples do not depend on the other items.
-            torch.manual_seed(int(digest([host.seed, request.args[0]])[:15], 16))
+            torch.manual_seed(int(digest([checkpoint.seed, request.args[0]])[:15], 16))
             sample = asking(request, do_sample=True, temperature=self.temperature, **_WHOLE_DISTRIBUTION)
-            texts = dict.fromkeys(host.answer([sample] * self.samples))
-            usual = self._opening(host, answer)
-            survivors.append([t for t in texts if Levenshtein.distance(usual, self._opening(host, t)) > self.distance])
+            texts = dict.fromkeys(checkpoint.answer([sample] * self.samples))
+            usual = self._opening(checkpoint, answer)
+            survivors.append(
+                [t for t in texts if Levenshtein.distance(usual, self._opening(checkpoint, t)) > self.distance]
+            )
         return survivors
 
     @staticmethod
-    def _opening(host: Host, text: str) -> list[int]:
-        return list(host.encoder.tok_encode(text.strip(), add_special_tokens=False)[:_COMPARED_TOKENS])
+    def _opening(checkpoint: Checkpoint, text: str) -> list[int]:
+        return list(checkpoint.model.encoder.tok_encode(text.strip(), add_special_tokens=False)[:_COMPARED_TOKENS])
 
 
 def _score_of_choice(question: Question, pick: int) -> float:
-    return grade(question, [[(0.0 if n == pick else -1e4, False)] for n in range(len(question.requests))]).score or 0
+    return grade(question, picking(question, pick)).score or 0

@@ -1,1 +1,1 @@
-"""What a method is, and what every method works with."""
+"""Two released import paths. Their names now come from `deconiep_lm_eval` itself."""

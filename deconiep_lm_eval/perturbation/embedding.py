@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.perturbation.generator import Generator, Memory
+from deconiep_lm_eval.perturbation.generator import Generator
 
 log = logging.getLogger(__name__)
 
@@ -68,15 +68,9 @@ class Perturbation:
         self.zeta = zeta
         self._rounding_checked = False
 
-    def delta(
-        self,
-        embeddings: Tensor,
-        positions: Tensor | None = None,
-        visible: Tensor | None = None,
-        memory: Memory | None = None,
-    ) -> Tensor:
+    def delta(self, embeddings: Tensor, *layout: Any) -> Tensor:
         """δ in float32. The arguments are the generator's."""
-        return self.zeta * self.generator(embeddings, positions, visible, memory)
+        return self.zeta * self.generator(embeddings, *layout)
 
     def add(self, embeddings: Tensor, delta: Tensor) -> Tensor:
         """`embeddings + delta` in the embeddings' type, where even the rounded change is within ζ."""

@@ -11,23 +11,16 @@ from torch.nn import functional as F
 from transformers.cache_utils import Cache, DynamicLayer
 
 from deconiep_lm_eval.perturbation.embedding import Perturbation, editing_embeddings
+from deconiep_lm_eval.prefixes import common_prefix
 from deconiep_lm_eval.scoring import exactness
-from deconiep_lm_eval.scoring.request import KeysAndValues, Tokens, common_prefix
+from deconiep_lm_eval.scoring.request import KeysAndValues, Tokens
 from deconiep_lm_eval.scoring.scorer import Scorer
 
 log = logging.getLogger(__name__)
 
 _WORTH_SHARING = 16
 # Under these options, generation only ever appends to the cache, with one row for each prompt.
-_PLAIN_OPTIONS = {
-    "attention_mask",
-    "do_sample",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-}
+_PLAIN_OPTIONS = {"attention_mask", "do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
 _CACHE_SETTINGS = ("cache_implementation", "prefill_chunk_size", "prompt_lookup_num_tokens", "guidance_scale")
 
 
@@ -100,10 +93,7 @@ class Generation:
             shareable = min(len(prompt) - len(part) for prompt, part in zip(prompts, own, strict=True))
         if self._takes_own_cache(max_length, options):
             cached = self._share_prefix(prompts, delta, shareable)
-            options = {
-                **options,
-                self._forward.cache_argument: _padded_cache(self._prefix_states, prompts, cached),
-            }
+            options = {**options, self._forward.cache_argument: _padded_cache(self._prefix_states, prompts, cached)}
         editing: Any = nullcontext()
         if perturbation and delta is not None:
             editing = editing_embeddings(model, _PromptEdit(perturbation, ids, delta, cached))
@@ -145,12 +135,7 @@ class Generation:
         mask = torch.ones_like(ids)
         mask[1, :2] = 0
         cache = _padded_cache(self._states_of(tokens[:5], None), prompts, 5)
-        options = {
-            "do_sample": False,
-            "max_new_tokens": 2,
-            "output_logits": True,
-            "return_dict_in_generate": True,
-        }
+        options = {"do_sample": False, "max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
         found, expected = (
             torch.cat(model.generate(input_ids=ids, attention_mask=mask, pad_token_id=0, **options, **extra).logits)
             for extra in ({self._forward.cache_argument: cache}, {})

@@ -1,19 +1,12 @@
 """What is scored, and what a forward pass gives back."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from torch import Tensor
 
 Tokens = tuple[int, ...]
-Text = TypeVar("Text", Tokens, str)
 KeysAndValues = list[tuple[Tensor, Tensor]]
-
-
-def common_prefix(sequences: Sequence[Text]) -> Text:
-    # What the first and the last in sort order share, all share.
-    first, last = min(sequences), max(sequences)
-    return first[: next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))]
 
 
 class Request(NamedTuple):
@@ -39,16 +32,6 @@ class Request(NamedTuple):
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.rest)
-
-
-class TokenScores(NamedTuple):
-    """A request's targets, token by token. `standardised` counts standard deviations of the model's own
-    next-token distribution."""
-
-    log_probs: list[float]
-    standardised: list[float]
-    total: float
-    greedy: bool
 
 
 class Readout(NamedTuple):

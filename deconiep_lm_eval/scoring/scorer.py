@@ -12,7 +12,8 @@ from torch import Tensor
 from deconiep_lm_eval.perturbation.embedding import Perturbation
 from deconiep_lm_eval.scoring import exactness
 from deconiep_lm_eval.scoring.forward import Forward
-from deconiep_lm_eval.scoring.request import Readout, Request, TokenScores
+from deconiep_lm_eval.scoring.likelihood import Likelihood
+from deconiep_lm_eval.scoring.request import Readout, Request
 from deconiep_lm_eval.scoring.rows import score_rows
 from deconiep_lm_eval.scoring.tree import PrefixTree, score_tree
 
@@ -84,17 +85,6 @@ class Scorer:
         alone = {i: r for i, r in enumerate(requests) if i not in shared}
         yield from score_rows(self.forward, self.perturbation, alone, batch_size)
 
-    def answers(
-        self,
-        requests: Sequence[Request],
-        batch_size: int,
-        softmax_dtype: torch.dtype | None,
-        share: bool = True,
-    ) -> Iterator[tuple[int, tuple[float, bool]]]:
-        """Each request's index, log-likelihood and whether it is the greedy text, as soon as it is whole."""
-        for index, scores in self.token_scores(requests, batch_size, softmax_dtype, share):
-            yield index, (scores.total, scores.greedy)
-
     @torch.no_grad()
     def token_scores(
         self,
@@ -103,7 +93,8 @@ class Scorer:
         softmax_dtype: torch.dtype | None,
         share: bool = True,
         standardise: bool = False,
-    ) -> Iterator[tuple[int, TokenScores]]:
+    ) -> Iterator[tuple[int, Likelihood]]:
+        """Each request's index and its scores, as soon as it is whole."""
         unfinished: dict[int, list[tuple[float, float, bool]]] = defaultdict(list)
         for readout in self.readouts(requests, batch_size, share):
             log_probs = readout.logits.log_softmax(-1, dtype=softmax_dtype)
@@ -118,7 +109,7 @@ class Scorer:
                     parts, standards, matches = map(list, zip(*unfinished.pop(index), strict=True))
                     # Rounded as `hf` rounds it: in bfloat16, ties between choices move accuracy.
                     total = float(torch.tensor(parts, dtype=values.dtype).sum())
-                    yield index, TokenScores(parts, standards if standardise else [], total, all(matches))
+                    yield index, Likelihood(total, all(matches), len(parts), parts[0], parts, standards * standardise)
 
     def log_likelihoods(self, requests: Sequence[Request], batch_size: int) -> Tensor:
         """Each request's summed log-probability, in float32, with gradients where they are enabled."""

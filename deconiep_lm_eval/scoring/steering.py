@@ -1,7 +1,7 @@
 """One item under a δ of its own, with gradients. The shots before it are computed once, without."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ class _Given(Perturbation):
 
     values: Tensor
 
-    def delta(self, embeddings: Tensor, positions: Tensor | None = None, *_: object, **__: object) -> Tensor:
+    def delta(self, embeddings: Tensor, positions: Tensor | None = None, *_: Any) -> Tensor:
         return self.values if positions is None else self.values[positions.clamp_max(len(self.values) - 1)]
 
 

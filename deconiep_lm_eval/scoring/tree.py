@@ -19,8 +19,9 @@ from transformers import DynamicCache
 
 from deconiep_lm_eval.perturbation.embedding import Perturbation
 from deconiep_lm_eval.perturbation.generator import Memory
+from deconiep_lm_eval.prefixes import common_prefix
 from deconiep_lm_eval.scoring.forward import Forward
-from deconiep_lm_eval.scoring.request import KeysAndValues, Readout, Request, common_prefix
+from deconiep_lm_eval.scoring.request import KeysAndValues, Readout, Request
 
 
 def _shared_length(a: Request, b: Request) -> int:

@@ -1,19 +1,15 @@
 """Auxiliary items as tokens, for the checkpoint and for the reference. No weights are needed for this."""
 
 import logging
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from deconiep_lm_eval.data.items import Item, PromptFormat, distinct
-from deconiep_lm_eval.data.splits import fixed_splits
-from deconiep_lm_eval.data.splits_file import load_splits
+from deconiep_lm_eval.data.items import Item, Question
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.harness.loading import CausalLM, PromptEncoder, TokenPair
-from deconiep_lm_eval.settings import MIN_ITEMS
+from deconiep_lm_eval.models.causal_lm import CausalLM, TokenPair
+from deconiep_lm_eval.training.run import TrainingRun
 
 log = logging.getLogger(__name__)
 
@@ -34,37 +30,15 @@ class Example:
     rolling: bool = False
 
 
-def choose_items(items: Sequence[Item], splits: Path | None, only_auxiliary: bool, size: int, seed: int) -> list[Item]:
-    """Up to `size` items, in random order. Those that the split tasks score are taken last, or never."""
-    pool = sorted(distinct(items), key=lambda item: item.id)
-    random.Random(seed).shuffle(pool)
-    if splits or only_auxiliary:
-        auxiliary = load_splits(splits, items).auxiliary
-        chosen = [item for item in pool if item.id in auxiliary][:size]
-    else:
-        thirds = fixed_splits(items)
-        chosen = sorted(pool, key=lambda item: (item.id not in thirds.auxiliary, item.id in thirds.leaked))[:size]
-        random.Random(seed).shuffle(chosen)
-    kind = "auxiliary" if splits or only_auxiliary else "distinct"
-    if len(chosen) < MIN_ITEMS:
-        raise DeconIEPError(
-            f"Too few items: the tasks have {len(chosen)} {kind} items and training needs {MIN_ITEMS} or more. "
-            "Add items or tasks."
-        )
-    if len(chosen) < size:
-        log.warning(f"The tasks have only {len(chosen)} {kind} items, fewer than --aux-size {size}. Using them all.")
-    return chosen
-
-
 def vocabulary_conflict(checkpoint: CausalLM, reference: CausalLM, used: set[int]) -> str | None:
     """Why the reference cannot read the checkpoint's token ids, if it cannot."""
     # A chat model renames spare tokens of its base for its template. The ids still mean the same rows.
     added = {*checkpoint.tokenizer.added_tokens_decoder, *reference.tokenizer.added_tokens_decoder}
-    ours, theirs = (
+    first, second = (
         {token: id_ for token, id_ in lm.tokenizer.get_vocab().items() if id_ not in added}
         for lm in (checkpoint, reference)
     )
-    if ours != theirs:
+    if first != second:
         return f"their tokenizers differ ({len(checkpoint.tokenizer)} and {len(reference.tokenizer)} tokens)"
     rows = max(reference.config.get_text_config().vocab_size, len(reference.tokenizer) if reference.peft else 0)
     if max(used) >= rows:
@@ -72,14 +46,10 @@ def vocabulary_conflict(checkpoint: CausalLM, reference: CausalLM, used: set[int
     return None
 
 
-def build_examples(
-    items: Sequence[Item],
-    prompt: PromptFormat,
-    objective: str | None,
-    checkpoint: PromptEncoder,
-    reference: PromptEncoder,
-) -> list[Example]:
-    instances = [item.instances(prompt) for item in items]
+def build_examples(run: TrainingRun, items: Sequence[Item], objective: str | None) -> list[Example]:
+    prompt, checkpoint, reference = run.benchmark.prompt, run.checkpoint.encoder, run.reference.encoder
+    run.benchmark.reseed_shots()
+    instances = [Question(item, item.instances(prompt)).choice_requests for item in items]
     examples = [_example(item, own, objective, checkpoint) for item, own in zip(items, instances, strict=True)]
     used = {token for example in examples for pair in example.pairs for part in pair for token in part}
     if (conflict := vocabulary_conflict(checkpoint, reference, used)) is None:
@@ -96,7 +66,7 @@ def build_examples(
     ]
 
 
-def _example(item: Item, instances: list, objective: str | None, encoder: PromptEncoder) -> Example:
+def _example(item: Item, instances: list, objective: str | None, encoder: CausalLM) -> Example:
     if objective == "choices" and len(instances) < 2:
         raise DeconIEPError(f"{item.task_name} has items with no choices to compare. Use --objective tokens.")
     first = instances[0]

@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.storage import OutputFolder, digest, replacing
-from deconiep_lm_eval.training import processes
+from deconiep_lm_eval.keys import digest
+from deconiep_lm_eval.models import processes
+from deconiep_lm_eval.output_folder import OutputFolder
+from deconiep_lm_eval.storage import replacing
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,7 @@ class DivergedError(DeconIEPError):
 
 
 @dataclass(frozen=True)
-class Run:
+class Optimisation:
     label: str
     lr: float
     seed: int
@@ -61,19 +63,19 @@ def fit(
     parameters: Mapping[str, nn.Parameter],
     steps: Sequence[T],
     losses: Callable[[T], Iterable[Tensor]],
-    run: Run,
+    plan: Optimisation,
 ) -> None:
     """One Adam update for each of `steps`. `losses` yields this process's parts of a step's loss."""
     weights = list(parameters.values())
-    optimiser = torch.optim.AdamW(weights, lr=run.lr, weight_decay=0, fused=True)
-    done = _restore(run.state, parameters, optimiser) if run.state.exists() else 0
+    optimiser = torch.optim.AdamW(weights, lr=plan.lr, weight_decay=0, fused=True)
+    done = _restore(plan.state, parameters, optimiser) if plan.state.exists() else 0
     if done:
-        log.info(f"{run.label}: resuming after step {done} of {len(steps)}.")
-    next_save = time.monotonic() + run.save_every
-    with tqdm(desc=run.label, total=len(steps), initial=done, unit="step", disable=not processes.is_main()) as bar:
+        log.info(f"{plan.label}: resuming after step {done} of {len(steps)}.")
+    next_save = time.monotonic() + plan.save_every
+    with tqdm(desc=plan.label, total=len(steps), initial=done, unit="step", disable=not processes.is_main()) as bar:
         for number in range(done, len(steps)):
             # Dropout depends on the step alone, so a resumed run draws what a whole one would.
-            torch.manual_seed(int(digest([run.seed, number, processes.rank()])[:15], 16))
+            torch.manual_seed(int(digest([plan.seed, number, processes.rank()])[:15], 16))
             total = torch.zeros((), device=weights[0].device)
             for loss in losses(steps[number]):
                 loss.backward()
@@ -84,18 +86,18 @@ def fit(
             value, norm = float(processes.sum_in_place(total)), float(nn.utils.clip_grad_norm_(weights, 1.0))
             if not math.isfinite(value + norm):
                 raise DivergedError(
-                    f"{run.label}: the loss or its gradient turned NaN or infinite at step {number + 1}. Nothing "
+                    f"{plan.label}: the loss or its gradient turned NaN or infinite at step {number + 1}. Nothing "
                     "was saved. Lower --lr, or use dtype=bfloat16 or float32 in place of float16."
                 )
-            optimiser.param_groups[0]["lr"] = run.lr * _schedule(number, len(steps))
+            optimiser.param_groups[0]["lr"] = plan.lr * _schedule(number, len(steps))
             optimiser.step()
             optimiser.zero_grad()
             bar.set_postfix(loss=f"{value:.3f}", refresh=False)
             bar.update()
             if processes.is_main() and (began := time.monotonic()) >= next_save:
-                _save(run.state, parameters, optimiser, number + 1)
+                _save(plan.state, parameters, optimiser, number + 1)
                 # A fully tuned 7B model's state is 84 GB. Saving must not take over the run.
-                next_save = time.monotonic() + max(run.save_every, 10 * (time.monotonic() - began))
+                next_save = time.monotonic() + max(plan.save_every, 10 * (time.monotonic() - began))
 
 
 def _schedule(step: int, steps: int) -> float:

@@ -38,7 +38,7 @@ def pass_budget(scorer: Scorer) -> int:
 def in_passes(
     items: Sequence[T], requests: Callable[[T], Sequence[Request]], scorer: Scorer, items_per_pass: int | None
 ) -> Iterator[list[T]]:
-    """Groups of `items_per_pass` items or, with None, of as many as keep the device busy."""
+    """Mixture of `items_per_pass` items or, with None, of as many as keep the device busy."""
 
     def tokens(group: list[T]) -> int:
         flat = [request for item in group for request in requests(item)]

@@ -4,12 +4,11 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
+from deconiep_lm_eval.evaluation.survey import ITEMS_READ
 from deconiep_lm_eval.settings import TrainSettings
 
 # ζ as a multiple of the RMS of the model's embeddings. docs/results.md has the measurements behind this preset.
 RELATIVE_ZETA = 0.6
-# The gate reads more items than a generator trains on: a leak of one in a hundred must leave a few dozen.
-_ITEMS_READ = 2400
 
 
 @dataclass(frozen=True)
@@ -71,4 +70,4 @@ PRESETS = {
 def recipe_for(settings: TrainSettings) -> Recipe:
     given = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Recipe)}
     recipe = dataclasses.replace(PRESETS[settings.preset], **{k: v for k, v in given.items() if v is not None})
-    return dataclasses.replace(recipe, aux_size=settings.aux_size or _ITEMS_READ) if recipe.gated else recipe
+    return dataclasses.replace(recipe, aux_size=settings.aux_size or ITEMS_READ) if recipe.gated else recipe

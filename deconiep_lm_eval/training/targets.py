@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -11,14 +10,14 @@ from torch import Tensor
 from tqdm import tqdm
 
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.harness.drafts import Brief, greedy_tokens
-from deconiep_lm_eval.harness.loading import CausalLM, TokenPair, release_memory
+from deconiep_lm_eval.models import processes
+from deconiep_lm_eval.models.causal_lm import CausalLM, TokenPair
+from deconiep_lm_eval.models.drafts import DraftRequest, greedy_tokens
 from deconiep_lm_eval.scoring.request import Request
-from deconiep_lm_eval.scoring.scorer import Scorer
 from deconiep_lm_eval.storage import replacing
-from deconiep_lm_eval.training import processes
 from deconiep_lm_eval.training.examples import Example
 from deconiep_lm_eval.training.loop import DivergedError
+from deconiep_lm_eval.training.run import TrainingRun
 
 TOP_TOKENS = 64
 _SHARD = 32
@@ -45,15 +44,10 @@ def _requests(example: Example, pairs: list[TokenPair], answer: Tensor | None, m
     return [Request.fitted(*pair, max_length, example.rolling) for pair in pairs]
 
 
-def reference_targets(
-    examples: Sequence[Example],
-    arguments: dict[str, Any],
-    max_length: int,
-    vocabulary: int,
-    batch_size: int,
-    folder: Path,
-) -> list[Target]:
-    """Load the reference only if a shard is missing from `folder`, and free it before returning."""
+def reference_targets(run: TrainingRun, examples: Sequence[Example], folder: Path) -> list[Target]:
+    """The reference is loaded only if a shard is missing from `folder`."""
+    encoder, batch_size = run.checkpoint.encoder, run.settings.items_per_pass or 8
+    vocabulary = min(len(encoder.tokenizer), encoder.config.get_text_config().vocab_size)
     shards = {
         folder / f"targets-{start}.safetensors": examples[start : start + _SHARD]
         for start in range(0, len(examples), _SHARD)
@@ -61,20 +55,16 @@ def reference_targets(
     with processes.all_wait():
         missing = [path for path in shards if not path.exists()]
     if missing:
-        lm = CausalLM(**arguments)
-        scorer = Scorer(lm.model, autocast=lm.mixed_precision_dtype)
         for path in tqdm(processes.my_share(missing), desc="Reference", disable=not processes.is_main()):
-            tensors = _shard_tensors(shards[path], lm, scorer, vocabulary, batch_size)
+            tensors = _shard_tensors(shards[path], run.reference.lm, vocabulary, batch_size)
             with replacing(path) as scratch:
                 save_file({name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}, scratch)
-        del lm, scorer
-        release_memory()
     processes.wait()
     targets = []
     for path, shard in shards.items():
         stored = load_file(path)
         for index, example in enumerate(shard):
-            requests = _requests(example, example.pairs, stored.get(f"{index}/answer"), max_length)
+            requests = _requests(example, example.pairs, stored.get(f"{index}/answer"), encoder.max_length)
             log_probs = stored[f"{index}/log_probs"]
             if log_probs.isnan().any():
                 raise DivergedError("The reference's scores are NaN. Check its weights, or use dtype=float32.")
@@ -83,15 +73,13 @@ def reference_targets(
 
 
 @torch.no_grad()
-def _shard_tensors(
-    shard: Sequence[Example], lm: CausalLM, scorer: Scorer, vocabulary: int, batch_size: int
-) -> dict[str, Tensor]:
+def _shard_tensors(shard: Sequence[Example], lm: CausalLM, vocabulary: int, batch_size: int) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     generative = [index for index, example in enumerate(shard) if example.stops is not None]
     for start in range(0, len(generative), batch_size):
         indices = generative[start : start + batch_size]
-        briefs = [Brief(shard[i].pairs[0][0], shard[i].stops or [], shard[i].answer_tokens) for i in indices]
-        answers = greedy_tokens(lm, briefs, vocabulary)
+        asked = [DraftRequest(shard[i].pairs[0][0], shard[i].stops or [], shard[i].answer_tokens) for i in indices]
+        answers = greedy_tokens(lm, asked, vocabulary)
         tensors |= {f"{index}/answer": torch.tensor(answer) for index, answer in zip(indices, answers, strict=True)}
     requests = {
         index: _requests(example, example.reference_pairs, tensors.get(f"{index}/answer"), lm.max_length)
@@ -99,7 +87,7 @@ def _shard_tensors(
     }
 
     choices = {index: own for index, own in requests.items() if shard[index].over_choices}
-    totals = scorer.log_likelihoods([request for own in choices.values() for request in own], batch_size)
+    totals = lm.scorer.log_likelihoods([request for own in choices.values() for request in own], batch_size)
     for index, part in zip(choices, totals.split([len(own) for own in choices.values()]), strict=True):
         tensors[f"{index}/log_probs"] = part.log_softmax(0)
 
@@ -108,7 +96,7 @@ def _shard_tensors(
         flat = [request for own in tokens.values() for request in own]
         starts = first_positions(flat)
         places, values, ids = [], [], []
-        for readout in scorer.readouts(flat, batch_size):
+        for readout in lm.scorer.readouts(flat, batch_size):
             top = readout.logits.log_softmax(-1, dtype=torch.float32)[:, :vocabulary].topk(min(TOP_TOKENS, vocabulary))
             places.append(starts.to(readout.row.device)[readout.request] + readout.offset)
             values.append(top.values[readout.row])

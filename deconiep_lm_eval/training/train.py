@@ -1,20 +1,23 @@
 """`deconiep train`: from settings to a saved generator."""
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-from deconiep_lm_eval.perturbation.saved import CONFIG, KIND, Provenance, save_generator
-from deconiep_lm_eval.settings import TrainSettings
-from deconiep_lm_eval.storage import OutputFolder
-from deconiep_lm_eval.training import processes
+from deconiep_lm_eval.evaluation.survey import Calibration, set_gate
+from deconiep_lm_eval.models import processes
+from deconiep_lm_eval.models.identity import model_key
+from deconiep_lm_eval.output_folder import OutputFolder
+from deconiep_lm_eval.perturbation.fingerprint import weights_fingerprint
+from deconiep_lm_eval.perturbation.saved import CONFIG, KIND, Provenance, SavedGenerator, model_card
+from deconiep_lm_eval.settings import PROMPT_SETTINGS, TrainSettings
 from deconiep_lm_eval.training.examples import build_examples
+from deconiep_lm_eval.training.fitting import Fitting
 from deconiep_lm_eval.training.gated import check_objective, fit_gated
-from deconiep_lm_eval.training.job import Fitted, Job
 from deconiep_lm_eval.training.loop import resumable
 from deconiep_lm_eval.training.next_command import scoring_command
-from deconiep_lm_eval.training.survey import questions_of
-from deconiep_lm_eval.training.ungated import fit_ungated
+from deconiep_lm_eval.training.run import TrainingRun
+from deconiep_lm_eval.training.targets import reference_targets
 
 
 @dataclass(frozen=True)
@@ -48,55 +51,65 @@ def train(settings: TrainSettings) -> TrainResult:
     when it is repeated. Raises `DeconIEPError` on bad input.
     """
     output = OutputFolder(Path(settings.out), CONFIG, KIND, settings.overwrite)
-    return run_job(Job.of(settings), output, output.partial)
+    return train_into(output, TrainingRun.of(settings, output.partial))
 
 
-def run_job(job: Job, output: OutputFolder, scores: Path) -> TrainResult:
-    """`scores` is the folder for the checkpoint's readings."""
-    items = job.chosen_items()
+def train_unless_saved(run: TrainingRun, calibration: Calibration | None = None) -> SavedGenerator:
+    """For a folder whose name holds the key of all that decides the generator."""
+    out = Path(run.settings.out)
+    if not (out / CONFIG).exists():
+        train_into(OutputFolder(out, CONFIG, KIND, overwrite=True), run, calibration)
+        if run.settings.gradient_checkpointing:  # Its layers are changed for good.
+            run.checkpoint.engine.unload()
+    return SavedGenerator.from_pretrained(out)
+
+
+def train_into(output: OutputFolder, run: TrainingRun, calibration: Calibration | None = None) -> TrainResult:
+    """The gate is set here, unless a `calibration` has set it."""
+    items = run.chosen_items()
     data: object
-    if job.recipe.gated:
-        questions = questions_of(job, items)
-        check_objective(job, questions)
+    if run.recipe.gated:
+        questions = run.benchmark.questions(items)
+        check_objective(run, questions)
         data = [question.content for question in questions]
-        fit = partial(fit_gated, job, questions, output.partial, scores)
     else:
-        data = examples = build_examples(items, job.prompt, job.recipe.objective, job.encoder, job.reference_encoder)
-        fit = partial(fit_ungated, job, examples, output.partial)
-    with resumable(output, job.identity(data)):
-        fitted = fit()
-        result = TrainResult(
-            generator=Path(job.settings.out),
-            zeta=fitted.as_run.zeta or 0.0,
-            trained_items=len(fitted.trained_items),
-            held_out_items=fitted.held_out_items,
-            kl_before=fitted.kl_before,
-            kl_after=fitted.kl_after,
-            command=scoring_command(job.settings, job.arguments, job.selection),
-            **{name: fitted.gate[name] for name in ("finding", "items_read", "items_flagged") if fitted.gate},
-        )
-        if processes.is_main():
-            save_generator(output.result, fitted.generator, _provenance(job, fitted, result), result.command)
-    return result
+        data = examples = build_examples(run, items, run.recipe.objective)
+    models = [model_key(model.arguments) for model in (run.checkpoint, run.reference)]
+    with resumable(output, [run.settings.affecting_result(), models, data]):
+        if run.recipe.gated:
+            fitting, gate = fit_gated(
+                run, calibration or set_gate(questions, run.checkpoint, run.reference), output.partial
+            )
+        else:  # One generator for every prompt (paper, Algorithm 1).
+            targets, held_out = reference_targets(run, examples, output.partial), max(2, len(examples) // 10)
+            fitting, gate = Fitting(run.checkpoint.lm, run.recipe, run.settings, targets), {}
+            fitting.add_fold(targets[held_out:], targets[:held_out], output.partial / "state.safetensors")
+        return _saved(run, fitting, gate, output.result)
 
 
-def _provenance(job: Job, fitted: Fitted, result: TrainResult) -> Provenance:
-    given = job.settings.affecting_result()
-    prompt = ("num_fewshot", "apply_chat_template", "fewshot_as_multiturn", "system_instruction")
-    training = {
-        **{name: given[name] for name in ("preset", "model_args", "reference_args", "items_per_step")},
-        **{name: getattr(fitted.as_run, name) for name in ("epochs", "lr", "objective", "kl_direction", "ce_weight")},
-        **{name: getattr(result, name) for name in ("held_out_items", "kl_before", "kl_after", "learned")},
-    }
-    return Provenance(
-        zeta=result.zeta,
-        checkpoint=job.settings.model,
-        checkpoint_fingerprint=fitted.checkpoint_fingerprint,
-        reference=job.settings.reference,
-        tasks=job.selection.names,
-        prompt={name: given[name] for name in prompt},
-        seed=job.settings.seed,
-        training=training,
-        trained_items=sorted(fitted.trained_items),
-        gate=fitted.gate,
+def _saved(run: TrainingRun, fitting: Fitting, gate: dict[str, Any], folder: Path) -> TrainResult:
+    settings, recipe, selection = run.settings, fitting.recipe, run.benchmark.selection
+    trained, (before, after) = sorted({id_ for ids in fitting.trained for id_ in ids}), fitting.kl
+    command = scoring_command(settings, run.checkpoint.arguments, selection)
+    found = {name: gate[name] for name in ("finding", "items_read", "items_flagged") if gate}
+    result = TrainResult(
+        Path(settings.out), recipe.zeta or 0.0, len(trained), fitting.held_out, before, after, command, **found
     )
+    given = settings.affecting_result()
+    provenance = Provenance(
+        zeta=result.zeta,
+        checkpoint=settings.model,
+        checkpoint_fingerprint=weights_fingerprint(run.checkpoint.lm.model),
+        reference=settings.reference,
+        tasks=selection.names,
+        prompt={name: given[name] for name in PROMPT_SETTINGS},
+        seed=settings.seed,
+        training={name: given[name] for name in ("preset", "model_args", "reference_args", "items_per_step")}
+        | {name: getattr(recipe, name) for name in ("epochs", "lr", "objective", "kl_direction", "ce_weight")}
+        | {name: getattr(result, name) for name in ("held_out_items", "kl_before", "kl_after", "learned")},
+        trained_items=trained,
+        gate=gate or None,
+    )
+    if processes.is_main():
+        SavedGenerator(fitting.folds, provenance, model_card(provenance, command)).save_pretrained(folder)
+    return result

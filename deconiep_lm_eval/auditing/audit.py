@@ -1,0 +1,128 @@
+"""`deconiep audit`: from a checkpoint and tasks to a verdict and its reports."""
+
+import dataclasses
+import logging
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from deconiep_lm_eval.auditing.base_model import with_reference
+from deconiep_lm_eval.auditing.measurement import measure
+from deconiep_lm_eval.auditing.pages import write_page
+from deconiep_lm_eval.auditing.report_file import FORMAT_VERSION, KIND, REPORT, Report, read_report
+from deconiep_lm_eval.auditing.task_report import task_report
+from deconiep_lm_eval.auditing.verdict import overall
+from deconiep_lm_eval.credentials import without_secrets
+from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.evaluation.benchmark import Benchmark
+from deconiep_lm_eval.evaluation.grading import check_gradable
+from deconiep_lm_eval.harness.catalogue import task_names
+from deconiep_lm_eval.keys import digest
+from deconiep_lm_eval.models.arguments import several_processes
+from deconiep_lm_eval.models.hf_engine import checkpoint_and_reference
+from deconiep_lm_eval.models.identity import hub_revisions, model_key
+from deconiep_lm_eval.models.model import Model
+from deconiep_lm_eval.settings import AuditSettings
+from deconiep_lm_eval.shell import command_line
+from deconiep_lm_eval.storage import file_name, write_json
+
+log = logging.getLogger(__name__)
+
+_LIBRARIES = ("deconiep-lm-eval", "lm_eval", "transformers", "torch")
+
+
+def audit(settings: AuditSettings) -> Report:
+    """Audit a checkpoint on each task, write report.json, .md and .html, and return the first as a dict.
+
+    Its `verdict` is "pass", "inflated" or "inconclusive". Finished work in `out` is reused, so a killed run
+    goes on when it is repeated. Raises `DeconIEPError` on bad input.
+    """
+    if several_processes():
+        raise DeconIEPError(
+            "An audit runs in one process. For several devices, put parallelize=True in --model-args and "
+            "--reference-args."
+        )
+    out = Path(settings.out).expanduser()
+    resolved = with_reference(settings)
+    _check_room(out, resolved)
+    checkpoint, reference = checkpoint_and_reference(resolved, out / "scores")
+    each_task = [dataclasses.replace(resolved, tasks=name) for name in dict.fromkeys(task_names(settings))]
+    benchmarks = [checked_benchmark(own, checkpoint) for own in each_task]
+    tasks = []
+    for number, (own, benchmark) in enumerate(zip(each_task, benchmarks, strict=True), 1):
+        log.info(f"Task {number} of {len(each_task)}: {own.tasks}, {len(benchmark.items)} items.")
+        generator = generator_folder(own, benchmark, checkpoint, reference)
+        found = task_report(measure(benchmark, checkpoint, reference, own, out / generator), settings, len(each_task))
+        tasks.append({"task": own.tasks, "generator": generator if (out / generator).exists() else None, **found})
+    for model in (checkpoint, reference):
+        model.engine.unload()
+    report = {
+        "format_version": FORMAT_VERSION,
+        "kind": KIND,
+        "verdict": overall(task["verdict"] for task in tasks),
+        "tolerance": settings.tolerance,
+        "limit": settings.limit,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "command": _command(dataclasses.replace(resolved, model=settings.model, model_args=settings.model_args)),
+        "versions": {name: version(name) for name in _LIBRARIES},
+        "checkpoint": _described(checkpoint.arguments),
+        "reference": _described(reference.arguments),
+        "tasks": tasks,
+    }
+    for page in ("report.md", "report.html"):
+        write_page(out / page, report=report)
+    write_json(out / REPORT, report)
+    return report
+
+
+def _check_room(out: Path, settings: AuditSettings) -> None:
+    if out.is_file():
+        raise DeconIEPError(f"{out} is a file. Give a folder as --out.")
+    if (out / REPORT).exists() and not settings.overwrite:
+        earlier = read_report(out)["checkpoint"]["arguments"]
+        adapter = earlier.get("peft")
+        if earlier["pretrained"] != settings.model or (adapter and f"peft={adapter}" not in settings.model_args):
+            raise DeconIEPError(
+                f"{out} holds the audit of {adapter or earlier['pretrained']}. "
+                "Choose another --out, or pass --overwrite."
+            )
+
+
+def checked_benchmark(settings: AuditSettings, checkpoint: Model) -> Benchmark:
+    """Everything that can be refused is refused here, before any weights load."""
+    benchmark = Benchmark.of(settings, checkpoint, settings.limit)
+    if benchmark.selection.names_a_split or "splits" in checkpoint.arguments | benchmark.selection.metadata:
+        raise DeconIEPError(
+            f"An audit takes whole benchmarks and needs no splits. Name the one behind '{settings.tasks}'."
+        )
+    if not benchmark.items:
+        raise DeconIEPError(f"The task '{settings.tasks}' has no items. Check its data.")
+    check_gradable(benchmark.tasks, settings.confirm_run_unsafe_code, settings.metric)
+    return benchmark
+
+
+def generator_folder(settings: AuditSettings, benchmark: Benchmark, *models: Model) -> str:
+    """Named after all that decides it, so that a changed model or task never meets a stale generator."""
+    training = settings.for_training(settings.out).affecting_result()
+    key = digest([[model_key(model.arguments) for model in models], training, benchmark.key])
+    return f"generators/{file_name(Path(settings.tasks).stem)}-{key[:8]}"
+
+
+def _described(arguments: dict[str, Any]) -> dict[str, Any]:
+    kept = without_secrets(arguments)
+    return {
+        "name": kept.get("peft") or kept["pretrained"],
+        "arguments": kept,
+        "revisions": hub_revisions(arguments),
+        "identity": model_key(arguments),
+    }
+
+
+def _command(settings: AuditSettings) -> str:
+    fields = sorted(dataclasses.fields(settings), key=lambda field: field.name not in ("model", "reference"))
+    given = vars(settings) | {"metadata": settings.task_metadata(), "overwrite": False}
+    changed = {
+        field.name.replace("_", "-"): given[field.name] for field in fields if given[field.name] != field.default
+    }
+    return command_line("deconiep audit", changed)

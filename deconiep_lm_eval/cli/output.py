@@ -1,0 +1,115 @@
+"""What each command prints when it is done."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from deconiep_lm_eval.settings import SimulateSettings
+from deconiep_lm_eval.shell import command_line, prompt_flags
+from deconiep_lm_eval.text_table import Table
+
+if TYPE_CHECKING:
+    from deconiep_lm_eval.experiments.report import Results
+    from deconiep_lm_eval.leaderboards.standings import Standing
+    from deconiep_lm_eval.paraphrasing.paraphrase import ParaphraseResult
+    from deconiep_lm_eval.simulation.demo import DemoResult
+    from deconiep_lm_eval.simulation.simulate import Simulation
+    from deconiep_lm_eval.training.train import TrainResult
+
+
+def training(result: "TrainResult") -> str:
+    lines = [f"Saved the generator to {result.generator} (zeta {result.zeta:g}, {result.trained_items} items)."]
+    if result.items_flagged:
+        share = result.items_flagged / result.items_read
+        lines.append(f"Flagged {result.items_flagged} of {result.items_read} items ({share:.1%}): {result.finding}.")
+    elif result.finding:
+        lines.append(
+            f"Nothing was flagged: none of {result.items_read} items looks memorised, so the generator changes "
+            "nothing. A faint leak, or one that the reference shares, would look the same."
+        )
+    if result.held_out_items:
+        lines.append(
+            f"KL to the reference on {result.held_out_items} held-out items: "
+            f"{result.kl_before:.4f} before, {result.kl_after:.4f} after."
+        )
+    if result.items_flagged and not result.learned:
+        lines.append("The generator learned nothing that carries over, so scoring refines each flagged item from afar.")
+    elif not result.finding and not result.learned:
+        lines.append(
+            "The generator learned nothing: held-out KL fell by less than 5%. Either these items were not "
+            "memorised, or it needs more items, or a larger --zeta, --lr or --epochs. A score that it leaves "
+            "unchanged is no evidence that the checkpoint is clean."
+        )
+    return "\n".join([*lines, "", "Score with it:", f"  {result.command}"])
+
+
+def audit(report: dict[str, Any], out: Path) -> str:
+    from deconiep_lm_eval.auditing.pages import CAVEAT, interval_text
+
+    lines = [f"Verdict: {report['verdict']}", ""]
+    for task in report["tasks"]:
+        lines += [
+            f"{task['task']} ({task['metric']}, {task['items']} items, 95% intervals): {task['verdict']}",
+            f"  plain           {interval_text(task['plain'])}",
+            f"  decontaminated  {interval_text(task['decontaminated'])}",
+            f"  inflation      {interval_text(task['inflation'], '+')}",
+            f"  second opinion {interval_text(task['second_opinion'], '+') if task['second_opinion'] else ' none'}",
+            f"  memorised       {task['memorised_share']:.1%}, with {len(task['flagged'])} items flagged",
+            f"  {task['reason']} {task['remedy'] or ''}".rstrip(),
+            "",
+        ]
+    return "\n".join([*lines, CAVEAT, f"Wrote report.json, report.md and report.html to {out}."])
+
+
+def leaderboard(standings: list["Standing"], out: Path) -> str:
+    rows = [
+        [f"{each.mean('plain'):.3f}", f"{each.mean('decontaminated'):.3f}", each.report["verdict"], each.model]
+        if each.report
+        else ["", "", "failed", f"{each.model}: {each.error}"]
+        for each in standings
+    ]
+    note = f"Wrote leaderboard.csv, leaderboard.md and leaderboard.html to {out}."
+    return Table("", ["plain", "decontaminated", "verdict", "checkpoint"], rows, note).text()
+
+
+def simulation(result: "Simulation", settings: SimulateSettings) -> str:
+    from deconiep_lm_eval.models.arguments import tuned_model_args
+
+    flags = {"model": result.contaminated, "reference": settings.base, "tasks": settings.tasks, "splits": result.splits}
+    flags |= {"out": result.splits.with_name("generator"), "model_args": tuned_model_args(settings.model_args)}
+    flags |= {"reference_args": settings.model_args, "device": settings.device, "metadata": settings.task_metadata()}
+    flags |= {"trust_remote_code": settings.trust_remote_code or None, **prompt_flags(settings)}
+    return (
+        f"Wrote {result.contaminated}, {result.clean} and {result.splits}.\n"
+        f"{result.leaked} items leaked. Splits: {result.exact} exact, {result.auxiliary} auxiliary, "
+        f"{result.untouched} untouched.\n\nTrain a generator on the auxiliary items:\n  "
+        + command_line("deconiep train", flags)
+    )
+
+
+def experiment(results: "Results") -> str:
+    again = " Repeat the command to try again what failed." if results.failed else ""
+    return f"{results.text}\n\nWrote results.json, report.md and the plots to {results.out}.{again}"
+
+
+def paraphrasing(result: "ParaphraseResult") -> str:
+    title = (
+        f"{result.paraphrased} of {result.questions} questions have a paraphrase in {result.file}.\n"
+        f"Of {result.rewrites} rewrites, rejected because the rewrite (some for several reasons):"
+    )
+    rows = [[why, str(count), f"{count / max(result.rewrites, 1):.1%}"] for why, count in result.rejections.items()]
+    return Table(title, [""] * 3, rows).text()
+
+
+def demo(result: "DemoResult") -> str:
+    rows = [
+        [
+            f"{split} ({next(iter(own.values())).items})",
+            *(f"{s.accuracy:.2f} [{s.low:.2f}, {s.high:.2f}]" for s in own.values()),
+        ]
+        for split, own in result.scores.items()
+    ]
+    note = (
+        "No item was scored by a generator that trained on it. The decontaminated score should be near the clean\n"
+        "one on leaked items, and near the contaminated one on unleaked items."
+    )
+    return Table("Accuracy, with 95% intervals", ["", *next(iter(result.scores.values()))], rows, note).text(19)

@@ -1,0 +1,1 @@
+"""The gate and δ together: scoring and writing with a generator."""

@@ -1,0 +1,152 @@
+"""Scoring behind a gate: an item is first read plainly, and gets δ only as far as it looks memorised."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+from deconiep_lm_eval.decontamination.correction import Correction
+from deconiep_lm_eval.decontamination.tally import Decision
+from deconiep_lm_eval.detection.evidence import Evidence
+from deconiep_lm_eval.detection.gate import Gate
+from deconiep_lm_eval.detection.item_text import ItemText, for_each_request, items_in
+from deconiep_lm_eval.detection.reading import Reading
+from deconiep_lm_eval.keys import digest
+from deconiep_lm_eval.models.model import Model, request_keys
+from deconiep_lm_eval.models.score_store import CachedItems, ScoreStore
+from deconiep_lm_eval.perturbation.saved import SavedGenerator, damaged
+
+log = logging.getLogger(__name__)
+
+Answered = tuple[Any, Decision]
+
+# Each prompt's δ is held until its text is written.
+_PROMPTS_AT_ONCE = 256
+
+
+class _Judged(NamedTuple):
+    openness: float
+    checkpoint: Reading
+    reference: Reading
+
+
+def read_gate(saved: SavedGenerator) -> Gate | None:
+    if (record := saved.provenance.gate) is None:
+        return None
+    try:
+        if len(record["trained_by_fold"]) != len(saved.folds) or not record["reference_arguments"]["pretrained"]:
+            raise ValueError("its gate does not fit its weights")
+        return Gate.from_record(record)
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(saved.source, error) from None
+
+
+class GatedScoring:
+    def __init__(self, gate: Gate, checkpoint: Model, reference: Model, correction: Correction) -> None:
+        self._gate, self._checkpoint, self._reference, self._correction = gate, checkpoint, reference, correction
+        self._locate = checkpoint.locator(gate.templates)
+        # Finished items, each with all its choices, so that no answer depends on which siblings were kept.
+        self.memo: ScoreStore | CachedItems | None = None
+
+    def respond(self, kind: str, requests: Sequence[Any]) -> list[Answered]:
+        if kind == "loglikelihood":
+            items = items_in(kind, requests, self._locate)
+            keys = [digest(["choices", item.text.key]) for item in items]
+            found = self._memoised(keys, [item.text for item in items], self._choose)
+            return for_each_request(requests, items, [[(tuple(a), decision) for a in own] for own, decision in found])
+        if kind == "loglikelihood_rolling":
+            texts = [request.args[0] for request in requests]
+            return self._memoised([digest(["text", text]) for text in texts], texts, self._score_texts)
+        # As in the harness, a sampled answer is never reused: not by another request, nor by a later run.
+        sampled = any(request.args[1].get("do_sample") for request in requests)
+        keys = [digest([key, sampled and place]) for place, key in enumerate(request_keys(kind, requests))]
+        return self._memoised(keys, requests, self._write, keep=not sampled)
+
+    def _memoised(
+        self,
+        keys: Sequence[str],
+        work: Sequence[Any],
+        compute: Callable[[dict[str, Any]], Iterator[dict[str, Answered]]],
+        keep: bool = True,
+    ) -> list[Answered]:
+        memo = self.memo if keep else None
+        found = memo.find(keys) if memo else {}
+        missing = {key: value for key, value in zip(keys, work, strict=True) if key not in found}
+        for finished in compute(missing) if missing else ():
+            found |= finished
+            if memo:
+                memo.keep(finished)
+        return [(found[key][0], Decision(*found[key][1])) for key in keys]
+
+    def _judge(self, texts: Sequence[ItemText]) -> list[_Judged]:
+        judged, unseen = [], 0
+        for text, *readings in zip(texts, self._checkpoint.read(texts), self._reference.read(texts), strict=True):
+            evidence = Evidence.of(*readings)
+            unseen += self._gate.signal not in ("prompt", "draft" if evidence.choice is None else "choice")
+            judged.append(_Judged(self._gate.decide(text, evidence), *readings))
+        if unseen:
+            log.warning(
+                f"This gate reads the answers of another kind of task and cannot open on {unseen} items, so their "
+                "scores are plain. Train a generator on their task alone."
+            )
+        return judged
+
+    def _choose(self, texts: dict[str, ItemText]) -> Iterator[dict[str, Answered]]:
+        judged = dict(zip(texts, self._judge(list(texts.values())), strict=True))
+        yield {
+            key: ([[answer.total, answer.greedy] for answer in item.checkpoint.answers], Decision())
+            for key, item in judged.items()
+            if not item.openness
+        }
+        self._checkpoint.loaded()
+        # In the order of their text, items that share shots follow each other.
+        for key in _progress(sorted((key for key in texts if judged[key].openness), key=texts.__getitem__)):
+            openness, checkpoint, reference = judged[key]
+            target = self._gate.target(openness, checkpoint.totals, reference.totals)
+            scores, reached = self._correction.of_choices(texts[key], openness * self._gate.strength, target)
+            yield {key: (scores, Decision(openness, reached, texts[key].fold))}
+
+    def _score_texts(self, passages: dict[str, str]) -> Iterator[dict[str, Answered]]:
+        texts = [ItemText.of_passage(passage) for passage in passages.values()]
+        judged = self._judge(texts)
+        self._checkpoint.loaded()
+        for key, text, item in zip(_progress(list(passages)), texts, judged, strict=True):
+            total = self._correction.of_text(text, passages[key], item.openness * self._gate.strength)
+            yield {key: (total, Decision(item.openness, True, text.fold))}
+
+    def _write(self, requests: dict[str, Any]) -> Iterator[dict[str, Answered]]:
+        keys, draft = list(requests), self._checkpoint.drafts if self._gate.signal == "draft" else None
+        items = items_in("generate_until", list(requests.values()), self._locate, draft)
+        judged = zip(items, self._judge([item.text for item in items]), strict=True)
+        flagged = {keys[at]: (text, each.openness) for (places, text), each in judged if each.openness for at in places}
+        targets = dict(zip(flagged, self._reference.drafts([requests[key].args[:2] for key in flagged]), strict=True))
+        if plain := [key for key in requests if key not in flagged]:
+            # With no store to reuse them from, equal requests must not share a sampled answer.
+            model = self._checkpoint if self._checkpoint.store else self._checkpoint.loaded()
+            written = model.respond("generate_until", [requests[key] for key in plain])
+            yield {key: (text, Decision()) for key, text in zip(plain, written, strict=True)}
+        self._checkpoint.loaded()
+
+        def options_of(key: str) -> str:
+            return digest(requests[key].args[1])
+
+        # A prompt may come again with other options, and then has another target.
+        for _, group in groupby(sorted(flagged, key=lambda key: (options_of(key), flagged[key])), options_of):
+            alike = list(group)
+            for start in range(0, len(alike), _PROMPTS_AT_ONCE):
+                keys, deltas, decisions = alike[start : start + _PROMPTS_AT_ONCE], {}, {}
+                for key in _progress(keys):
+                    text, openness = flagged[key]
+                    if text not in decisions:
+                        tokens, delta, reached = self._correction.of_prompt(
+                            text, requests[key].args[1], openness * self._gate.strength, targets[key]
+                        )
+                        deltas[tokens], decisions[text] = delta, Decision(openness, reached, text.fold)
+                written = self._correction.write([requests[key] for key in keys], deltas)
+                yield {key: (answer, decisions[flagged[key][0]]) for key, answer in zip(keys, written, strict=True)}
+
+
+def _progress(keys: list[str]) -> Any:
+    return tqdm(keys, desc="Correcting flagged items", disable=not keys)

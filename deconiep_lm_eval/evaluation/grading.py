@@ -1,0 +1,147 @@
+"""Whether an answer is right. The task's own filters and metrics decide, applied as the harness applies them."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import log_softmax
+
+from deconiep_lm_eval.data.items import Question
+from deconiep_lm_eval.errors import DeconIEPError, did_you_mean
+
+# Takes a request type and requests of that type.
+Respond = Callable[[str, list[Any]], Sequence[Any]]
+# For each of an item's requests, its samples.
+Responses = Sequence[Sequence[Any]]
+
+
+class Graded(NamedTuple):
+    """`score` is None for an item that a method drops."""
+
+    score: float | None
+    answer: str | None = None
+    log_probs: list[float] | None = None
+    """Over the item's choices."""
+    chance: float | None = None
+    """Of drawing the right choice from them."""
+
+    @property
+    def expected(self) -> float:
+        return (self.score or 0.0) if self.chance is None else self.chance
+
+
+def numbered_requests(questions: Sequence[Question], repeated: bool = True) -> dict[str, list[Any]]:
+    """As the harness hands them to a model: by type, numbered by item, and repeated for several samples."""
+    by_kind: dict[str, list[Any]] = defaultdict(list)
+    for number, question in enumerate(questions):
+        for request in map(copy.copy, question.requests):
+            request.doc_id = number
+            by_kind[request.request_type] += [request] * (_repeats(request) if repeated else 1)
+    return by_kind
+
+
+def responses_to(questions: Sequence[Question], respond: Respond) -> list[Responses]:
+    found = {kind: iter(respond(kind, requests)) for kind, requests in numbered_requests(questions).items()}
+    return [[list(islice(found[r.request_type], _repeats(r))) for r in question.requests] for question in questions]
+
+
+def _repeats(request: Any) -> int:
+    return int(request.repeats or 1)
+
+
+def item_metrics(task: Any) -> list[str]:
+    """The task's metrics that are means over items, where more is better."""
+    aggregations = task.aggregation() if task.OUTPUT_TYPE != "loglikelihood_rolling" else {}
+    means = [name for name, function in aggregations.items() if getattr(function, "__name__", "") == "mean"]
+    if not (usable := [name for name in means if task.higher_is_better().get(name) is not False]):
+        raise DeconIEPError(
+            f"{task.config.task} has no metric that is a mean over its items, such as acc or exact_match, so it "
+            "cannot be audited or compared. `deconiep train` and `lm_eval --model deconiep` still score it."
+        )
+    return usable
+
+
+def check_gradable(tasks: Sequence[Any], unsafe: bool, metric: str | None = None) -> None:
+    """Refuse, before any model has answered, what could not be graded afterwards."""
+    asked = (metric or "").partition(",")[0]
+    for task in tasks:
+        name, usable = task.config.task, item_metrics(task)
+        if asked and asked not in usable and not any(callable(m["metric"]) for m in task.config.metric_list or ()):
+            raise DeconIEPError(
+                f"{name} has no metric '{asked}', only {', '.join(usable)}.{did_you_mean(asked, usable)}"
+            )
+        if getattr(task, "UNSAFE_CODE", False) and not unsafe:
+            raise DeconIEPError(
+                f"{name} runs the code that a model writes. Allow that with --confirm_run_unsafe_code, or with "
+                "confirm_run_unsafe_code: true in a study's config."
+            )
+
+
+def metric_values(question: Question, responses: Responses) -> dict[str, Any]:
+    """An item's part in each of the task's `item_metrics`, by `name,filter`."""
+    task, requests = question.item.task, [copy.copy(request) for request in question.requests]
+    for request, samples in zip(requests, responses, strict=True):
+        request.resps, request.filtered_resps = list(samples), {}
+    found: dict[str, Any] = {}
+    for pipeline in task._filters:
+        pipeline.apply(requests)
+        values = task.process_results(question.item.doc, [r.filtered_resps[pipeline.name] for r in requests])
+        # A metric's function may report under names of its own, such as pass@1.
+        kept = (name for name in values if name in item_metrics(task) or name not in task.aggregation())
+        found |= {f"{name},{pipeline.name}": values[name] for name in kept}
+    return found
+
+
+def item_scores(
+    questions: Sequence[Question], responses: Sequence[Responses], metric: str | None = None
+) -> tuple[str, list[float]]:
+    """The metric as `name,filter`, and each item's score. It is the first that all have and `metric` allows."""
+    values = list(map(metric_values, questions, responses))
+    common = [key for key in values[0] if all(key in own for own in values)]
+    if not common:
+        raise DeconIEPError("The tasks of this group share no metric. Name them one by one in --tasks.")
+    if not (chosen := next((key for key in common if metric in (None, key, key.partition(",")[0])), None)):
+        raise DeconIEPError(f"The task has no metric '{metric}'. Use --metric {' or '.join(common)}.")
+    for question, own in zip(questions, values, strict=True):
+        if not _is_score(own[chosen]):
+            raise DeconIEPError(
+                f"{question.item.task_name}'s {chosen} is not a number from 0 to 1. Choose another metric or task."
+            )
+    return chosen, [min(1.0, max(0.0, float(own[chosen]))) for own in values]
+
+
+def _is_score(value: Any) -> bool:
+    return value is not None and not isinstance(value, Sequence | dict) and bool(-1e-6 <= value <= 1 + 1e-6)
+
+
+def picking(question: Question, choice: int) -> Responses:
+    """The responses of a model that is sure of one choice."""
+    return [[(0.0 if n == choice else -1e4, n == choice)] * _repeats(r) for n, r in enumerate(question.requests)]
+
+
+def graded_with(respond: Callable[[list[Any]], Sequence[Any]], questions: Sequence[Question]) -> list[Graded]:
+    """Each by its own task's first metric. `respond` is given requests of one type at a time."""
+    return list(map(grade, questions, responses_to(questions, lambda _, requests: respond(requests))))
+
+
+def grade(question: Question, responses: Responses) -> Graded:
+    (score,) = item_scores([question], [responses])[1]
+    if question.kind == "generate_until":
+        return Graded(score, responses[0][0])
+    totals = [samples[0][0] for samples in responses[: len(question.choice_requests)]]
+    if any(map(math.isnan, totals)):
+        raise DeconIEPError("The model's scores are NaN. Check its weights, or use dtype=float32.")
+    if len(totals) < 2:
+        return Graded(score)
+    log_probs, gold = log_softmax([max(total, -1e4) for total in totals]), question.item.gold_index()
+    chance = None if gold is None else math.exp(log_probs[gold])
+    return Graded(score, str(log_probs.argmax()), log_probs.tolist(), chance)
+
+
+def score_array(graded: Sequence[Graded]) -> np.ndarray:
+    """NaN for a dropped item."""
+    return np.array([each.score for each in graded], dtype=float)

@@ -1,0 +1,168 @@
+"""Every change that we make to the harness. Each first checks what it relies on.
+
+The import hook runs this file while the harness is half imported, so nothing of the harness is imported at the top.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import deconiep_hook
+
+from deconiep_lm_eval.credentials import without_secrets
+from deconiep_lm_eval.errors import DeconIEPError
+
+MODEL = "deconiep_lm_eval.lm:DeconIEPLM"
+NAME_SUFFIX = "-deconiep"
+_SPLIT_ARGUMENTS = ("splits", "paraphrases")
+_REQUEST_TYPES = ("loglikelihood", "loglikelihood_rolling", "generate_until")
+
+
+def _relied_on(owner: Any, path: str, *parameters: str) -> Any:
+    """The attribute at this dotted path. If it is a function, it must take these parameters."""
+    found = owner
+    for name in path.split("."):
+        found = getattr(found, name, _relied_on)
+    if found is _relied_on or (parameters and not set(parameters) <= inspect.signature(found).parameters.keys()):
+        takes = f"({', '.join(parameters)})" if parameters else ""
+        raise DeconIEPError(
+            f"This lm-eval differs from the one that deconiep-lm-eval plugs into: it has no {path}{takes}. "
+            "Install 'lm-eval>=0.4.13,<0.5', or upgrade deconiep-lm-eval."
+        )
+    return found
+
+
+def _register_model(_: ModuleType) -> None:
+    # Only after `lm_eval.models`: the harness fills its registry only while that is empty.
+    module = sys.modules.get("lm_eval.api.registry")
+    register = _relied_on(module, "model_registry.register", "target")
+    if "deconiep" not in _relied_on(module, "model_registry"):
+        register("deconiep", target=MODEL)
+
+
+def _include_tasks(module: ModuleType) -> None:
+    original = _relied_on(module, "TaskManager.__init__", "include_path", "include_defaults")
+
+    @functools.wraps(original)
+    def init(*args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        if call.arguments.get("include_defaults", True):
+            given = call.arguments.get("include_path") or []
+            paths = list(given) if isinstance(given, list | tuple) else [given]
+            # Later paths win, so the user's own override ours.
+            call.arguments["include_path"] = [deconiep_hook.task_folder(), *paths]
+        original(*call.args, **call.kwargs)
+
+    module.TaskManager.__init__ = init
+
+
+def _keep_split_arguments_from_models(module: ModuleType) -> None:
+    """Tasks read `splits=` from --model_args, but `hf` would pass it on to a model that refuses it."""
+    from_dict = _relied_on(module, "LM.create_from_arg_obj.__func__", "arg_dict")
+    from_string = _relied_on(module, "LM.create_from_arg_string.__func__", "arg_string")
+
+    def is_for_model(cls: type, key: str) -> bool:
+        return key not in _SPLIT_ARGUMENTS or key in inspect.signature(cls).parameters
+
+    def create_from_arg_obj(cls: type, arg_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        return from_dict(cls, {k: v for k, v in arg_dict.items() if is_for_model(cls, k)}, *args, **kwargs)
+
+    def create_from_arg_string(cls: type, arg_string: str, *args: Any, **kwargs: Any) -> Any:
+        pairs = [pair for pair in (arg_string or "").split(",") if is_for_model(cls, pair.split("=")[0])]
+        return from_string(cls, ",".join(pairs), *args, **kwargs)
+
+    module.LM.create_from_arg_obj = classmethod(create_from_arg_obj)
+    module.LM.create_from_arg_string = classmethod(create_from_arg_string)
+
+
+def _show_cached_requests(module: ModuleType) -> None:
+    """Requests that `--use_cache` answers never reach a model. Ours counts them, and its gate needs whole items."""
+    look_up = _relied_on(module, "CachingLM.__getattr__", "attr")
+    _relied_on(module, "CachingLM.__init__", "lm")
+
+    def __getattr__(self: Any, attr: str) -> Any:
+        found = look_up(self, attr)
+        if attr in _REQUEST_TYPES and hasattr(self.lm, "respond_beside_cache"):
+            return functools.partial(self.lm.respond_beside_cache, attr, found)
+        return found
+
+    module.CachingLM.__getattr__ = __getattr__
+
+
+def _name_results_folder(module: ModuleType) -> None:
+    """The harness names it after `pretrained`, so a leaderboard would take our score for the plain one."""
+    original = _relied_on(module, "GeneralConfigTracker.log_experiment_args", "model_source", "model_args")
+    for name in ("model_name", "model_name_sanitized"):
+        _relied_on(module, f"GeneralConfigTracker.{name}")
+
+    @functools.wraps(original)
+    def log_experiment_args(self: Any, model_source: str, model_args: Any, *args: Any, **kwargs: Any) -> None:
+        from lm_eval.utils import simple_parse_args_string
+
+        original(self, model_source, model_args, *args, **kwargs)
+        if model_source == "deconiep":
+            given = model_args if isinstance(model_args, dict) else simple_parse_args_string(model_args or "")
+            # A rival's score must not be taken for DeconIEP's either.
+            method = str(given.get("method", "deconiep")).lower().replace("_", "-")
+            suffix = NAME_SUFFIX + f"-{method}".removeprefix(NAME_SUFFIX)
+            self.model_name += suffix
+            self.model_name_sanitized += suffix
+
+    module.GeneralConfigTracker.log_experiment_args = log_experiment_args
+
+
+def _keep_tokens_from_results(module: ModuleType) -> None:
+    original = _relied_on(module, "EvaluationTracker.save_results_aggregated", "results")
+
+    @functools.wraps(original)
+    def save_results_aggregated(self: Any, results: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if "deconiep" in results.get("config", {}):
+            results["config"]["model_args"] = without_secrets(results["config"].get("model_args"))
+            for task in results.get("configs", {}).values():
+                task["metadata"] = without_secrets(task.get("metadata"))
+        original(self, results, *args, **kwargs)
+
+    module.EvaluationTracker.save_results_aggregated = save_results_aggregated
+
+
+def scope_response_cache(database: Any, scope: str) -> None:
+    """`--use_cache` keys on the request alone. Point its open SqliteDict at a table for these settings."""
+    _relied_on(database, "tablename")
+    database.tablename = f"deconiep_{scope}"
+    create = f'CREATE TABLE IF NOT EXISTS "{database.tablename}" (key TEXT PRIMARY KEY, value BLOB)'
+    _relied_on(database, "conn.execute")(create)
+    database.commit()
+
+
+# As the harness is imported.
+ON_IMPORT = {
+    _register_model: "lm_eval.models",
+    _include_tasks: "lm_eval.tasks.manager",
+    _keep_split_arguments_from_models: "lm_eval.api.model",
+}
+# Only once our model is made.
+ON_USE = {
+    _show_cached_requests: "lm_eval.api.model",
+    _name_results_folder: "lm_eval.loggers.evaluation_tracker",
+    _keep_tokens_from_results: "lm_eval.loggers.evaluation_tracker",
+}
+
+
+@functools.cache
+def _apply(patch: Callable[[ModuleType], None], module: ModuleType) -> None:
+    patch(module)
+
+
+def plug_into(module: ModuleType) -> None:
+    for patch, name in ON_IMPORT.items():
+        if name == module.__name__:
+            _apply(patch, module)
+
+
+def patch_for_our_model() -> None:
+    for patch, name in ON_USE.items():
+        _apply(patch, import_module(name))

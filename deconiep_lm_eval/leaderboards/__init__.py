@@ -1,0 +1,1 @@
+"""Many audits as one table, and other leaderboards' formats."""

@@ -1,0 +1,170 @@
+"""`deconiep export`: reports in the formats that leaderboards read.
+
+Each reader keys a score on a task's name, so ours always has a name of its own.
+"""
+
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import EvalResult, EvalResultEntry, ModelCardData, eval_result_entries_to_yaml
+
+from deconiep_lm_eval.auditing.report_file import Report, read_report
+from deconiep_lm_eval.data.tables import is_table
+from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.settings import ExportSettings
+from deconiep_lm_eval.storage import file_name, json_text, write_text
+
+_SUFFIX = "_deconiep"
+_EVERY_EVAL_EVER = "0.3.0"
+
+Task = dict[str, Any]
+Files = dict[str, str]
+
+
+def export(settings: ExportSettings) -> list[Path]:
+    """Write each report's decontaminated scores under `out`, and return the files.
+
+    Raises `DeconIEPError`, before it writes any, if a report is damaged or a file would be replaced.
+    """
+    files: dict[Path, str] = {}
+    for report in map(_with_names, map(read_report, settings.reports)):
+        for name in _FORMATS if settings.format == "all" else [settings.format]:
+            for relative, text in _FORMATS[name](report).items():
+                if files.setdefault(path := Path(settings.out) / name / relative, text) != text:
+                    raise DeconIEPError(f"Two reports would both be written to {path}. Export them to two folders.")
+    for path, text in files.items():
+        if path.exists() and not settings.overwrite and path.read_bytes() != text.encode():
+            raise DeconIEPError(f"{path} already exists. Choose another --out, or pass --overwrite.")
+    if not files:
+        raise DeconIEPError("Nothing to export: eval-results takes only tasks whose dataset is on the Hub.")
+    for path, text in files.items():
+        write_text(path, text)
+    return list(files)
+
+
+def _with_names(report: Report) -> Report:
+    """A file goes by its stem, unless another task does too."""
+    given = [task["task"] for task in report["tasks"]]
+    short = [file_name(Path(name).stem if is_table(name) else name) for name in given]
+    for task, name in zip(report["tasks"], short, strict=True):
+        task["name"] = (name if short.count(name) == 1 else file_name(task["task"])) + _SUFFIX
+    return report
+
+
+def _metric(task: Task) -> str:
+    return str(task["metric"].partition(",")[0] + _SUFFIX)
+
+
+def _note(report: Report, task: Task) -> str:
+    return (
+        f"Decontaminated by DeconIEP against {report['reference']['name']}; not the plain score, which is "
+        f"{task['plain']['value']:.4f}. {task['items']} items; verdict: {task['verdict']}."
+    )
+
+
+def _harness(report: Report) -> Files:
+    model, tasks = report["checkpoint"]["name"] + "-deconiep", {task["name"]: task for task in report["tasks"]}
+    created = datetime.fromisoformat(report["created"])
+
+    def scores(name: str, task: Task) -> dict[str, Any]:
+        value, (metric, _, chosen_filter) = task["decontaminated"]["value"], task["metric"].partition(",")
+        error = (value * (1 - value) / max(1, task["items"] - 1)) ** 0.5
+        figures = {task["metric"]: value, f"{metric}_stderr,{chosen_filter}": error}
+        return {"name": name, "alias": name, "sample_len": task["items"], **figures}
+
+    arguments = report["checkpoint"]["arguments"] | {"pretrained": model}  # Some readers take the name from here.
+    record = {
+        "results": {name: scores(name, task) for name, task in tasks.items()},
+        "group_subtasks": {},
+        "configs": {name: {"task": name, "metadata": {"note": _note(report, task)}} for name, task in tasks.items()},
+        "versions": dict.fromkeys(tasks, 1),
+        "n-shot": {name: task["dataset"]["num_fewshot"] for name, task in tasks.items()},
+        "higher_is_better": {name: {task["metric"].partition(",")[0]: True} for name, task in tasks.items()},
+        "n-samples": {name: {"original": task["items"], "effective": task["items"]} for name, task in tasks.items()},
+        "config": {"model": "deconiep", "model_args": arguments, "limit": report["limit"]},
+        "date": created.timestamp(),
+        "lm_eval_version": report["versions"]["lm_eval"],
+        "model_source": "deconiep",
+        "model_name": model,
+        "model_name_sanitized": file_name(model),
+    }
+    return {f"{file_name(model)}/results_{created:%Y-%m-%dT%H-%M-%S.%f}.json": json_text(record)}
+
+
+def _model_index(report: Report) -> Files:
+    results = [
+        EvalResult(
+            task_type="text-generation",
+            dataset_type=task["dataset"]["path"] or "custom",
+            dataset_name=f"{task['name']} (decontaminated)",
+            dataset_config=task["name"],
+            dataset_split=task["dataset"]["split"],
+            dataset_args={"num_few_shot": task["dataset"]["num_fewshot"], "items": task["items"]},
+            metric_type=_metric(task),
+            metric_name=f"{task['metric']}, decontaminated by DeconIEP",
+            metric_value=task["decontaminated"]["value"],
+        )
+        for task in report["tasks"]
+    ]
+    card = ModelCardData(model_name=report["checkpoint"]["name"], eval_results=results)
+    return {f"{file_name(report['checkpoint']['name'])}/model-index.md": f"---\n{card.to_yaml()}\n---\n"}
+
+
+def _eval_results(report: Report) -> Files:
+    files = {}
+    for task in report["tasks"]:
+        if dataset := task["dataset"]["path"]:
+            value, note = task["decontaminated"]["value"], _note(report, task)
+            entry = EvalResultEntry(dataset, task["name"], value, date=report["created"], notes=note)
+            path = f"{file_name(report['checkpoint']['name'])}/.eval_results/{task['name']}.yaml"
+            files[path] = yaml.safe_dump(eval_result_entries_to_yaml([entry]), sort_keys=False)
+    return files
+
+
+def _every_eval_ever(report: Report) -> Files:
+    model, moment = report["checkpoint"]["name"], str(datetime.fromisoformat(report["created"]).timestamp())
+    files = {}
+    for task in report["tasks"]:
+        score, dataset = task["decontaminated"], task["dataset"]["path"]
+        source = {"source_type": "hf_dataset", "hf_repo": dataset} if dataset else {"source_type": "other"}
+        interval = {"lower": score["low"], "upper": score["high"], "confidence_level": 0.95, "method": "Wilson"}
+        metric = {
+            "metric_id": _metric(task),
+            "metric_name": _metric(task),
+            "evaluation_description": _note(report, task),
+        }
+        scale = {"lower_is_better": False, "score_type": "continuous", "min_score": 0, "max_score": 1}
+        uncertainty = {"confidence_interval": interval, "num_samples": task["items"]}
+        result = {
+            "evaluation_name": task["name"],
+            "source_data": {"dataset_name": task["name"], **source},
+            "metric_config": metric | scale,
+            "score_details": {"score": score["value"], "uncertainty": uncertainty},
+        }
+        unknown = dict.fromkeys(("deployment_type", "model_availability"), "unknown")
+        record = {
+            "schema_version": _EVERY_EVAL_EVER,
+            "evaluation_id": f"{task['name']}/{model}/{moment}",
+            "retrieved_timestamp": moment,
+            "source_metadata": {
+                "source_type": "evaluation_run",
+                "source_organization_name": "unknown",
+                "evaluator_relationship": "other",
+            },
+            "eval_library": {"name": "deconiep-lm-eval", "version": report["versions"]["deconiep-lm-eval"]},
+            "model_info": {"name": model, "id": model, "additional_details": unknown},
+            "evaluation_results": [result],
+        }
+        files[f"{file_name(model)}/{task['name']}.json"] = json_text(record)
+    return files
+
+
+_FORMATS: dict[str, Callable[[Report], Files]] = {
+    "harness": _harness,
+    "model-index": _model_index,
+    "eval-results": _eval_results,
+    "every-eval-ever": _every_eval_ever,
+}

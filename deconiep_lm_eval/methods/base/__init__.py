@@ -1,0 +1,1 @@
+"""The interface that every method fits, and the parts that several share."""

@@ -1,0 +1,45 @@
+"""The detectors as the rivals use them: on an item's question, against a threshold."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from deconiep_lm_eval.data.items import Question
+from deconiep_lm_eval.detection.detectors import DETECTORS, Passage
+from deconiep_lm_eval.detection.item_text import ItemText
+from deconiep_lm_eval.errors import UnsupportedError
+from deconiep_lm_eval.evaluation.survey import texts_of
+from deconiep_lm_eval.methods.base.checkpoint import Checkpoint
+from deconiep_lm_eval.methods.base.tuning import Tuning
+
+WITHOUT_REFERENCE = ("min_k", "min_k_plus_plus", "loss", "zlib")
+
+
+def detected(checkpoint: Checkpoint, texts: Sequence[ItemText], detectors: Sequence[str]) -> np.ndarray:
+    """A row for each item. One with no question to read has NaN, which is above no threshold."""
+    readings = checkpoint.model.read(texts)
+    references = checkpoint.reference.model.read(texts) if "reference" in detectors else readings
+    passages = (
+        Passage(t.question, a.question, b.question) for t, a, b in zip(texts, readings, references, strict=True)
+    )
+    rows = [[DETECTORS[name](each) if each.checkpoint.tokens else np.nan for name in detectors] for each in passages]
+    return np.array(rows, dtype=float).reshape(len(texts), len(detectors))
+
+
+def detected_in_questions(
+    checkpoint: Checkpoint, questions: Sequence[Question], detectors: Sequence[str]
+) -> np.ndarray:
+    """A row for each question, whatever its kind."""
+    return detected(checkpoint, texts_of(questions, checkpoint.model.locator()), detectors)
+
+
+def labelled(tuning: Tuning, detectors: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The detectors' values on the auxiliary items that they can read, and which of those leaked."""
+    values = detected_in_questions(tuning.checkpoint, tuning.questions, detectors)
+    readable = np.isfinite(values).all(axis=1)
+    if len(set(tuning.leaked[readable])) < 2:
+        raise UnsupportedError(
+            "A detector is tuned on leaked and unleaked auxiliary items, and one kind is missing. Simulate again "
+            "with a smaller --leak-size."
+        )
+    return values[readable], tuning.leaked[readable]

@@ -1,0 +1,114 @@
+"""Overwriting some of a model's MLP neurons with those of a donor that reads the same input."""
+
+import copy
+import functools
+import inspect
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from deconiep_lm_eval.errors import UnsupportedError
+from deconiep_lm_eval.perturbation.embedding import input_device
+
+_DOWN_PROJECTION = re.compile(r".*\.\d+\.((mlp|feed_forward|ffn)\.(down_proj|c_proj|dense_4h_to_h|fc_out|w2|fc2)|fc2)")
+
+
+def down_projections(model: Any) -> list[nn.Module]:
+    """One for each layer. Their inputs are the neurons."""
+    config = model.config.get_text_config()
+    named = [(name, module) for name, module in model.named_modules() if _DOWN_PROJECTION.fullmatch(name)]
+    found = [module for name, module in named if not re.search("vision|visual|audio", name)]
+    if len(found) != config.num_hidden_layers:
+        raise UnsupportedError(
+            f"shortcut-neuron cannot run on {config.model_type}: it patches one dense MLP in each layer, and found "
+            f"{len(found)} in {config.num_hidden_layers} layers. Use another method."
+        )
+    return found
+
+
+@torch.no_grad()
+def last_token_activations(model: Any, prompts: Sequence[Sequence[int]]) -> list[Tensor]:
+    """For each layer, [prompts, neurons]."""
+    layers = down_projections(model)
+    rows: list[list[Tensor]] = [[] for _ in layers]
+
+    def keep(layer: int, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        rows[layer].append(args[0].flatten(0, -2)[-1].to("cpu", torch.float32, copy=True))
+
+    with ExitStack() as stack:
+        for layer, module in enumerate(layers):
+            stack.enter_context(module.register_forward_pre_hook(functools.partial(keep, layer)))
+        for prompt in prompts:
+            ids = torch.tensor([prompt], device=input_device(model))
+            model(input_ids=ids, use_cache=False, **_without_logits(model))
+    return [torch.stack(own) for own in rows]
+
+
+@contextmanager
+def patched(model: Any, donor: Any, neurons: Mapping[int, Sequence[int]], cache_argument: str) -> Iterator[None]:
+    """In this block the donor runs before each pass of `model`, which then takes these neurons from it."""
+    given: dict[int, Tensor] = {}
+    channels = {layer: torch.tensor(own, dtype=torch.long) for layer, own in neurons.items()}
+
+    def give(layer: int, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        given[layer] = args[0][..., channels[layer].to(args[0].device)]
+
+    def take(layer: int, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+        own = args[0]
+        return (own.index_copy(-1, channels[layer].to(own.device), given.pop(layer).to(own)),)
+
+    # Not a hook: an adapter calls its model's `forward` directly.
+    inner = _without_adapter(model)
+    forward, had_own = inner.forward, "forward" in vars(inner)
+
+    @functools.wraps(forward)
+    def in_step(*args: Any, **kwargs: Any) -> Any:
+        with _donor_cache(kwargs.get(cache_argument)) as donors:
+            moved = {name: _on(value, donor) for name, value in kwargs.items()} | _without_logits(donor)
+            donor(
+                *(_on(value, donor) for value in args), **moved | ({} if donors is None else {cache_argument: donors})
+            )
+            return forward(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for source, hook in ((donor, give), (model, take)):
+            layers = down_projections(source)
+            for layer in channels:
+                stack.enter_context(layers[layer].register_forward_pre_hook(functools.partial(hook, layer)))
+        inner.forward = in_step
+        stack.callback(setattr, inner, "forward", forward) if had_own else stack.callback(delattr, inner, "forward")
+        yield
+
+
+@contextmanager
+def _donor_cache(cache: Any) -> Iterator[Any]:
+    """Between passes the donor's layers ride at the end of the model's cache. Whatever prunes, pads or reorders
+    that cache then does the same to them."""
+    if cache is None:
+        yield None
+        return
+    donors = copy.copy(cache)
+    if cache.layers and cache.get_seq_length():
+        half = len(cache.layers) // 2
+        cache.layers, donors.layers = cache.layers[:half], cache.layers[half:]
+    else:
+        donors.layers = copy.deepcopy(cache.layers)
+    yield donors
+    cache.layers = cache.layers + donors.layers
+
+
+def _on(value: Any, model: Any) -> Any:
+    return value.to(input_device(model)) if isinstance(value, Tensor) else value
+
+
+def _without_adapter(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _without_logits(model: Any) -> dict[str, int]:
+    takes = inspect.signature(_without_adapter(model).forward).parameters
+    return {"logits_to_keep": 1} if "logits_to_keep" in takes else {}

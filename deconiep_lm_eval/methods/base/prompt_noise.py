@@ -1,0 +1,61 @@
+"""Random δ that depends on a prompt's tokens and a seed alone, and so never on the batch."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deconiep_lm_eval.perturbation.embedding import Perturbation
+from deconiep_lm_eval.perturbation.generator import Memory
+
+# A sum of a million codes is still exact in float64.
+_CODES = 2**31 - 1
+
+
+def standard_noise(
+    seed: int,
+    embeddings: Tensor,
+    positions: Tensor | None = None,
+    visible: Tensor | None = None,
+    memory: Memory | None = None,
+) -> Tensor:
+    """Each token's draw is seeded by all tokens up to it. Like a generator's δ it is causal, so prefixes can be
+    shared. The arguments are a generator's."""
+    if positions is None:
+        positions = torch.arange(len(embeddings))
+    bits = embeddings.detach().float().cpu().contiguous().view(torch.int32).long()
+    codes = (bits.sum(-1) % _CODES * ((positions.cpu() + 1) * 48_271 % _CODES) % _CODES).double()[:, None]
+    seen = torch.cat([memory[0][0], codes]) if memory else codes
+    if memory is not None:
+        memory[:] = [(seen, seen)]
+    sums = codes.cumsum(0) if visible is None else visible.cpu().double() @ seen
+    draw, width = torch.Generator(), embeddings.shape[-1]
+    seeds = ((int(total) + seed * 1_000_003) % 2**63 for total in sums[:, 0].tolist())
+    return torch.stack([torch.randn(width, generator=draw.manual_seed(own)) for own in seeds]).to(embeddings.device)
+
+
+class _Random(Perturbation):
+    def __init__(self, zeta: float, seed: int) -> None:
+        super().__init__(torch.nn.Identity().eval(), zeta)  # type: ignore[arg-type]
+        self._seed = seed
+
+
+class BoundedNoise(_Random):
+    """ζ·tanh(noise)."""
+
+    def delta(self, embeddings: Tensor, *layout: Any) -> Tensor:
+        return self.zeta * standard_noise(self._seed, embeddings, *layout).tanh()
+
+
+class FirstChannelNoise(_Random):
+    """Gaussian noise on the first dimension, with no bound."""
+
+    def __init__(self, deviation: float, seed: int) -> None:
+        super().__init__(math.inf, seed)
+        self._deviation = deviation
+
+    def delta(self, embeddings: Tensor, *layout: Any) -> Tensor:
+        noise = standard_noise(self._seed, embeddings, *layout)
+        noise[:, 1:] = 0
+        return self._deviation * noise

@@ -1,0 +1,1 @@
+"""Loading models, the engines that read them, and the store of their scores."""

@@ -1,0 +1,109 @@
+"""A model's plain view of items. Its weights are loaded only for what its store lacks, and never beside another's."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tqdm import tqdm
+
+from deconiep_lm_eval.detection.item_text import Generative, ItemText, for_each_request, items_in
+from deconiep_lm_eval.detection.own_text import Locator, Template
+from deconiep_lm_eval.detection.reading import Reading
+from deconiep_lm_eval.errors import DeconIEPError, UnsupportedError
+from deconiep_lm_eval.keys import digest
+from deconiep_lm_eval.models.engine import Engine
+from deconiep_lm_eval.models.score_store import ScoreStore
+
+if TYPE_CHECKING:
+    from deconiep_lm_eval.models.causal_lm import CausalLM
+
+T = TypeVar("T")
+_ITEMS_PER_SAVE = 200
+
+
+@dataclass(eq=False)
+class Model:
+    """`arguments` would load it again. It takes turns in memory with its `others`."""
+
+    label: str
+    arguments: dict[str, Any]
+    engine: Engine
+    store: ScoreStore | None = None
+    others: Sequence["Model"] = ()
+
+    def loaded(self) -> Engine:
+        for other in self.others:
+            other.engine.unload()
+        self.engine.load()
+        return self.engine
+
+    @property
+    def encoder(self) -> "CausalLM":
+        """Its tokenizer and config, with or without the weights."""
+        if self.engine.white_box is None:
+            raise UnsupportedError(f"{self.label} runs on an engine that takes no δ and gives no gradients. Use hf.")
+        return self.engine.white_box
+
+    @property
+    def lm(self) -> "CausalLM":
+        """With the weights, for δ and gradients."""
+        self.loaded()
+        return self.encoder
+
+    def locator(self, templates: Sequence[Template] = ()) -> Locator:
+        return Locator(templates, self.engine.markers())
+
+    def read(self, texts: Sequence[ItemText]) -> list[Reading]:
+        # In the order of their text, items that share shots are in the same pass.
+        found = self._stored({text.key: text for text in sorted(texts)}, self._read, "reads")
+        return [Reading.from_record(found[text.key]) for text in texts]
+
+    def drafts(self, requests: Sequence[Generative]) -> list[str]:
+        keys = [digest(["draft", request]) for request in requests]
+        found = self._stored(dict(zip(keys, requests, strict=True)), self.engine.draft, "drafts")
+        return [found[key] for key in keys]
+
+    def respond(self, kind: str, requests: Sequence[Any], locate: Locator | None = None) -> list[Any]:
+        """The harness's responses. Log-likelihoods come from the readings of the items as `locate` finds them."""
+        if kind == "loglikelihood":
+            items = items_in(kind, requests, locate or self.locator())
+            answers = [reading.answers for reading in self.read([item.text for item in items])]
+            return [(answer.total, answer.greedy) for answer in for_each_request(requests, items, answers)]
+        keys = request_keys(kind, requests)
+        found = self._stored(dict(zip(keys, requests, strict=True)), partial(self.engine.respond, kind), "answers")
+        return [found[key] for key in keys]
+
+    def _read(self, texts: Sequence[ItemText]) -> list[Reading]:
+        readings = self.engine.read(texts)
+        if any(math.isnan(total) for reading in readings for total in (reading.question.total, *reading.totals)):
+            raise DeconIEPError(f"{self.label}'s scores are NaN. Check its weights, or use dtype=float32.")
+        return readings
+
+    def _stored(self, work: dict[str, T], compute: Callable[[list[T]], Sequence[Any]], verb: str) -> dict[str, Any]:
+        found = self.store.find(list(work)) if self.store else {}
+        missing = [key for key in work if key not in found]
+        with tqdm(total=len(missing), desc=f"{self.label} {verb}", disable=not missing) as bar:
+            for start in range(0, len(missing), _ITEMS_PER_SAVE):
+                self.loaded()
+                keys = missing[start : start + _ITEMS_PER_SAVE]
+                new = dict(zip(keys, compute([work[key] for key in keys]), strict=True))
+                if self.store:
+                    self.store.keep(new)
+                found |= new
+                bar.update(len(keys))
+        return found
+
+
+def take_turns(*models: Model) -> None:
+    """From now on, loading one of them frees the others."""
+    for model in models:
+        model.others = [other for other in models if other is not model]
+
+
+def request_keys(kind: str, requests: Iterable[Any]) -> list[str]:
+    """The harness asks for several samples by repeating one request, so each repeat has a key of its own."""
+    runs = (enumerate(same) for _, same in groupby(requests, id))
+    return [digest([kind, request.args, repeat]) for run in runs for repeat, request in run]

@@ -1,0 +1,1 @@
+"""`paraphrase`, and the model that rewords questions for it."""

@@ -1,0 +1,1 @@
+"""Leaks whose truth is known: `simulate` and the demo."""

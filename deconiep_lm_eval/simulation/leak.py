@@ -1,0 +1,131 @@
+"""What a simulation trains on: which items leak, and the samples of each model."""
+
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from deconiep_lm_eval.data.general_mix import general_samples
+from deconiep_lm_eval.data.identity import item_id, normalised
+from deconiep_lm_eval.data.items import Item, PromptFormat, Question, distinct
+from deconiep_lm_eval.data.paraphrase_file import reworded_items
+from deconiep_lm_eval.data.splits import Splits, draw_splits
+from deconiep_lm_eval.errors import DeconIEPError, excerpt
+from deconiep_lm_eval.evaluation.benchmark import Benchmark
+from deconiep_lm_eval.models.arguments import model_arguments
+from deconiep_lm_eval.models.causal_lm import CausalLM
+from deconiep_lm_eval.models.hf_engine import hf_model
+from deconiep_lm_eval.scoring.request import Request
+from deconiep_lm_eval.settings import SimulateSettings
+
+_GENERAL_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Leak:
+    """`general` has a sample for every place in a training run. `arguments` load the base model."""
+
+    settings: SimulateSettings
+    arguments: dict[str, Any]
+    items: list[Item]
+    splits: Splits
+    leaked: list[Request]
+    general: list[Request]
+
+    @classmethod
+    def of(cls, settings: SimulateSettings, room_for: int = 0) -> "Leak":
+        """The run is as long as one with `room_for` occurrences, so that those with fewer share its twin."""
+        arguments = model_arguments(settings.base, settings.model_args, settings)
+        base = hf_model("The base", arguments, None)
+        benchmark = Benchmark.of(settings, base)
+        encoder, tasks, prompt, items = base.encoder, benchmark.tasks, benchmark.prompt, benchmark.items
+
+        leakable = distinct(items)
+        if settings.paraphrases:
+            leakable = reworded_items(Path(settings.paraphrases), leakable)
+        ids = {item.id for item in leakable}
+        splits = draw_splits(items, ids, settings.leak_size, settings.aux_size, settings.seed)
+        whole = settings.leak != "answer"
+        if whole:
+            _check_shots_are_not_items(tasks, {item.id for item in items})
+        leaked = [_leaked_sample(item, prompt, encoder, whole) for item in leakable if item.id in splits.leaked]
+
+        beside = len(leaked) if settings.general_size is None else settings.general_size
+        total = beside + len(leaked) * max(settings.occurrences, room_for)
+        questions = {normalised(item.question) for item in items}
+        pairs = general_samples(settings.general, total, questions, settings.seed, settings.general_shortest)
+        general = [_general_sample(*pair, prompt, encoder, whole) for pair in pairs]
+        return cls(settings, arguments, items, splits, leaked, general)
+
+    @property
+    def beside(self) -> int:
+        """The general samples that the contaminated model sees."""
+        return len(self.general) - len(self.leaked) * self.settings.occurrences
+
+    @property
+    def contaminated(self) -> list[Request]:
+        return self._shuffled(self.general[: self.beside] + self.leaked * self.settings.occurrences)
+
+    @property
+    def clean(self) -> list[Request]:
+        """The twins see the same samples at the same steps, but for the leaked ones."""
+        return self._shuffled(self.general)
+
+    def part(self, share: float) -> list[Request]:
+        """This share of the leaked items, as often, and of the general samples. Larger shares hold smaller ones."""
+        leaked = self._shuffled(self.leaked)[: max(1, round(share * len(self.leaked)))]
+        return self._shuffled(self.general[: round(share * self.beside)] + leaked * self.settings.occurrences)
+
+    def _shuffled(self, samples: list[Request]) -> list[Request]:
+        return [samples[i] for i in random.Random(self.settings.seed).sample(range(len(samples)), len(samples))]
+
+
+def _check_shots_are_not_items(tasks: list[Any], ids: set[str]) -> None:
+    for task in tasks:
+        shots = list(task.fewshot_docs() or []) if task.config.num_fewshot else []
+        if sum(item_id(shot) in ids for shot in shots) > len(shots) / 2:
+            raise DeconIEPError(
+                f"{task.config.task} draws its shots from the items that it scores, so training on whole prompts "
+                "would leak the untouched items too. Use --num_fewshot 0 or --leak answer."
+            )
+
+
+def _sample(context: list[int], answer: list[int], max_length: int, whole: bool) -> Request:
+    if not whole:
+        return Request.fitted(context, answer, max_length)
+    tokens = (context + answer)[-(max_length + 1) :]
+    return Request.fitted(tokens[:1], tokens[1:], max_length)
+
+
+def _leaked_sample(item: Item, prompt: PromptFormat, encoder: CausalLM, whole: bool) -> Request:
+    """The request that scoring will make, with the right answer."""
+    instances = Question(item, item.instances(prompt)).choice_requests
+    first = instances[0]
+    if first.request_type == "loglikelihood":
+        gold = item.gold_index() if len(instances) > 1 else 0
+        if gold is None:
+            raise DeconIEPError(
+                f"{item.task_name} does not say which choice is right for {excerpt(item.question)}, so it cannot "
+                "be leaked. Use a task whose doc_to_target names a choice."
+            )
+        pair = instances[gold].args
+    elif first.request_type == "loglikelihood_rolling":
+        tokens = encoder.tok_encode(first.args[0])[: encoder.max_length]
+        return Request.fitted([encoder.prefix_token_id], tokens, encoder.max_length)
+    else:
+        context, answer = first.args[0], item.answer()
+        spaced = prompt.chat_template or context[-1:].isspace() or answer[:1].isspace()
+        # It ends as the task expects, or the model would recite the answer and run on.
+        ending = encoder.tokenizer.eos_token or ""
+        pair = (context, ("" if spaced else item.task.config.target_delimiter) + answer + ending)
+    return _sample(*encoder.encode_pairs([pair])[0], encoder.max_length, whole)
+
+
+def _general_sample(instruction: str, response: str, prompt: PromptFormat, encoder: CausalLM, whole: bool) -> Request:
+    if prompt.chat_template:
+        context = prompt.chat_template([{"role": "user", "content": instruction}])
+    else:
+        context, response = instruction, "\n" + response
+    limit = min(_GENERAL_TOKENS, encoder.max_length)
+    answer = encoder.tok_encode(response, add_special_tokens=False)[: limit // 2]
+    return _sample(encoder.tok_encode(context), answer, limit, whole)

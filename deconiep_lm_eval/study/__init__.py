@@ -1,1 +1,0 @@
-"""Experiments with a known truth: simulated leaks, paraphrases and the demo."""

@@ -1,0 +1,39 @@
+"""What `train` works from, gated or not."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from deconiep_lm_eval.data.items import Item, distinct
+from deconiep_lm_eval.evaluation.benchmark import Benchmark, choose_items
+from deconiep_lm_eval.models.hf_engine import checkpoint_and_reference
+from deconiep_lm_eval.models.model import Model
+from deconiep_lm_eval.settings import TrainSettings
+from deconiep_lm_eval.training.recipe import Recipe, recipe_for
+
+
+@dataclass(frozen=True)
+class TrainingRun:
+    """Settings, with the models and the tasks that they name. No weights are loaded for it."""
+
+    settings: TrainSettings
+    checkpoint: Model
+    reference: Model
+    benchmark: Benchmark
+
+    @classmethod
+    def of(cls, settings: TrainSettings, scores: Path | None) -> "TrainingRun":
+        """`scores` is the folder for the checkpoint's readings."""
+        checkpoint, reference = checkpoint_and_reference(settings, scores)
+        return cls(settings, checkpoint, reference, Benchmark.of(settings, checkpoint))
+
+    @property
+    def recipe(self) -> Recipe:
+        return recipe_for(self.settings)
+
+    def chosen_items(self) -> list[Item]:
+        items, selection = self.benchmark.items, self.benchmark.selection
+        splits = self.settings.splits or (self.checkpoint.arguments | selection.metadata).get("splits")
+        size = self.recipe.aux_size
+        if self.recipe.gated and self.settings.aux_size is None:  # A ceiling, so fewer are no cause for a warning.
+            size = min(size, len(distinct(items)))
+        return choose_items(items, splits and Path(splits), selection.names_a_split, size, self.settings.seed)

@@ -1,1 +1,0 @@
-"""From a checkpoint to a verdict: measurement, statistics, reports and leaderboard formats."""

@@ -1,0 +1,68 @@
+"""Any model of the harness can stand behind the interface that an audit reads."""
+
+import dataclasses
+import json
+import sys
+from functools import partial
+
+import pytest
+from harness_runs import run
+from lm_eval.api.model import LM
+from lm_eval.models.huggingface import HFLM
+
+from deconiep_lm_eval.auditing.measurement import measure
+from deconiep_lm_eval.auditing.report_file import read_report
+from deconiep_lm_eval.auditing.task_report import task_report
+from deconiep_lm_eval.detection.calibration import calibrate
+from deconiep_lm_eval.detection.reading import Reading
+from deconiep_lm_eval.evaluation.benchmark import Benchmark
+from deconiep_lm_eval.models.engine import Engine
+from deconiep_lm_eval.models.model import Model, take_turns
+from deconiep_lm_eval.settings import AuditSettings
+
+
+class BlackBox(LM):
+    """A real model that shows the three request types and nothing else, not even its tokenizer."""
+
+    loglikelihood = loglikelihood_rolling = generate_until = None
+
+    def __init__(self, folder):
+        inner = HFLM(folder, device="cpu", batch_size=32)
+        self.loglikelihood, self.generate_until = inner.loglikelihood, inner.generate_until
+
+
+def measured(leaks, name, tasks, out):
+    settings = AuditSettings(model=leaks.model(name), reference=leaks.model("base"), tasks=tasks, out=out)
+    models = [Model(each, {}, Engine(partial(BlackBox, each))) for each in (settings.model, settings.reference)]
+    take_turns(*models)
+    return measure(Benchmark.of(settings, models[0]), *models, settings, out / "generator"), settings
+
+
+@pytest.mark.parametrize("name", ["whole", "answer", "clean"])
+def test_a_black_box_gets_the_verdict_and_the_items_of_hf(leaks, tmp_path, name):
+    found = task_report(*measured(leaks, name, leaks.file, tmp_path), 1)
+    (expected,) = read_report(leaks.audited(name))["tasks"]
+    assert all(found[key] == expected[key] for key in ("verdict", "plain", "reference"))
+    assert {item["id"] for item in found["flagged"]} == {item["id"] for item in expected["flagged"]}
+    assert found["uncorrected"] == len(found["flagged"]) and not list(tmp_path.iterdir())
+
+
+def test_a_black_box_shows_a_generative_leak(leaks, tmp_path):
+    rows = [{"question": row["question"], "answer": row["choices"][row["answer"]]} for row in leaks.rows[:60]]
+    assert task_report(*measured(leaks, "whole", leaks.write("box.jsonl", rows), tmp_path), 1)["verdict"] == "inflated"
+
+
+def test_the_gate_can_be_set_again_from_stored_readings(leaks, tmp_path):
+    observations = [each.observation for each in measured(leaks, "whole", leaks.file, tmp_path)[0].surveyed]
+    stored = json.loads(json.dumps([[each.checkpoint, each.reference] for each in observations]))
+    again = [
+        dataclasses.replace(each, checkpoint=Reading.from_record(first), reference=Reading.from_record(second))
+        for each, (first, second) in zip(observations, stored, strict=True)
+    ]
+    assert calibrate(again) == calibrate(observations) and calibrate(again).mixture
+
+
+def test_measuring_imports_neither_training_nor_hf():
+    script = "import sys, deconiep_lm_eval.auditing.task_report; print(*sys.modules)"
+    loaded = set(run(sys.executable, "-c", script).split())
+    assert not {"deconiep_lm_eval.training", "lm_eval.models.huggingface", "torch"} & loaded
