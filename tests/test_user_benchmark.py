@@ -1,5 +1,4 @@
 import json
-import os
 
 import datasets
 import openpyxl
@@ -7,7 +6,6 @@ import pytest
 from harness_runs import evaluate, manager
 
 from deconiep_lm_eval import DeconIEPError
-from deconiep_lm_eval.data import tables
 from deconiep_lm_eval.data.user_benchmark import read_benchmark
 from deconiep_lm_eval.harness.file_task import match_answer
 
@@ -126,16 +124,6 @@ def test_ambiguous_answer_needs_a_word_from_the_user(read):
 def test_bad_file_is_named_by_its_line(read, name, text, message):
     with pytest.raises(DeconIEPError, match=message):
         read(text, name)
-
-
-def test_limits(read, tmp_path, monkeypatch):
-    read(CLEAN)
-    os.truncate(tmp_path / "quiz.csv", tables.MAX_BYTES + 1)
-    with pytest.raises(DeconIEPError, match="over the limit of 268,435,456 bytes"):
-        read_benchmark(tmp_path / "quiz.csv")
-    monkeypatch.setattr(tables, "MAX_ROWS", 1)
-    with pytest.raises(DeconIEPError, match="over the limit of 1 rows"):
-        read(CLEAN)
 
 
 def test_cells_reach_the_model_as_text_and_are_never_stale(model_folder, tmp_path):

@@ -10,7 +10,9 @@ from pathlib import Path
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from deconiep_lm_eval.data.tables import MissingColumnsError, Row, cell_text, column_name, read_table
+from deconiep_lm_eval.data.headers import MissingColumnsError
+from deconiep_lm_eval.data.rows import Row, cell_text, column_name
+from deconiep_lm_eval.data.tables import read_table
 from deconiep_lm_eval.errors import DeconIEPError, did_you_mean, excerpt
 
 log = logging.getLogger(__name__)
