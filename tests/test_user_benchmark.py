@@ -97,7 +97,7 @@ def test_ambiguous_answer_needs_a_word_from_the_user(read):
     [
         ("q.csv", CLEAN + '\n"Two\nlines",x,y,,A\nThird?,x,y,,C\n', "line 7: the answer 'C' names none"),
         ("q.csv", CLEAN + ",x,y,,A\n", "line 4: `question` is empty"),
-        ("q.csv", CLEAN + "Third?,x,,z,A\n", "line 4: choice 2 is empty"),
+        ("q.csv", CLEAN + "Third?,x,,z,B\n", "line 4: .*choice B, which is empty"),
         ("q.csv", CLEAN + "Third?,x,,,A\n", "line 4: it has 1 choices"),
         ("q.csv", CLEAN + "Well, third?,x,y,z,A\n", "line 4: it has more cells"),
         ("q.csv", CLEAN + '"Third?,x,y,z,A\n', "line 4: .*quote"),
