@@ -7,6 +7,7 @@ from typing import Any
 import datasets
 
 from deconiep_lm_eval.credentials import without_secrets
+from deconiep_lm_eval.data.final_answer import final_answer, reaches
 from deconiep_lm_eval.data.identity import Doc, normalised
 from deconiep_lm_eval.data.user_benchmark import read_benchmark
 from deconiep_lm_eval.errors import DeconIEPError
@@ -28,10 +29,17 @@ def letters(doc: Doc) -> list[str]:
 
 
 def match_answer(doc: Doc, results: list[str]) -> dict[str, float]:
-    """The answer must be as many of the first lines as it has. Case, spacing and a full stop do not count."""
+    """A worked answer is judged by its result. Any other must be as many of the first lines as it has."""
+    if final := final_answer(doc["answer"]):
+        return {"exact_match": float(reaches(results[0], final))}
     lines = results[0].strip().splitlines()[: len(doc["answer"].splitlines())]
     written, wanted = (normalised(text).removesuffix(".") for text in (" ".join(lines), doc["answer"]))
     return {"exact_match": float(written == wanted)}
+
+
+def _tokens_for(answer: str) -> int:
+    """A model's working may be longer than the file's."""
+    return min(2048, 256 + len(answer) // 2) if final_answer(answer) else min(256, 16 + len(answer))
 
 
 def _mean_of(*metrics: str) -> list[dict[str, Any]]:
@@ -46,12 +54,18 @@ class FileTask(FreshTask):
         if not metadata.get("file"):
             raise DeconIEPError('deconiep_file needs a file. Add --metadata \'{"file": "quiz.csv"}\'.')
         path = Path(str(metadata["file"])).expanduser()
-        self._docs = read_benchmark(path, metadata.get("columns"), metadata.get("answer_as"))
+        self._docs = read_benchmark(
+            path, metadata.get("columns"), metadata.get("answer_as"), metadata.get("column_order")
+        )
         shape: dict[str, Any] = {"test_split": "test", "fewshot_split": "test", "doc_to_target": "answer"}
         if "choices" not in self._docs[0]:
-            longest = max(len(doc["answer"]) for doc in self._docs)
-            options = {"until": ["\nQuestion:"], "do_sample": False, "max_gen_toks": min(256, 16 + longest)}
-            shape |= {"output_type": "generate_until", "doc_to_text": question_prompt, "generation_kwargs": options}
+            room = max(_tokens_for(doc["answer"]) for doc in self._docs)
+            options = {"until": ["\nQuestion:"], "do_sample": False, "max_gen_toks": room}
+            shape |= {
+                "output_type": "generate_until",
+                "doc_to_text": question_prompt,
+                "generation_kwargs": options,
+            }
             shape |= {"process_results": match_answer, "metric_list": _mean_of("exact_match")}
         elif metadata.get("lettered"):
             shape |= {"output_type": "multiple_choice", "doc_to_text": prompt_with_letters, "doc_to_choice": letters}
