@@ -14,7 +14,7 @@ from deconiep_lm_eval.errors import DeconIEPError, did_you_mean
 from deconiep_lm_eval.settings import AuditSettings, RunSettings, TrainSettings
 
 # The harness hands every model argument to the tasks as well. These are meant for the tasks alone.
-TASK_ARGUMENTS = ("splits", "paraphrases", "file", "columns", "answer_as", "lettered")
+TASK_ARGUMENTS = ("splits", "paraphrases", "file", "columns", "column_order", "answer_as", "lettered")
 
 
 def available_device(requested: str | None) -> str:
