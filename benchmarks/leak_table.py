@@ -104,7 +104,7 @@ def run(case: Case, runs: Path, ungated: bool) -> dict[str, Any]:
     if case.twin:
         arguments = checkpoint.arguments | {"pretrained": folder_of(case.twin, runs)}
         twin = hf_model("The twin", arguments, runs / "audits" / case.twin / "scores", 16)
-        respond = partial(twin.respond, locate=checkpoint.locator(measured.gate.templates))
+        respond = partial(twin.respond, locate=checkpoint.locator(measured.gate))
         answers["twin"] = outcomes(questions, responses_to(questions, respond), None)[1]
         splits = json.loads((runs / case.checkpoint / "splits.json").read_text(encoding="utf-8"))["tasks"]
         ids = {id_ for sets in splits.values() for id_ in sets["leaked"]}

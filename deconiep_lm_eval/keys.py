@@ -22,6 +22,17 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
+class DatedPrompt(str):
+    """A prompt in which the chat template printed today's date. `undated` is the same on every day."""
+
+    undated: str
+
+
+def undated(text: Any) -> Any:
+    """What stands for a prompt in a key, so that stored work outlives midnight."""
+    return text.undated if isinstance(text, DatedPrompt) else text
+
+
 def content_of(name: Any) -> Any:
     """What a setting stands for: a file's bytes, those of a model's folder, or else just the name."""
     if not isinstance(name, str | Path):

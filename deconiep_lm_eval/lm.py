@@ -19,6 +19,7 @@ from deconiep_lm_eval.methods.base.rival_scoring import RivalScoring
 from deconiep_lm_eval.methods.base.tuned_file import read_tuned
 from deconiep_lm_eval.models.arguments import check_spelling
 from deconiep_lm_eval.models.causal_lm import CausalLM
+from deconiep_lm_eval.models.chat import chat_prompt
 from deconiep_lm_eval.models.hf_engine import HFEngine
 from deconiep_lm_eval.models.identity import model_key
 from deconiep_lm_eval.models.model import Model
@@ -120,6 +121,9 @@ class DeconIEPLM(CausalLM):
             scope = digest([self._scoring.settings, model_key(self._checkpoint.arguments), model])
             scope_response_cache(cache_hook.dbdict, scope)
             self._scoring.use_cache(cache_hook)
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        return chat_prompt(self, chat_history, add_generation_prompt)
 
     def barrier(self) -> None:
         super().barrier()

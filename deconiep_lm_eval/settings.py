@@ -234,8 +234,8 @@ class VerdictSettings(FittingSettings):
     """A less contaminated model. By default, the base that the checkpoint's model card or adapter names."""
     reference_args: str = ""
     """Like --model-args, for the reference."""
-    limit: int | None = None
-    """Use only the first so many items of each task, as in lm_eval."""
+    limit: float | None = None
+    """Use only the first so many items of each task or, below 1, that share of them, as in lm_eval."""
     tolerance: float = 0.02
     """The largest inflation that still passes, on a scale of 0 to 1."""
     metric: str | None = None
@@ -249,7 +249,10 @@ class VerdictSettings(FittingSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(1, "limit")
+        if self.limit is not None:
+            if not checked_number("--limit", self.limit):
+                raise DeconIEPError("--limit must be above 0. Drop it to use every item.")
+            object.__setattr__(self, "limit", self.limit if self.limit < 1 else int(self.limit))
         self._at_least(0, "refine_steps")
         checked_number("--tolerance", self.tolerance, below=1)
 

@@ -22,9 +22,13 @@ SHOT = "Question: What colour is the lamp?\nAnswer: green\n\n"
 QA = Template("Question:", "\nAnswer:", "\n\n")
 
 
+def item_of(prompt, answer, locate):
+    return ItemText.of(tiny.instances("loglikelihood", [(prompt, answer)]), locate)
+
+
 def test_detectors_match_their_definitions(model_folder, tmp_path):
     prompt, tokenizer = f"{SHOT}Question:{QUESTION}\nAnswer:", tiny.build_tokenizer()
-    item = ItemText.of([(prompt, " the lamp")], Locator([QA], []))
+    item = item_of(prompt, " the lamp", Locator([QA], []))
     folders = [model_folder(), model_folder(seed=1)]
     readings = [hf_model("", {"pretrained": folder}, tmp_path, 4).read([item])[0] for folder in folders]
     found = signals(item.question, item.answers, *readings)
@@ -60,14 +64,14 @@ def test_detectors_match_their_definitions(model_folder, tmp_path):
 )
 def test_shots_and_templates_are_no_evidence(templates, before, after):
     prompt = f"{before}Question:{QUESTION}\nAnswer:{after}"
-    item = ItemText.of([(prompt, " yes")], Locator(templates, ["<|turn|>"]))
-    assert item.question == QUESTION and item.own.start == len(before)
+    item = item_of(prompt, " yes", Locator(templates, ["<|turn|>"]))
+    assert item.question == QUESTION and item.start == len(before)
 
 
 def test_a_known_template_keeps_a_question_of_several_paragraphs_whole():
     texts = [f"Question: {word} one.\n\nWhich is {word} two?\nAnswer:" for word in ("Part", "Step")]
     template = Template.shared_by(texts, [SHOT + text for text in texts], "\n\n")
-    assert ItemText.of([(SHOT + texts[0], " a")], Locator([template], [])).question.startswith(" Part one.\n\nWhich")
+    assert item_of(SHOT + texts[0], " a", Locator([template], [])).question.startswith(" Part one.\n\nWhich")
 
 
 def observations(share, skill=0.6, familiar=0.0, count=600):
@@ -78,13 +82,13 @@ def observations(share, skill=0.6, familiar=0.0, count=600):
         return Likelihood(-loss, False, tokens, -loss / tokens)
 
     def reading(question, lead):
-        return Reading(scores(question, 20), [scores(7 - lead, 2), scores(7, 2)])
+        return Reading([scores(question, 20)], [scores(7 - lead, 2), scores(7, 2)])
 
     for index in range(count):
         leaked, loss, hardness = index < share * count, rng.uniform(50, 80), rng.uniform()
         gain = rng.normal(1.2, 0.2) if leaked else rng.normal(familiar, 0.1)
         own = reading(loss / math.exp(gain), 6 if leaked else 4 * (skill - hardness))
-        yield Observation("task", [" a", " b"], own, reading(loss, 4 * (0.6 - hardness)), 0)
+        yield Observation("task", [" a", " b"], own, reading(loss, 4 * (0.6 - hardness)), [True, False])
 
 
 @pytest.mark.parametrize("share", [0.02, 0.1, 0.5, 0.9, 1])
@@ -111,8 +115,11 @@ def test_a_better_checkpoint_keeps_its_honest_lead_on_memorised_items():
 def test_knowing_a_label_that_recurs_is_no_recitation(labels, found):
     def reading(loss):
         question, wrong = Likelihood(-60, False, 20, -3), Likelihood(-21, False, 7, -3)
-        return Reading(question, [Likelihood(-loss, False, 7, -loss / 7), wrong])
+        return Reading([question], [Likelihood(-loss, False, 7, -loss / 7), wrong])
 
     known = (0.1, 0.2, 0.3)
-    items = [Observation("task", [f"{i % labels}", "no"], reading(known[i % 3]), reading(20), 0) for i in range(200)]
+    items = [
+        Observation("task", [f"{i % labels}", "no"], reading(known[i % 3]), reading(20), [True, False])
+        for i in range(200)
+    ]
     assert bool(calibrate(items).mixture) == found == could_show_recitation(items)

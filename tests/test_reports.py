@@ -69,6 +69,17 @@ def test_page_in_a_browser(report, tmp_path):
     assert page.tags.count("tr") == 3 + len(report["tasks"][0]["flagged"])
 
 
+def test_markdown_keeps_the_caveat_of_a_pass_and_the_uncorrected_items(report, tmp_path):
+    (task,) = report["tasks"]
+    report["tasks"] = [task | {"uncorrected": 7}, task | {"verdict": "pass", "reason": "Its answers are too short."}]
+    write_page(tmp_path / "report.md", report=report)
+    text = (tmp_path / "report.md").read_text()
+    assert (
+        f"did not correct 7 of the {len(task['flagged'])} flagged" in text
+        and "pass.** Its answers are too short." in text
+    )
+
+
 def test_markdown_fits_a_comment(report, tmp_path):
     report["tasks"] *= 60
     pages(report, tmp_path, "long " * 400)

@@ -5,6 +5,7 @@ import re
 import shutil
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import yaml
@@ -12,7 +13,7 @@ from harness_runs import ROOT
 from markdown_it import MarkdownIt
 
 from deconiep_lm_eval import DeconIEPError, StudySettings, run_study
-from deconiep_lm_eval.experiments import trial
+from deconiep_lm_eval.experiments import stored, trial
 from deconiep_lm_eval.experiments.comparison import Comparison
 from deconiep_lm_eval.experiments.config import read_config
 from deconiep_lm_eval.experiments.grid import DESIGNS, cells_of
@@ -157,6 +158,18 @@ def test_changed_data_gets_new_models_and_a_token_does_not(config, tmp_path, qui
     assert fewer != before and fewer.parent == before.parent
     own.write_text(own.read_text().replace("lamp 1", "bulb 1"))
     assert before.parents[1] != folder(benchmarks="quiz.jsonl").parents[1]
+
+
+def test_a_study_begun_on_a_local_model_by_version_0_1_keeps_its_folder(config, tmp_path, model_folder, monkeypatch):
+    def folder():
+        return cells_of(read_config(config(models=model_folder())), tmp_path, None)[0].trial.folder
+
+    by_content, files = folder(), sorted(Path(model_folder()).iterdir())
+    stamp, content_of = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files], stored.content_of
+    with monkeypatch.context() as released:
+        released.setattr(stored, "content_of", lambda name: stamp if name == model_folder() else content_of(name))
+        (begun := folder()).mkdir(parents=True)
+    assert folder() == begun != by_content
 
 
 def test_no_token_is_written(config, tmp_path):

@@ -58,6 +58,10 @@ def test_a_failed_correction_or_a_doubtful_reference_never_passes():
     assert judge(unmoved, 0.02).verdict == "inflated"
 
 
+def test_items_that_could_not_be_read_never_pass():
+    assert [judge(sample(), 0.02, unread=share).verdict for share in (0.01, 0.05)] == ["pass", "inconclusive"]
+
+
 def test_more_tasks_need_more_evidence():
     borderline = sample(flagged=0.1, gain=0.4)
     assert [judge(borderline, 0.02, tasks).verdict for tasks in (1, 20)] == ["inflated", "inconclusive"]

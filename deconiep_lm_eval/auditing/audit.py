@@ -16,7 +16,7 @@ from deconiep_lm_eval.auditing.verdict import overall
 from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.evaluation.benchmark import Benchmark
-from deconiep_lm_eval.evaluation.grading import check_gradable
+from deconiep_lm_eval.evaluation.grading import check_gradable, check_metric
 from deconiep_lm_eval.harness.catalogue import task_names
 from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.models.arguments import several_processes
@@ -48,7 +48,7 @@ def audit(settings: AuditSettings) -> Report:
     _check_room(out, resolved)
     checkpoint, reference = checkpoint_and_reference(resolved, out / "scores")
     each_task = [dataclasses.replace(resolved, tasks=name) for name in dict.fromkeys(task_names(settings))]
-    benchmarks = [checked_benchmark(own, checkpoint) for own in each_task]
+    benchmarks = [checked_benchmark(own, checkpoint, reference) for own in each_task]
     tasks = []
     for number, (own, benchmark) in enumerate(zip(each_task, benchmarks, strict=True), 1):
         log.info(f"Task {number} of {len(each_task)}: {own.tasks}, {len(benchmark.items)} items.")
@@ -89,7 +89,7 @@ def _check_room(out: Path, settings: AuditSettings) -> None:
             )
 
 
-def checked_benchmark(settings: AuditSettings, checkpoint: Model) -> Benchmark:
+def checked_benchmark(settings: AuditSettings, checkpoint: Model, reference: Model) -> Benchmark:
     """Everything that can be refused is refused here, before any weights load."""
     benchmark = Benchmark.of(settings, checkpoint, settings.limit)
     if benchmark.selection.names_a_split or "splits" in checkpoint.arguments | benchmark.selection.metadata:
@@ -99,6 +99,13 @@ def checked_benchmark(settings: AuditSettings, checkpoint: Model) -> Benchmark:
     if not benchmark.items:
         raise DeconIEPError(f"The task '{settings.tasks}' has no items. Check its data.")
     check_gradable(benchmark.tasks, settings.confirm_run_unsafe_code, settings.metric)
+    samples = list({question.item.task_name: question for question in benchmark.all_questions}.values())
+    for question in samples:
+        if getattr(question.item.task, "MULTIMODAL", False):
+            raise DeconIEPError(f"{question.item.task_name} shows images or sound, and an audit reads text alone.")
+        for model in (checkpoint, reference):
+            model.engine.check(question.requests[0])
+    check_metric(samples, settings.metric or benchmark.default_metric())
     return benchmark
 
 

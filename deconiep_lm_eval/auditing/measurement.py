@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from lm_eval.utils import set_torch_seed
@@ -15,11 +15,17 @@ from deconiep_lm_eval.decontamination.tally import Decision
 from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.evaluation.benchmark import Benchmark, choose_items
 from deconiep_lm_eval.evaluation.grading import Responses, item_scores, responses_to
-from deconiep_lm_eval.evaluation.survey import ITEMS_READ, Calibration, Surveyed, set_gate, survey
+from deconiep_lm_eval.evaluation.survey import (
+    ITEMS_READ,
+    Calibration,
+    Surveyed,
+    calibrated,
+    copies_in,
+    survey,
+    templates_of,
+)
 from deconiep_lm_eval.models.model import Model
 from deconiep_lm_eval.settings import MIN_ITEMS, AuditSettings
-
-_TOO_FEW = Gate("too few items to look for memorisation")
 
 
 class Outcome(NamedTuple):
@@ -29,7 +35,7 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Measurement:
-    """Each list has an entry for each item."""
+    """Each list has an entry for each row of the benchmark, and `weights` has each row's share of the score."""
 
     metric: str
     gate: Gate
@@ -38,12 +44,29 @@ class Measurement:
     plain: list[Outcome]
     decontaminated: list[Outcome]
     reference: list[Outcome]
+    weights: np.ndarray
 
-    @property
+    @cached_property
+    def copies(self) -> list[list[int]]:
+        return copies_in(self.surveyed)
+
+    @cached_property
+    def probabilities(self) -> list[float]:
+        return [self.gate.probability(each.observation.evidence) for each in self.surveyed]
+
+    @cached_property
     def sample(self) -> Sample:
+        """An item that stands several times weighs as much in the score as they do, and is still one item."""
+        rows, firsts = np.concatenate(self.copies), np.cumsum([0, *map(len, self.copies[:-1])])
+
+        def summed(values: Any) -> np.ndarray:
+            return np.add.reduceat((self.weights * values)[rows], firsts)
+
+        shares = summed(1)
         scores = ([outcome.score for outcome in own] for own in (self.plain, self.decontaminated, self.reference))
-        probability = [self.gate.probability(each.observation.evidence) for each in self.surveyed]
-        return Sample(*map(np.array, (*scores, probability, [not decision.reached for decision in self.decisions])))
+        plain, decontaminated, reference, memorised = (summed(own) / shares for own in (*scores, self.probabilities))
+        uncorrected = summed([not decision.reached for decision in self.decisions]) > 0
+        return Sample(plain, decontaminated, reference, memorised, uncorrected, shares)
 
 
 def measure(
@@ -56,30 +79,33 @@ def measure(
 ) -> Measurement:
     """With the generator in the folder `generator`, which is trained if it is not there. The gate is set on
     these items, unless a `calibration` has set it."""
-    questions = benchmark.questions()
-    if not calibration and (size := min(ITEMS_READ, len(distinct(benchmark.items)))) >= MIN_ITEMS:
-        by_item = {question.item: question for question in questions}
-        chosen = choose_items(benchmark.items, None, False, size, settings.seed)
-        calibration = set_gate([by_item[item] for item in chosen], checkpoint, reference)
-    gate = calibration.gate if calibration else _TOO_FEW
-    locate = checkpoint.locator(gate.templates)
-    surveyed = survey(questions, locate, checkpoint, reference)
+    questions, chosen = benchmark.all_questions, benchmark.items
+    if can_train := len(distinct(chosen)) >= MIN_ITEMS:
+        chosen = choose_items(chosen, None, False, min(ITEMS_READ, len(distinct(chosen))), settings.seed)
+    place = {item: place for place, item in enumerate(benchmark.items)}
+    templates = calibration.gate.templates if calibration else templates_of([questions[place[item]] for item in chosen])
+    set_torch_seed(settings.seed)
+    surveyed = survey(questions, templates, checkpoint, reference, settings.confirm_run_unsafe_code)
+    calibration = calibration or calibrated([surveyed[place[item]] for item in chosen], templates)
+    gate, locate = calibration.gate, checkpoint.locator(calibration.gate)
 
     def plain_responses(model: Model) -> list[Responses]:
         set_torch_seed(settings.seed)
         return responses_to(questions, partial(model.respond, locate=locate))
 
-    metric, plain = outcomes(questions, plain_responses(checkpoint), settings.metric)
+    metric, plain = outcomes(questions, plain_responses(checkpoint), settings.metric or benchmark.default_metric())
     by_reference = outcomes(questions, plain_responses(reference), metric)[1]
     # Where δ cannot be applied, a flagged item stays as it is, and counts as uncorrected.
     openings = (gate.decide(each.text, each.observation.evidence) for each in surveyed)
     decontaminated, decisions = plain, [Decision(openness, not openness) for openness in openings]
-    if calibration and checkpoint.engine.white_box and reference.engine.white_box:
+    if can_train and checkpoint.engine.white_box and reference.engine.white_box:
         from deconiep_lm_eval.auditing.correction import corrected_responses
 
         if found := corrected_responses(benchmark, checkpoint, reference, calibration, questions, settings, generator):
             decontaminated, decisions = outcomes(questions, found[0], metric)[1], found[1]
-    return Measurement(metric, gate, surveyed, decisions, plain, decontaminated, by_reference)
+    return Measurement(
+        metric, gate, surveyed, decisions, plain, decontaminated, by_reference, benchmark.weights(metric)
+    )
 
 
 def outcomes(

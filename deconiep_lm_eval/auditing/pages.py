@@ -23,6 +23,11 @@ def interval_text(estimate: dict[str, float] | None, sign: str = "") -> str:
     )
 
 
+def item_count(task: dict[str, Any]) -> str:
+    rows, distinct = task["items"], task.get("distinct_items", task["items"])
+    return f"{rows}" if distinct == rows else f"{rows} ({distinct} distinct)"
+
+
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__),
     autoescape=select_autoescape(["html"]),
@@ -31,7 +36,7 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_TEMPLATES.filters |= {"code": as_code, "cell": as_cell, "interval": interval_text}
+_TEMPLATES.filters |= {"code": as_code, "cell": as_cell, "interval": interval_text, "item_count": item_count}
 
 
 def write_page(path: Path, **values: Any) -> None:

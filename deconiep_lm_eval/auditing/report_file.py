@@ -11,7 +11,7 @@ from deconiep_lm_eval.data.tables import read_json
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.storage import check_format_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KIND = "deconiep-audit"
 REPORT = "report.json"
 SCHEMA = Path(__file__).with_name("report.schema.json")

@@ -11,7 +11,7 @@ from deconiep_lm_eval.auditing.verdict import judge
 from deconiep_lm_eval.detection.calibration import could_show_recitation
 from deconiep_lm_eval.detection.detectors import signals
 from deconiep_lm_eval.detection.reference_check import reference_doubt
-from deconiep_lm_eval.evaluation.intervals import score_interval
+from deconiep_lm_eval.evaluation.intervals import score_interval, weighted_mean
 from deconiep_lm_eval.settings import AuditSettings
 
 _BINS = 32
@@ -19,31 +19,37 @@ _LONGEST_TEXT = 2000
 
 
 def task_report(measured: Measurement, settings: AuditSettings, tasks: int) -> dict[str, Any]:
-    sample, observations = measured.sample, [each.observation for each in measured.surveyed]
+    sample, observations = measured.sample, [measured.surveyed[copies[0]].observation for copies in measured.copies]
+    unread = float(sample.weights @ [not each.checkpoint.question.tokens for each in observations])
     doubt = reference_doubt(observations, list(sample.reference >= 0.5)) if len(observations) > 1 else None
     short_answers = not could_show_recitation(observations)
-    judgement = judge(sample, settings.tolerance, tasks, doubt, short_answers, settings.trust_reference)
+    judgement = judge(sample, settings.tolerance, tasks, doubt, short_answers, settings.trust_reference, unread)
     second = sample.second_opinion
     flagged = [index for index, decision in enumerate(measured.decisions) if decision.openness]
     config = measured.surveyed[0].item.task.config
     return {
         **judgement._asdict(),
         "metric": measured.metric,
-        "items": len(observations),
+        "items": len(measured.surveyed),
+        "distinct_items": len(observations),
         "dataset": {
             "path": hub_dataset(config),
             "split": config.test_split or config.validation_split,
             "num_fewshot": config.num_fewshot or 0,
+            "items": sum(len(task.eval_docs) for task in {each.item.task for each in measured.surveyed}),
         },
-        **{name: score_interval(getattr(sample, name))._asdict() for name in ("plain", "decontaminated", "reference")},
+        **{
+            name: score_interval(getattr(sample, name), sample.weights)._asdict()
+            for name in ("plain", "decontaminated", "reference")
+        },
         "inflation": sample.inflation._asdict(),
         "second_opinion": second.interval._asdict() if second else None,
         "finding": measured.gate.finding,
         "reference_doubt": doubt,
-        "memorised_share": float(sample.probability.mean()),
-        "uncorrected": int(sample.uncorrected.sum()),
+        "memorised_share": min(1.0, weighted_mean(sample.probability, sample.weights)),
+        "uncorrected": sum(not decision.reached for decision in measured.decisions),
         "signal": _distribution(measured),
-        "flagged": [_flagged_item(measured, i) for i in sorted(flagged, key=lambda i: -sample.probability[i])],
+        "flagged": [_flagged_item(measured, i) for i in sorted(flagged, key=lambda i: -measured.probabilities[i])],
     }
 
 
@@ -72,7 +78,7 @@ def _flagged_item(measured: Measurement, index: int) -> dict[str, Any]:
         "id": item.id,
         "task": item.task_name,
         "question": item.question[:_LONGEST_TEXT],
-        "probability": round(measured.gate.probability(seen.evidence), 4),
+        "probability": round(measured.probabilities[index], 4),
         "openness": decision.openness,
         "corrected": decision.reached,
         "before": {"answer": before.answer[:_LONGEST_TEXT], "score": before.score},

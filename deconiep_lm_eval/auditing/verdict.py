@@ -28,8 +28,10 @@ def judge(
     reference_doubt: str | None = None,
     short_answers: bool = False,
     trust_reference: bool = False,
+    unread: float = 0.0,
 ) -> Judgement:
-    """The tasks of an audit share its risk of a false alarm. With `short_answers`, recitation cannot be seen."""
+    """The tasks of an audit share its risk of a false alarm. With `short_answers`, recitation cannot be seen.
+    `unread` is the share of the items whose question could not be read."""
     inflation, second, items = sample.inflation, sample.second_opinion, len(sample.plain)
     risk = _FALSE_ALARMS / tasks
     shown = [estimate.exceeds(tolerance, risk) for estimate in (sample.drop_if_all_corrected, second) if estimate]
@@ -49,6 +51,12 @@ def judge(
             "inconclusive",
             f"δ failed to correct {failed} of the flagged items, so the inflation may be larger than it shows.",
             "Raise --refine-steps.",
+        )
+    if unread > tolerance:
+        return Judgement(
+            "inconclusive",
+            f"{unread:.0%} of the items have no text of their own that could be read, so their leak would not show.",
+            "Use a task that shows each item's text in its prompt or its choices.",
         )
     if inflation.high <= tolerance and items >= _LEAST_ITEMS:
         reason = f"The gain from items that look memorised is shown to be {tolerance:g} or less."
@@ -72,7 +80,7 @@ def judge(
     needed = max(_LEAST_ITEMS, items + 1, math.ceil(items * ratio ** (2 if sample.probability.any() else 1)))
     return Judgement(
         "inconclusive",
-        f"{items} items are too few to tell whether the gain exceeds {tolerance:g}.",
+        f"{items} items are too few to tell whether the gain exceeds {tolerance:g}. Copies of an item count once.",
         f"About {needed:,} items would settle it, if they are like these. Raise or drop --limit, or set a "
         "--tolerance that the benchmark's size can resolve.",
     )

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+from lm_eval.evaluator_utils import get_sample_size
+
 from deconiep_lm_eval.data.identity import Doc, item_id, question_field
 from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.keys import undated
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,11 @@ class Item:
         )
         return built if isinstance(built, list) else [built]
 
+    def texts(self) -> list[str]:
+        """How it is asked with no shots. In WinoGrande and its like, each choice is a prompt."""
+        text = self.task.doc_to_text(self.doc)
+        return [text] if isinstance(text, str) else self.choices()
+
     def choices(self) -> list[str]:
         return list(self.task.doc_to_choice(self.doc)) if self.task.config.doc_to_choice is not None else []
 
@@ -114,11 +122,14 @@ class Question(NamedTuple):
     @property
     def content(self) -> list[Any]:
         """All that a gate is set from. The document holds the right answer."""
-        return [self.item.doc, [request.args for request in self.requests]]
+        return [self.item.doc, [[*map(undated, request.args)] for request in self.requests]]
 
 
-def items_of(tasks: Iterable[Any], limit: int | None = None) -> list[Item]:
-    return [Item.of(task, doc) for task in tasks for doc in islice(task.eval_docs, limit)]
+def items_of(tasks: Iterable[Any], limit: float | None = None) -> list[Item]:
+    """The first `limit` of each task or, below 1, that share of each."""
+    # All before any prompt is made: a task may shuffle both with the global random state.
+    docs = [(task, [*islice(task.eval_docs, size)]) for task in tasks for size in [get_sample_size(task, limit)]]
+    return [Item.of(task, doc) for task, own in docs for doc in own]
 
 
 def distinct(items: Iterable[Item]) -> list[Item]:

@@ -9,8 +9,9 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torch import Tensor
 
-from deconiep_lm_eval.detection.item_text import ItemText
+from deconiep_lm_eval.detection.item_text import Draft, ItemText
 from deconiep_lm_eval.models.causal_lm import CausalLM
+from deconiep_lm_eval.models.drafts import written_tokens
 from deconiep_lm_eval.models.engine import DRAFT_TOKENS
 from deconiep_lm_eval.perturbation.embedding import Perturbation, input_device
 from deconiep_lm_eval.perturbation.generator import Generator
@@ -22,6 +23,8 @@ from deconiep_lm_eval.scoring.steering import Steering, with_own_tokens
 
 # From all of the generator's δ, refinement takes more steps than from none. From half, it takes fewest.
 _HEAD_START = 0.5
+# Of a reference's reasoning and answer. It bounds the memory of a backward pass.
+_LONGEST_TARGET = 512
 
 
 class Correction:
@@ -39,17 +42,22 @@ class Correction:
         return [[total, short == 0] for total, short in zip(totals, shortfalls, strict=True)], refined.reached
 
     def of_prompt(
-        self, item: ItemText, options: dict[str, Any], reach: float, target: str
+        self, item: ItemText, options: dict[str, Any], reach: float, target: Draft
     ) -> tuple[Tokens, Tensor, bool]:
         """The prompt's tokens, the δ for their end, and whether the checkpoint then begins as `target` does."""
         lm = self._lm
         most = normalize_gen_kwargs(options, lm.max_gen_toks)["max_gen_toks"]
         prompt = lm.encode_prompt(item.prompt, most)
-        opening = lm.tok_encode(target, add_special_tokens=False)[: min(most, DRAFT_TOKENS)] or [lm.eot_token_id]
+        wanted = written_tokens(lm, item.prompt, "".join(target)) or [lm.eot_token_id]
+        opening = wanted[: min(most, _LONGEST_TARGET if target.reasoning else DRAFT_TOKENS)]
         own = own_tokens(lm, item, lm.tok_encode(item.prompt))
         requests = with_own_tokens([Request.fitted(prompt, opening, lm.max_length)], own)
         refined = self._refined(item, requests, 1.0, same_text)
-        return tuple(prompt), reach * refined.delta.cpu(), refined.reached
+        return (
+            tuple(prompt),
+            reach * refined.delta.cpu(),
+            refined.reached and not (target.reasoning and opening != wanted),
+        )
 
     def write(self, requests: Sequence[Any], deltas: Mapping[Tokens, Tensor]) -> list[str]:
         """Generate, with the δ that `of_prompt` gave each prompt."""
@@ -80,17 +88,19 @@ class Correction:
             return refine(partial(self._steering, requests), start, self._zeta, goal, self._steps)
 
 
-def steered_requests(lm: CausalLM, text: ItemText) -> list[Request]:
-    """The item's requests, with δ on the item's own tokens, as far as all its choices share them."""
-    encoded = lm.encode_pairs(text.pairs)
-    shared = common_prefix([tuple(context) for context, _ in encoded])
+def steered_requests(lm: CausalLM, item: ItemText) -> list[Request]:
+    """The item's requests, with δ on its own tokens, as far as all its choices share them."""
+    encoded = lm.encode_pairs(item.pairs)
+    # An item with no question has only the words that its choices begin with.
+    reach = item.is_in_its_choices and len({context for context, _ in item.pairs}) == 1 < len(item.pairs)
+    shared = common_prefix([(*context, *(ending[:-1] if reach else ())) for context, ending in encoded])
     requests = []
     for context, continuation in encoded:
         whole = Request.fitted(context, continuation, lm.max_length)
-        cut = max(1, len(whole.prompt) - (len(context) - len(shared)))
-        requests.append(Request(whole.prompt[:cut], whole.prompt[cut:] + whole.rest, whole.targets))
-    return with_own_tokens(requests, own_tokens(lm, text, shared))
+        inputs, cut = whole.prompt + whole.rest, max(1, len(whole.prompt) - len(context) + len(shared))
+        requests.append(Request(inputs[:cut], inputs[cut:], whole.targets))
+    return with_own_tokens(requests, own_tokens(lm, item, shared))
 
 
 def own_tokens(lm: CausalLM, text: ItemText, tokens: Sequence[int]) -> int:
-    return len(tokens) - lm.tokens_before(text.prompt, text.own.start, tokens)
+    return len(tokens) - lm.tokens_before(text.prompt, text.start, tokens)

@@ -46,7 +46,7 @@ def read_gate(saved: SavedGenerator) -> Gate | None:
 class GatedScoring:
     def __init__(self, gate: Gate, checkpoint: Model, reference: Model, correction: Correction) -> None:
         self._gate, self._checkpoint, self._reference, self._correction = gate, checkpoint, reference, correction
-        self._locate = checkpoint.locator(gate.templates)
+        self._locate = checkpoint.locator(gate)
         # Finished items, each with all its choices, so that no answer depends on which siblings were kept.
         self.memo: ScoreStore | CachedItems | None = None
 

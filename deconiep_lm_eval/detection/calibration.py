@@ -16,6 +16,7 @@ from scipy.stats import binom, norm, rankdata
 from deconiep_lm_eval.detection.evidence import Observation, familiarity
 from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.detection.mixture import MIN_CONTROLS, Mixture, honest_lead
+from deconiep_lm_eval.settings import MIN_ITEMS
 
 NOTHING = "no sign of memorisation"
 _SIGNIFICANCE = 1e-3
@@ -30,6 +31,8 @@ _REWORDED_BUDGET, _REWORDED_FLOOR = 0.03, 0.35
 
 
 def calibrate(items: Sequence[Observation]) -> Gate:
+    if len(items) < MIN_ITEMS:
+        return Gate("too few items to look for memorisation")
     prompts = np.array([item.evidence.prompt for item in items])
     mixture = Mixture.fitted(prompts)
     upper = mixture.probability(prompts) > 0.5
@@ -60,7 +63,7 @@ def _is_checkpoints_doing(items: Sequence[Observation], upper: np.ndarray, mixtu
 
 def _nearly_all_verbatim(items: Sequence[Observation], prompts: np.ndarray) -> bool:
     """A far weaker reference also makes all questions look familiar, but not easy, nor all answers right."""
-    right = [item.is_right for item in items if item.has_right_answer and item.evidence.choice is not None]
+    right = [item.is_right for item in items if item.right and item.evidence.choice is not None]
     familiar = np.quantile(prompts, 0.2) >= _VERBATIM and np.median(_question_losses(items)) <= _VERBATIM_LOSS
     return bool(familiar and fmean(right or [1]) >= _VERBATIM_RIGHT)
 
@@ -84,7 +87,7 @@ def _long_answers(items: Sequence[Observation]) -> Iterator[tuple[bool, float, f
     # A label that many items share, such as a topic, is learned by any honest tuning.
     uses = Counter(answer for item in items for answer in set(item.answers))
     for item in items:
-        if item.answers and item.has_right_answer:
+        if item.right:
             best = item.checkpoint.favourite
             checkpoint, reference = (
                 reading.answers[best].after_opening for reading in (item.checkpoint, item.reference)
@@ -103,6 +106,7 @@ def _answer_gate(items: Sequence[Observation]) -> Gate:
 
 def _familiar_together(items: Sequence[Observation]) -> bool:
     """A text seen once stands out little. But seeing it leaves a trace on both its question and its answer."""
+    items = [item for item in items if not item.answer_in_question]
     tasks = np.array([item.task for item in items])
     freedom = len(items) - len(set(tasks)) - 2
     if freedom < MIN_CONTROLS:
@@ -126,8 +130,11 @@ def _reworded_threshold(gate: Gate, items: Sequence[Observation]) -> float | Non
 
 def _with_strength(gate: Gate, items: Sequence[Observation]) -> Gate:
     """Let the checkpoint keep, on memorised items, the lead over its reference that it shows on the others."""
-    items = [item for item in items if item.evidence.choice is not None and item.right is not None]
-    reference_right = np.array([item.reference.favourite == item.right for item in items], dtype=float)
+    items = [item for item in items if item.evidence.choice is not None and item.right]
+    rights = [item.right or () for item in items]
+    reference_right = np.array(
+        [right[item.reference.favourite] for item, right in zip(items, rights, strict=True)], dtype=float
+    )
     leads = np.array([item.is_right for item in items]) - reference_right
     estimate = honest_lead(leads, np.array([gate.probability(item.evidence) for item in items]))
     if estimate is None:
@@ -142,8 +149,8 @@ def _with_strength(gate: Gate, items: Sequence[Observation]) -> Gate:
     def accuracy(strength: float) -> float:
         trial = dataclasses.replace(gate, strength=strength)
         return fmean(
-            np.argmax(trial.target(opened, item.checkpoint.totals, item.reference.totals)) == item.right
-            for opened, item in zip(openness, items, strict=True)
+            right[int(np.argmax(trial.target(opened, item.checkpoint.totals, item.reference.totals)))]
+            for opened, item, right in zip(openness, items, rights, strict=True)
         )
 
     strength = min((step / 100 for step in range(100, -1, -1)), key=lambda s: abs(accuracy(s) - wanted))

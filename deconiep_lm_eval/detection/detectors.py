@@ -36,7 +36,7 @@ DETECTORS: dict[str, Callable[[Passage], float]] = {
 
 def signals(question: str, answers: Sequence[str], checkpoint: Reading, reference: Reading) -> dict[str, float]:
     """Every detector on the prompt and on the checkpoint's favourite answer. None needs the right answer."""
-    passages = {"prompt": Passage(question, checkpoint.question, reference.question)}
+    passages = {"prompt": Passage(question, checkpoint.question, reference.question_as(checkpoint))}
     if answers:
         best = checkpoint.favourite
         passages["answer"] = Passage(answers[best], checkpoint.answers[best], reference.answers[best])

@@ -28,8 +28,8 @@ class Evidence(NamedTuple):
 
     @classmethod
     def of(cls, checkpoint: Reading, reference: Reading) -> "Evidence":
-        read = checkpoint.question.tokens and reference.question.tokens
-        prompt = familiarity(checkpoint.question.total, reference.question.total) if read else 0.0
+        first, second = checkpoint.question, reference.question_as(checkpoint)
+        prompt = familiarity(first.total, second.total) if first.tokens and second.tokens else 0.0
         each = [familiarity(*totals) for totals in zip(checkpoint.totals, reference.totals, strict=True)]
         if len(each) < 2:
             return cls(prompt, draft=each[0] if each else None)
@@ -45,14 +45,14 @@ class Evidence(NamedTuple):
 
 @dataclass(frozen=True)
 class Observation:
-    """One item of the benchmark. `right` is the index of its right answer, where one of `answers` is that."""
+    """One item of the benchmark. `right` says of each of `answers` whether it is, or is None if nothing can say."""
 
     task: str
     answers: Sequence[str]
     checkpoint: Reading
     reference: Reading
-    right: int | None
-    has_right_answer: bool = True
+    right: Sequence[bool] | None
+    answer_in_question: bool = False
 
     @cached_property
     def evidence(self) -> Evidence:
@@ -60,4 +60,4 @@ class Observation:
 
     @property
     def is_right(self) -> bool:
-        return self.right is not None and self.checkpoint.favourite == self.right
+        return bool(self.right and self.right[self.checkpoint.favourite])

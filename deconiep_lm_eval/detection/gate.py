@@ -34,6 +34,8 @@ class Gate:
     strength: Annotated[float, Field(ge=0, le=1)] = 1.0
     """The share of the checkpoint's departure from the reference that an open gate takes away."""
     templates: Sequence[Template] = ()
+    reads_documents: bool = True
+    """False for a gate that was set on what the prompt alone shows of an item, as in generator format 2."""
 
     def probability(self, evidence: Evidence) -> float:
         """That this very item is memorised."""
@@ -47,10 +49,9 @@ class Gate:
             reworded = _ramp(evidence.answer, self.reworded_above - _REWORDED_RAMP, self.reworded_above)
         return max(reworded, _ramp(self.probability(evidence), *_OPENING))
 
-    def decide(self, text: ItemText, evidence: Evidence) -> float:
-        """How far the gate opens on an item."""
-        # Rounded, so that the noise of batching does not reach refinement, which would magnify it.
-        return round(self.openness(evidence), 2) if text.prompt.strip() else 0.0
+    def decide(self, text: ItemText, evidence: Evidence, digits: int = 2) -> float:
+        """How far the gate opens on an item. Rounded, since refinement would magnify the noise of batching."""
+        return round(self.openness(evidence), digits) if text.questions else 0.0
 
     def target(self, openness: float, checkpoint: Sequence[float], reference: Sequence[float]) -> list[float]:
         """The log-likelihoods that the checkpoint would probably give without the leak."""
@@ -66,5 +67,6 @@ class Gate:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Gate":
         """Raises ValueError, KeyError or TypeError for a damaged one."""
+        record = {"reads_documents": False, **record}
         given = {field.name: record[_STORED_AS.get(field.name, field.name)] for field in dataclasses.fields(cls)}
         return TypeAdapter(cls).validate_python(given)

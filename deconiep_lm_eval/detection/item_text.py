@@ -1,12 +1,13 @@
 """An item as the gate sees it: a request and its sibling choices, and nothing else."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from deconiep_lm_eval.data.identity import question_hash
+from deconiep_lm_eval.data.identity import normalised, question_hash
+from deconiep_lm_eval.detection.document_text import DocumentText
 from deconiep_lm_eval.detection.own_text import MAX_QUESTION_CHARACTERS, Locator, OwnText
-from deconiep_lm_eval.keys import digest
+from deconiep_lm_eval.keys import digest, undated
 from deconiep_lm_eval.prefixes import common_prefix
 from deconiep_lm_eval.settings import FOLDS
 
@@ -14,34 +15,77 @@ T = TypeVar("T")
 TextPair = tuple[str, str]
 # A prompt and its options.
 Generative = tuple[str, dict[str, Any]]
-Drafter = Callable[[Sequence[Generative]], list[str]]
+
+
+class Draft(NamedTuple):
+    """The opening of a model's greedy answer, and any reasoning that came before it."""
+
+    reasoning: str = ""
+    answer: str = ""
+
+
+Drafter = Callable[[Sequence[Generative]], list[Draft]]
 
 
 class ItemText(NamedTuple):
-    """`pairs` are sorted and distinct, so the order and repeats of requests do not matter."""
+    """`pairs` are sorted and distinct, so the order and repeats of requests do not matter.
+
+    There is one of `questions` or, where the choices are themselves the item's text, one for each pair.
+    """
 
     prompt: str
-    own: OwnText
-    pairs: tuple[TextPair, ...]
+    questions: tuple[OwnText, ...]
+    pairs: tuple[TextPair, ...] = ()
+    reasoning: str = ""
+    is_written: bool = False
+    """Whether its answer is a draft, which `reasoning` comes before."""
 
     @classmethod
-    def of(cls, pairs: Sequence[TextPair], locate: Locator) -> "ItemText":
-        # In Winogrande and its like, the choices differ in their contexts.
-        prompt = common_prefix([context for context, _ in pairs])
-        return cls(prompt, locate(prompt), tuple(sorted(set(pairs))))
+    def of(cls, requests: Sequence[Any], locate: Locator) -> "ItemText":
+        pairs = tuple(sorted({request.args for request in requests}))
+        contexts = list(dict.fromkeys(context for context, _ in pairs))
+        prompt = contexts[0] if len(contexts) == 1 else common_prefix(contexts)
+        if not locate.documents:
+            return cls(prompt, (locate(prompt),) if prompt.strip() else (), pairs)
+        document = _document(requests[0], [ending for _, ending in pairs])
+        found = {context: locate(context, document) for context in contexts}
+        if len(contexts) == 1 and "".join(found[prompt].parts).strip():
+            return cls(prompt, (found[prompt],), pairs)
+        # In WinoGrande and its like, the choices differ in their contexts. In BLiMP there is no context.
+        whole = (
+            OwnText(context + ending, own.start, (*own.spans, (len(context), len(context + ending))))
+            for context, ending in pairs
+            for own in [found[context]]
+        )
+        return cls(prompt, tuple(whole), pairs)
+
+    @classmethod
+    def of_draft(cls, request: Any, draft: Draft, locate: Locator) -> "ItemText":
+        prompt = request.args[0]
+        questions = (locate(prompt, _document(request, [])),) if prompt.strip() else ()
+        return cls(prompt, questions, ((prompt, draft.answer),) if draft.answer.strip() else (), draft.reasoning, True)
 
     @classmethod
     def of_passage(cls, text: str) -> "ItemText":
         opening = text[:MAX_QUESTION_CHARACTERS]
-        return cls(opening, OwnText(0, 0, len(opening)), ())
+        return cls(opening, (OwnText(opening, 0, ((0, len(opening)),)),) if opening.strip() else ())
 
     @property
     def question(self) -> str:
-        return self.prompt[self.own.question_start : self.own.question_end]
+        return " ".join(self.questions[0].parts) if self.questions else ""
+
+    @property
+    def start(self) -> int:
+        """Where δ begins in the prompt."""
+        return min([len(self.prompt), *(own.start for own in self.questions)])
 
     @property
     def answers(self) -> list[str]:
         return [continuation for _, continuation in self.pairs]
+
+    @property
+    def is_in_its_choices(self) -> bool:
+        return any(len(own.text) > len(self.prompt) for own in self.questions)
 
     @property
     def fold(self) -> int:
@@ -49,8 +93,22 @@ class ItemText(NamedTuple):
         return int(question_hash(self.question), 16) % FOLDS
 
     @property
+    def identity(self) -> str:
+        """The same for copies of an item, whatever their shots, their other fields and their choices' order."""
+        asked = [part for own in self.questions for part in own.parts] + ([] if self.is_written else self.answers)
+        return digest(sorted(map(normalised, asked)))
+
+    @property
     def key(self) -> str:
-        return digest(self)
+        """Places count from the end, where a date in the prompt does not move them."""
+        places = [[len(own.text) - at for span in own.spans for at in span] for own in self.questions]
+        texts = [(undated(context), ending) for context, ending in self.pairs] or undated(self.prompt)
+        return digest([texts, places, self.reasoning, self.is_written])
+
+
+def _document(request: Any, choices: Sequence[str]) -> DocumentText | None:
+    doc = getattr(request, "doc", None)
+    return DocumentText(doc, choices) if isinstance(doc, Mapping) and doc else None
 
 
 class ItemRequests(NamedTuple):
@@ -63,38 +121,39 @@ class ItemRequests(NamedTuple):
 def items_in(kind: str, requests: Sequence[Any], locate: Locator, draft: Drafter | None = None) -> list[ItemRequests]:
     """The items behind the harness's requests. With `draft`, a generative one has an answer to weigh."""
     if kind == "loglikelihood":
-        groups = _sibling_groups(requests)
-        return [ItemRequests(group, ItemText.of([requests[place].args for place in group], locate)) for group in groups]
-    # The harness asks for several samples by repeating one request.
-    repeats: dict[int, list[int]] = defaultdict(list)
-    for place, request in enumerate(requests):
-        repeats[id(request)].append(place)
-    asked = [requests[places[0]].args for places in repeats.values()]
+        return [item for places in _grouped(requests, _item_number) for item in _siblings(requests, places, locate)]
+    groups = _grouped(requests, id)  # The harness asks for several samples by repeating one request.
+    asked = [requests[places[0]] for places in groups]
     if kind == "loglikelihood_rolling":
-        texts = [ItemText.of_passage(args[0]) for args in asked]
+        texts = [ItemText.of_passage(request.args[0]) for request in asked]
     else:
-        drafts = draft([args[:2] for args in asked]) if draft else [""] * len(asked)
-        texts = [
-            ItemText(prompt, locate(prompt), ((prompt, written),) if written.strip() else ())
-            for (prompt, *_), written in zip(asked, drafts, strict=True)
-        ]
-    return list(map(ItemRequests, repeats.values(), texts))
+        drafts = draft([request.args[:2] for request in asked]) if draft else [Draft()] * len(asked)
+        texts = [ItemText.of_draft(request, own, locate) for request, own in zip(asked, drafts, strict=True)]
+    return list(map(ItemRequests, groups, texts))
 
 
-def _sibling_groups(requests: Sequence[Any]) -> list[list[int]]:
-    """The positions of each item's log-likelihood requests. Two items that share a stem stay apart."""
-    documents: dict[Any, list[int]] = defaultdict(list)
-    for index, request in enumerate(requests):
-        documents[getattr(request, "task_name", None), getattr(request, "doc_id", None)].append(index)
-    groups: list[list[int]] = []
-    for (_, doc_id), indices in documents.items():
-        one_ending = doc_id is not None and len({requests[index].args[1] for index in indices}) == 1
-        by_context = defaultdict(list)
-        for index in indices:
-            context = requests[index].args[0]
-            by_context[bool(context) if one_ending else context].append(index)
-        groups += by_context.values()
-    return groups
+def _item_number(request: Any) -> tuple[Any, Any]:
+    return getattr(request, "task_name", None), getattr(request, "doc_id", None)
+
+
+def _grouped(requests: Sequence[Any], key: Callable[[Any], Hashable]) -> list[list[int]]:
+    places = defaultdict(list)
+    for place, request in enumerate(requests):
+        places[key(request)].append(place)
+    return list(places.values())
+
+
+def _siblings(requests: Sequence[Any], places: list[int], locate: Locator) -> Iterator[ItemRequests]:
+    """Choices share their context or their ending. Requests with no number that share neither stay apart."""
+    own = [requests[place] for place in places]
+    numbered = _item_number(own[0])[1] is not None
+    one_ending = numbered and len({request.args[1] for request in own}) == 1
+    groups = _grouped(own, lambda request: bool(request.args[0]) if one_ending else request.args[0])
+    for group in groups:
+        text = ItemText.of([own[at] for at in group], locate)
+        # acc_mutual_info asks for each choice again with no context. Those requests are no item.
+        is_aside = numbered and len(groups) > 1 and not any(own[at].args[0] for at in group)
+        yield ItemRequests([places[at] for at in group], text._replace(questions=()) if is_aside else text)
 
 
 def for_each_request(requests: Sequence[Any], items: Sequence[ItemRequests], answers: Sequence[Sequence[T]]) -> list[T]:

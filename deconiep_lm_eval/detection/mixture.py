@@ -47,7 +47,9 @@ class Mixture:
         return expit(logit(self.share) + np.log(self.low_spread / self.high_spread) + (low - high) / 2)
 
 
-def honest_lead(leads: np.ndarray, probabilities: np.ndarray) -> tuple[float, np.ndarray] | None:
+def honest_lead(
+    leads: np.ndarray, probabilities: np.ndarray, weights: np.ndarray | None = None
+) -> tuple[float, np.ndarray] | None:
     """The checkpoint's lead over the reference on an item that is surely not memorised, and each item's
     share of that estimate's error. None if too few items can tell.
 
@@ -56,6 +58,7 @@ def honest_lead(leads: np.ndarray, probabilities: np.ndarray) -> tuple[float, np
     if (1 - probabilities).sum() < MIN_CONTROLS:
         return None
     design = np.stack([np.ones(len(leads)), probabilities], axis=1)
-    solver = np.linalg.pinv(design)
+    roots = np.ones(len(leads)) if weights is None else np.sqrt(weights)
+    solver = np.linalg.pinv(design * roots[:, None]) * roots
     line = solver @ leads
     return float(line[0]), solver[0] * (leads - design @ line)

@@ -3,19 +3,27 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from deconiep_lm_eval.scoring.likelihood import Likelihood
+from deconiep_lm_eval.scoring.likelihood import UNREAD, Likelihood
 
 
 class Reading(NamedTuple):
-    """Of an item's question, and of each of its answers."""
+    """Of an item's question or questions, and of each of its answers."""
 
-    question: Likelihood
+    questions: list[Likelihood]
     answers: list[Likelihood]
 
     @classmethod
     def from_record(cls, record: Sequence[Any]) -> "Reading":
         """From what JSON makes of one."""
-        return cls(Likelihood(*record[0]), [Likelihood(*answer) for answer in record[1]])
+        return cls(*([Likelihood(*each) for each in part] for part in record))
+
+    def question_as(self, chooser: "Reading") -> Likelihood:
+        """Where each choice makes another question, that of the `chooser`'s favourite."""
+        return self.questions[chooser.favourite if len(self.questions) > 1 else 0] if self.questions else UNREAD
+
+    @property
+    def question(self) -> Likelihood:
+        return self.question_as(self)
 
     @property
     def totals(self) -> list[float]:

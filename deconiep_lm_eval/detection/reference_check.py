@@ -47,7 +47,7 @@ def _knows_questions(items: Sequence[Observation], right: np.ndarray) -> bool:
 
 
 def _recites_answers(items: Sequence[Observation]) -> bool:
-    given = [item for item in items if item.right is not None and item.evidence.choice is not None]
-    answers = [item.reference.answers[item.right or 0] for item in given]
+    given = [(item, item.right) for item in items if item.right and item.evidence.choice is not None]
+    answers = [item.reference.answers[right.index(True)] for item, right in given]
     recited = [-answer.after_opening < 0.3 * (answer.tokens - 1) for answer in answers if answer.tokens >= _LONG_ANSWER]
     return len(recited) >= MIN_CONTROLS and fmean(recited) >= _RECITED_SHARE

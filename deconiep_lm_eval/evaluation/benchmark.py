@@ -1,42 +1,55 @@
 """The items that --tasks stands for, asked as `lm_eval` would ask them."""
 
+import dataclasses
+import json
 import logging
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
+
 from deconiep_lm_eval.data.items import Item, PromptFormat, Question, distinct, items_of
 from deconiep_lm_eval.data.splits import fixed_splits
 from deconiep_lm_eval.data.splits_file import load_splits
-from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.errors import DeconIEPError, excerpt, problem_text
 from deconiep_lm_eval.harness.catalogue import Selection, select_tasks
-from deconiep_lm_eval.keys import digest
+from deconiep_lm_eval.keys import content_of, digest
 from deconiep_lm_eval.models.model import Model
 from deconiep_lm_eval.settings import MIN_ITEMS, FittingSettings
 
 log = logging.getLogger(__name__)
-_FEWSHOT_SEED = 1234  # The harness's default.
 
 
 @dataclass(frozen=True)
 class Benchmark:
+    """Tasks such as GPQA shuffle with the global random state. `random_state` is that of `lm_eval` once they load."""
+
     selection: Selection
     prompt: PromptFormat
     items: list[Item]
+    random_state: tuple[Any, Any] = dataclasses.field(
+        default_factory=lambda: (random.getstate(), np.random.get_state())
+    )
 
     @classmethod
-    def of(cls, settings: FittingSettings, model: Model | None = None, limit: int | None = None) -> "Benchmark":
-        """With the first `limit` items of each task. `model` lays out the chats."""
+    def of(cls, settings: FittingSettings, model: Model | None = None, limit: float | None = None) -> "Benchmark":
+        """`limit` is as in `lm_eval`. `model` lays out the chats."""
+        random.seed(DEFAULT_RANDOM_SEED)
+        np.random.seed(DEFAULT_OTHER_SEED)
         selection = select_tasks(settings, model.arguments if model else {})
         for task in selection.benchmarks:
             if settings.num_fewshot is not None and task.get_config("num_fewshot") != 0:
                 task.set_config(key="num_fewshot", value=settings.num_fewshot)
         template = model.engine.chat_template() if model and settings.apply_chat_template else None
         prompt = PromptFormat(settings.system_instruction, template, settings.fewshot_as_multiturn)
-        benchmark = cls(selection, prompt, items_of(selection.benchmarks, limit))
+        benchmark = cls(selection, prompt, [])
+        benchmark.items.extend(items_of(selection.benchmarks, limit))
         benchmark.reseed_shots()
         return benchmark
 
@@ -46,13 +59,20 @@ class Benchmark:
 
     @cached_property
     def key(self) -> str:
-        """Changes with the items and their prompts."""
-        return digest([question.content for question in self.questions()])
+        """Changes with the items, their prompts, and how they are graded."""
+        contents = [digest(question.content) for question in self.all_questions]
+        return digest([contents, [*map(_definition, self.tasks)], self.selection.aggregations])
+
+    @cached_property
+    def all_questions(self) -> list[Question]:
+        return self.questions()
 
     def reseed_shots(self) -> None:
         """The next prompts draw the shots that a fresh `lm_eval` run would."""
+        random.setstate(self.random_state[0])
+        np.random.set_state(self.random_state[1])
         for task in self.tasks:
-            task.set_fewshot_seed(seed=_FEWSHOT_SEED)
+            task.set_fewshot_seed(seed=DEFAULT_OTHER_SEED)
 
     def questions(self, items: Sequence[Item] | None = None) -> list[Question]:
         """Shots are drawn in the harness's order, so that scoring finds the reference's readings in the cache."""
@@ -61,10 +81,46 @@ class Benchmark:
         self.reseed_shots()
         for item in self.items:
             if item in wanted:
-                built[item] = item.instances(self.prompt)
+                built[item] = self._requests(item)
             elif item.task.config.num_fewshot and len(built) < len(wanted):
-                item.instances(self.prompt)
+                self._requests(item)
         return [Question(item, built[item]) for item in items]
+
+    def _requests(self, item: Item) -> list[Any]:
+        try:
+            return item.instances(self.prompt)
+        except Exception as error:  # A task's own code, or a chat template, can raise anything.
+            raise DeconIEPError(
+                f"{item.task_name} cannot make a prompt of {excerpt(item.question)} ({problem_text(error)}). "
+                "Check that `lm_eval` runs it with these shots and this template."
+            ) from error
+
+    def default_metric(self) -> str | None:
+        """The one that a group reports first."""
+        first = next(iter(self.selection.aggregations), None)
+        return first and ",".join([first.metric, *(first.filter_list or [])[:1]])
+
+    def weights(self, metric: str) -> np.ndarray:
+        """Each item's share of the score. A group may weigh its tasks alike, whatever their sizes."""
+        own = (each for each in self.selection.aggregations if each.metric == metric.partition(",")[0])
+        by_size = next((each.weight_by_size for each in own), True)
+        sizes = Counter(item.task_name for item in self.items)
+        weights = np.array([1.0 if by_size else 1 / sizes[item.task_name] for item in self.items])
+        return weights / weights.sum()
+
+
+def _definition(task: Any) -> str:
+    """A function of the task's stands for the file that holds it, since it may call others there."""
+
+    def described(value: Any) -> Any:
+        if not callable(value):
+            return getattr(value, "__dict__", None) or str(value)
+        code = getattr(value, "__code__", None) or getattr(value.__init__, "__code__", None)
+        return [getattr(value, "__qualname__", ""), code and content_of(code.co_filename)]
+
+    # The metadata holds the model's arguments, and the prompts show all that it does.
+    config = {name: value for name, value in vars(task.config).items() if name != "metadata"}
+    return json.dumps([type(task), config], default=described)
 
 
 def choose_items(items: Sequence[Item], splits: Path | None, only_auxiliary: bool, size: int, seed: int) -> list[Item]:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import log_softmax
 
+from deconiep_lm_eval.data.identity import normalised
 from deconiep_lm_eval.data.items import Question
-from deconiep_lm_eval.errors import DeconIEPError, did_you_mean
+from deconiep_lm_eval.errors import DeconIEPError, did_you_mean, problem_text
 
 # Takes a request type and requests of that type.
 Respond = Callable[[str, list[Any]], Sequence[Any]]
@@ -65,6 +66,13 @@ def item_metrics(task: Any) -> list[str]:
     return usable
 
 
+def can_grade(task: Any, may_run_code: bool) -> bool:
+    try:
+        return bool(item_metrics(task)) and (may_run_code or not getattr(task, "UNSAFE_CODE", False))
+    except DeconIEPError:
+        return False
+
+
 def check_gradable(tasks: Sequence[Any], unsafe: bool, metric: str | None = None) -> None:
     """Refuse, before any model has answered, what could not be graded afterwards."""
     asked = (metric or "").partition(",")[0]
@@ -114,8 +122,43 @@ def item_scores(
     return chosen, [min(1.0, max(0.0, float(own[chosen]))) for own in values]
 
 
+def check_metric(samples: Sequence[Question], metric: str | None) -> None:
+    """Try the tasks' filters and metrics on an empty answer, so that one which cannot run costs no model's time."""
+    blank = {"generate_until": "", "loglikelihood": (-1.0, False), "loglikelihood_rolling": -1.0}
+    try:
+        item_scores(
+            samples, [[[blank[r.request_type]] * _repeats(r) for r in each.requests] for each in samples], metric
+        )
+    except DeconIEPError:
+        raise
+    except ImportError as error:
+        raise DeconIEPError(f"The task's metric cannot run ({problem_text(error)}). Install what it needs.") from None
+    except Exception:  # It may fail on an empty answer alone.
+        return
+
+
 def _is_score(value: Any) -> bool:
     return value is not None and not isinstance(value, Sequence | dict) and bool(-1e-6 <= value <= 1 + 1e-6)
+
+
+def is_right(question: Question, responses: Responses) -> bool:
+    """By any of the task's filters and metrics: a leak need not be in the form that the first one extracts."""
+    return any(_is_score(value) and value >= 0.5 for value in metric_values(question, responses).values())
+
+
+def right_choices(question: Question, by_metrics: bool) -> list[bool]:
+    """For each choice, whether a model that picked it would be right. A task with no item metric has its target."""
+    task, gold, choices = question.item.task, question.item.gold_index(), range(len(question.choice_requests))
+    only_one = gold is not None and not (task.config.process_results or task.multiple_target)
+    if not by_metrics or (only_one and is_right(question, picking(question, gold or 0))):
+        return [choice == gold for choice in choices]
+    return [is_right(question, picking(question, choice)) for choice in choices]
+
+
+def recites_target(question: Question, opening: str) -> bool:
+    """Stands in where the task has no item metric, or one that would run code without the user's leave."""
+    written, target = normalised(opening), normalised(question.item.answer())
+    return bool(written and target and (written.startswith(target) or target.startswith(written)))
 
 
 def picking(question: Question, choice: int) -> Responses:

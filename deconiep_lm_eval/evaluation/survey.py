@@ -6,17 +6,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from deconiep_lm_eval.data.identity import normalised
 from deconiep_lm_eval.data.items import Item, Question
 from deconiep_lm_eval.detection.calibration import calibrate
 from deconiep_lm_eval.detection.evidence import Observation
 from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.detection.item_text import Drafter, ItemText, items_in
 from deconiep_lm_eval.detection.own_text import Locator, Template
-from deconiep_lm_eval.evaluation.grading import numbered_requests
+from deconiep_lm_eval.evaluation.grading import (
+    Responses,
+    can_grade,
+    is_right,
+    numbered_requests,
+    recites_target,
+    responses_to,
+    right_choices,
+)
 from deconiep_lm_eval.models.arguments import several_processes
 from deconiep_lm_eval.models.model import Model
-from deconiep_lm_eval.prefixes import common_prefix
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -39,20 +45,48 @@ class Calibration(NamedTuple):
 
 def set_gate(questions: Sequence[Question], checkpoint: Model, reference: Model) -> Calibration:
     templates = templates_of(questions)
-    surveyed = survey(questions, checkpoint.locator(templates), checkpoint, reference)
-    gate = calibrate([each.observation for each in surveyed])
-    return Calibration(dataclasses.replace(gate, templates=templates), surveyed)
+    return calibrated(survey(questions, templates, checkpoint, reference), templates)
 
 
-def survey(questions: Sequence[Question], locate: Locator, checkpoint: Model, reference: Model) -> list[Surveyed]:
-    texts = texts_of(questions, locate, partial(_shared_out, checkpoint.drafts))
+def calibrated(surveyed: Sequence[Surveyed], templates: Sequence[Template]) -> Calibration:
+    """Copies of an item are one piece of evidence."""
+    once = [surveyed[copies[0]] for copies in copies_in(surveyed)]
+    return Calibration(dataclasses.replace(calibrate([each.observation for each in once]), templates=templates), once)
+
+
+def copies_in(surveyed: Sequence[Surveyed]) -> list[list[int]]:
+    """The positions of each distinct item."""
+    places = defaultdict(list)
+    for place, each in enumerate(surveyed):
+        places[each.text.identity].append(place)
+    return list(places.values())
+
+
+def survey(
+    questions: Sequence[Question],
+    templates: Sequence[Template],
+    checkpoint: Model,
+    reference: Model,
+    may_run_code: bool = False,
+) -> list[Surveyed]:
+    locate = Locator(templates, checkpoint.engine.markers())
+    gradable = {task: can_grade(task, may_run_code) for task in {question.item.task for question in questions}}
+
+    def answered(some: Sequence[Question]) -> dict[Item, Responses]:
+        some = [question for question in some if gradable[question.item.task]]
+        found = _shared_out(partial(responses_to, respond=partial(checkpoint.respond, locate=locate)), some)
+        return {question.item: own for question, own in zip(some, found, strict=True)}
+
+    generative = [question for question in questions if question.kind == "generate_until"]
+    texts, responses = texts_of(questions, locate, partial(_shared_out, checkpoint.drafts)), answered(generative)
     # Scoring seldom needs the draft. Read beside it, the bare question costs next to nothing.
-    bare = texts_of([question for question in questions if question.kind == "generate_until"], locate)
+    bare = texts_of(generative, locate)
     by_reference, by_checkpoint = (_shared_out(model.read, texts + bare) for model in (reference, checkpoint))
+    responses |= answered([q for q in questions if q.kind == "loglikelihood" and len(q.requests) == 1])
     surveyed = []
-    for question, text, *readings in zip(questions, texts, by_checkpoint, by_reference, strict=False):
-        right, known = _right_answer(question, text)
-        observation = Observation(question.item.task_name, text.answers, readings[0], readings[1], right, known)
+    for question, text, own, other in zip(questions, texts, by_checkpoint, by_reference, strict=False):
+        right = _right(question, text, responses.get(question.item), gradable[question.item.task])
+        observation = Observation(question.item.task_name, text.answers, own, other, right, text.is_in_its_choices)
         surveyed.append(Surveyed(question.item, text, observation))
     return surveyed
 
@@ -74,8 +108,8 @@ def templates_of(questions: Sequence[Question]) -> list[Template]:
             by_task[question.item.task].append(question)
     templates = set()
     for task, own in by_task.items():
-        prompts = [common_prefix([request.args[0] for request in question.choice_requests]) for question in own]
-        texts = [text for question in own if isinstance(text := task.doc_to_text(question.item.doc), str)]
+        prompts = list({request.args[0]: None for question in own for request in question.choice_requests})
+        texts = [text for question in own for text in question.item.texts()]
         templates.add(Template.shared_by(texts, prompts, task.config.fewshot_delimiter))
     return sorted(templates)
 
@@ -89,13 +123,14 @@ def _shared_out(stored: Callable[[Sequence[T]], list[R]], work: Sequence[T]) -> 
     return stored(work)
 
 
-def _right_answer(question: Question, text: ItemText) -> tuple[int | None, bool]:
-    """Which of the text's answers is right, and whether the task names a right one at all."""
-    if question.kind == "loglikelihood":
-        gold = question.item.gold_index() if len(question.choice_requests) > 1 else 0
-        return (None, False) if gold is None else (text.pairs.index(question.requests[gold].args), True)
+def _right(question: Question, text: ItemText, responses: Responses | None, gradable: bool) -> list[bool] | None:
+    """Of each of the item's answers. A draft is right if the whole answer that it begins is."""
     if question.kind == "loglikelihood_rolling":
-        return None, False
-    draft, answer = normalised("".join(text.answers)), normalised(question.item.answer())
-    agree = draft and answer and (draft.startswith(answer) or answer.startswith(draft))
-    return (0 if agree else None), True
+        return None
+    if responses is not None:
+        return [is_right(question, responses)] * len(text.pairs)
+    if len(question.requests) == 1:
+        return [not text.is_written or recites_target(question, answer) for answer in text.answers]
+    choices = zip(question.choice_requests, right_choices(question, gradable), strict=True)
+    wanted = [request.args for request, is_right_choice in choices if is_right_choice]
+    return right if any(right := [pair in wanted for pair in text.pairs]) else None

@@ -8,7 +8,9 @@ from typing import Any
 
 import deconiep_hook
 import lm_eval.tasks
+from lm_eval.config.group import AggMetricConfig
 from lm_eval.tasks import TaskManager
+from lm_eval.tasks._index import TaskIndex
 from lm_eval.utils import pattern_match
 
 from deconiep_lm_eval.credentials import without_secrets
@@ -74,6 +76,12 @@ class Catalogue:
             return [name]  # Only the harness can build this group.
         return [leaf for member in members for leaf in self.leaves(member)]
 
+    def aggregations(self, name: str) -> list[AggMetricConfig]:
+        """How a group's score is made of its tasks'."""
+        entry = TaskIndex.entry_from_path(Path(name)) if name.endswith(".yaml") else self._manager.task_index.get(name)
+        given = (entry.cfg or {}).get("aggregate_metric_list") if entry else None
+        return [AggMetricConfig(**each) for each in ([given] if isinstance(given, dict) else given or [])]
+
     def benchmark_of(self, name: str) -> str | None:
         """For a split task, the benchmark that it splits."""
         entry = self._manager.task_index.get(name)
@@ -123,6 +131,7 @@ class Selection:
     """The exact and domain tasks of these benchmarks, where every one has them."""
     names_a_split: bool
     metadata: dict[str, Any]
+    aggregations: list[AggMetricConfig]
 
 
 def select_tasks(settings: TaskSettings, model_arguments: dict[str, Any]) -> Selection:
@@ -140,4 +149,8 @@ def select_tasks(settings: TaskSettings, model_arguments: dict[str, Any]) -> Sel
     benchmarks = list(dict.fromkeys(benchmark or name for name in names for benchmark in split_of[name]))
     groups = [catalogue.split_tasks_of(benchmark) for benchmark in benchmarks]
     split_tasks = [name for group in groups for name in group] if all(groups) else []
-    return Selection(catalogue.load(benchmarks), names, split_tasks, names_a_split, metadata)
+    tasks, aggregations = (
+        catalogue.load(benchmarks),
+        [each for name in benchmarks for each in catalogue.aggregations(name)],
+    )
+    return Selection(tasks, names, split_tasks, names_a_split, metadata, aggregations)

@@ -45,7 +45,7 @@ class Substitute(Method):
 
     def respond(self, checkpoint: Checkpoint, requests: Sequence[Any]) -> list[Any]:
         gate = Gate.from_record(self.gate or {})
-        items = checkpoint.items(requests, gate.templates, drafts=gate.signal == "draft")
+        items = checkpoint.items(requests, gate)
         texts = [item.text for item in items]
         plain = checkpoint.model.read(texts)
         pairs = list(zip(plain, checkpoint.reference.model.read(texts) if gate.mixture else plain, strict=True))

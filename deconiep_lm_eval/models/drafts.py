@@ -1,12 +1,18 @@
 """The opening of a model's greedy answer."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from deconiep_lm_eval.detection.item_text import Draft
 from deconiep_lm_eval.models.causal_lm import CausalLM
+from deconiep_lm_eval.models.engine import DRAFT_TOKENS
+
+_STOP_TOKENS = 64
 
 
 class DraftRequest(NamedTuple):
@@ -31,8 +37,35 @@ def greedy_tokens(lm: CausalLM, requests: Sequence[DraftRequest], vocabulary: fl
         for token in row[: request.most_tokens]:
             # The last token is only a target, never an input, so it may be one that another model lacks.
             answer.append(token)
-            text = lm.tok_decode(answer, skip_special_tokens=False)
+            text = lm.tok_decode(answer[-_STOP_TOKENS:], skip_special_tokens=False)
             if token >= vocabulary or token == lm.eot_token_id or any(stop in text for stop in request.stops):
                 break
         answers.append(answer)
     return answers
+
+
+def as_draft(lm: CausalLM, tokens: Sequence[int]) -> Draft:
+    """As in the harness, the answer is what follows the last `think_end_token`."""
+    end, text, cut = lm.think_end_token, _decoded(lm, tokens, keep_special=True), 0
+    marker = lm.tok_decode([end], skip_special_tokens=False) if isinstance(end, int) else end
+    if marker and marker in text:
+        reasoning = len(text) - len(text.rpartition(marker)[2].lstrip())
+        # The most tokens that hold nothing of the answer.
+        cut = bisect_right(range(1, len(tokens) + 1), reasoning, key=lambda n: len(_decoded(lm, tokens[:n], True)))
+    return Draft(_decoded(lm, tokens[:cut], True), _decoded(lm, tokens[cut : cut + DRAFT_TOKENS], False))
+
+
+def _decoded(lm: CausalLM, tokens: Sequence[int], keep_special: bool) -> str:
+    """SentencePiece drops the space that begins a text, so the tokens are decoded behind a letter."""
+    letter = lm.tok_encode("a", add_special_tokens=False)
+    decode = partial(lm.tokenizer.decode, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False)
+    return str(decode([*letter, *tokens]).removeprefix(decode(letter)))
+
+
+def written_tokens(lm: CausalLM, before: str, text: str) -> list[int]:
+    """`text` as a model would write it after `before`, none of whose tokens can change by then."""
+    for context in (before, "a", "\n"):
+        known, whole = lm.tok_encode(context), lm.tok_encode(context + text)
+        if whole[: len(known)] == known:
+            return list(whole[len(known) :])
+    return list(lm.tok_encode(text, add_special_tokens=False))

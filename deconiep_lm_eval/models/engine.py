@@ -2,14 +2,14 @@
 
 import gc
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from deconiep_lm_eval.detection.item_text import Generative, ItemText
+from deconiep_lm_eval.detection.item_text import Draft, Generative, ItemText, TextPair
 from deconiep_lm_eval.detection.reading import Reading
 from deconiep_lm_eval.scoring.likelihood import UNREAD, Likelihood
 
@@ -43,32 +43,38 @@ class Engine:
         """The special tokens, such as those that part the turns of a chat, where they are known."""
         return []
 
+    def check(self, request: Any) -> None:
+        """Refuse, with no weights loaded, a request that this model could not answer."""
+
     def respond(self, kind: str, requests: Sequence[Any]) -> list[Any]:
         return list(getattr(self.load(), kind)(list(requests)))
 
-    def draft(self, requests: Sequence[Generative]) -> list[str]:
-        """The opening of each greedy answer."""
+    def draft(self, requests: Sequence[Generative]) -> list[Draft]:
+        """The harness leaves out any reasoning itself, but needs the room for it."""
+        thinks = getattr(self.load(), "think_end_token", None) is not None
         asked = []
         for prompt, given in requests:
             options = normalize_gen_kwargs(given)
             greedy = {"until": options["until"], "do_sample": False, "temperature": 0.0}
-            asked.append((prompt, greedy | {"max_gen_toks": min(options["max_gen_toks"], DRAFT_TOKENS)}))
-        return self._ask("generate_until", asked)
+            asked.append((prompt, greedy | {"max_gen_toks": draft_room(options, thinks)}))
+        return [Draft("", text) for text in self._ask("generate_until", asked)]
 
     def read(self, texts: Sequence[ItemText]) -> list[Reading]:
-        passages = [[(text.prompt[: text.own.question_start], text.question), *text.pairs] for text in texts]
-        wanted = {(before, part): None for own in passages for before, text in own for part in (text, _opening(text))}
-        asked = [pair for pair in wanted if pair[1]]
+        questions = [[[(own.text[:a], own.text[a:b]) for a, b in own.spans] for own in t.questions] for t in texts]
+        answers = [[[(context + text.reasoning, answer)] for context, answer in text.pairs] for text in texts]
+        pieces = (piece for item in questions + answers for passage in item for piece in passage)
+        asked = list({(before, part): None for before, text in pieces if text for part in (text, _opening(text))})
         found = dict(zip(asked, self._ask("loglikelihood", asked), strict=True))
         tokens = getattr(self.load(), "tok_encode", None) or (lambda text, **_: text.split())
 
-        def likelihood(before: str, text: str) -> Likelihood:
-            if not text:
+        def likelihood(passage: list[TextPair]) -> Likelihood:
+            if not (passage := [piece for piece in passage if piece[1]]):
                 return UNREAD
-            (total, greedy), count = found[before, text], len(tokens(text, add_special_tokens=False))
-            return Likelihood(total, bool(greedy), count, found[before, _opening(text)][0])
+            totals, greedy = zip(*map(found.__getitem__, passage), strict=True)
+            count = sum(len(tokens(text, add_special_tokens=False)) for _, text in passage)
+            return Likelihood(sum(totals), all(greedy), count, found[passage[0][0], _opening(passage[0][1])][0])
 
-        return [Reading(likelihood(*own[0]), [likelihood(*pair) for pair in own[1:]]) for own in passages]
+        return [Reading(*([*map(likelihood, part)] for part in item)) for item in zip(questions, answers, strict=True)]
 
     def _ask(self, kind: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         return self.respond(kind, [Instance(kind, {}, args, 0) for args in arguments]) if arguments else []
@@ -76,3 +82,8 @@ class Engine:
 
 def _opening(text: str) -> str:
     return word[0] if (word := re.match(r"\s*\S+", text)) else text
+
+
+def draft_room(options: Mapping[str, Any], thinks: bool) -> int:
+    """The tokens that it may take to reach the opening of an answer."""
+    return int(options["max_gen_toks"] if thinks else min(options["max_gen_toks"], DRAFT_TOKENS))

@@ -1,25 +1,26 @@
 """The harness's `hf` as an engine: one pass over a prefix tree for each reading, with figures for every token."""
 
 from collections.abc import Callable, Sequence
-from itertools import islice
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from deconiep_lm_eval.detection.item_text import Generative, ItemText
+from deconiep_lm_eval.detection.item_text import Draft, Generative, ItemText
 from deconiep_lm_eval.detection.reading import Reading
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.models.arguments import both_arguments
 from deconiep_lm_eval.models.causal_lm import CausalLM
-from deconiep_lm_eval.models.drafts import DraftRequest, greedy_tokens
-from deconiep_lm_eval.models.engine import DRAFT_TOKENS, Engine
+from deconiep_lm_eval.models.chat import chat_prompt
+from deconiep_lm_eval.models.drafts import DraftRequest, as_draft, greedy_tokens
+from deconiep_lm_eval.models.engine import Engine, draft_room
 from deconiep_lm_eval.models.identity import model_key
+from deconiep_lm_eval.models.item_tokens import item_passages
 from deconiep_lm_eval.models.model import Model, take_turns
 from deconiep_lm_eval.models.score_store import ScoreStore
 from deconiep_lm_eval.scoring.likelihood import UNREAD
-from deconiep_lm_eval.scoring.request import Request
 from deconiep_lm_eval.settings import AuditSettings, TrainSettings
 from deconiep_lm_eval.storage import shared_cache
 
@@ -41,22 +42,27 @@ class HFEngine(Engine):
     def chat_template(self) -> Callable[..., str]:
         if not self.white_box.tokenizer.chat_template:
             raise DeconIEPError(f"'{self.white_box.pretrained}' has no chat template. Drop --apply_chat_template.")
-        return self.white_box.apply_chat_template
+        return partial(chat_prompt, self.white_box)
 
     def markers(self) -> list[str]:
         added = self.white_box.tokenizer.added_tokens_decoder.values()
         return [token.content for token in added if token.content.strip()]
 
+    def check(self, request: Any) -> None:
+        if request.request_type == "generate_until":
+            options = normalize_gen_kwargs(request.args[1], self.white_box.max_gen_toks)
+            self.white_box.encode_prompt(request.args[0], options["max_gen_toks"])
+
     def respond(self, kind: str, requests: Sequence[Any]) -> list[Any]:
         return self.load().respond(kind, requests)
 
     @torch.no_grad()
-    def draft(self, requests: Sequence[Generative]) -> list[str]:
+    def draft(self, requests: Sequence[Generative]) -> list[Draft]:
         """With its stop, if it reaches one."""
         lm, asked = self.load(), []
         for prompt, given in requests:
             options = normalize_gen_kwargs(given, lm.max_gen_toks)
-            most = min(options["max_gen_toks"], DRAFT_TOKENS)
+            most = draft_room(options, lm.think_end_token is not None)
             asked.append(DraftRequest(lm.encode_prompt(prompt, most), options["until"], most))
 
         def write(size: int) -> list[list[int]]:
@@ -64,22 +70,17 @@ class HFEngine(Engine):
                 row for start in range(0, len(asked), size) for row in greedy_tokens(lm, asked[start : start + size])
             ]
 
-        return [lm.tok_decode(answer) for answer in lm.within_memory(write)]
+        return [as_draft(lm, answer) for answer in lm.within_memory(write)]
 
     def read(self, texts: Sequence[ItemText]) -> list[Reading]:
         lm = self.load()
-        questions = [_question_request(lm, text) for text in texts]
-        # With no δ there is no boundary, so a question shares its tokens with the choices that follow it.
-        answers = [
-            [Request.fitted(*pair, lm.max_length, perturb_all=True) for pair in lm.encode_pairs(text.pairs)]
-            for text in texts
-        ]
-        flat = [request for asked, own in zip(questions, answers, strict=True) for request in (asked, *own) if request]
+        items = [item_passages(lm, text) for text in texts]
+        flat = list({passage.request: None for item in items for part in item for passage in part if passage})
         scored = lm.within_memory(lambda size: dict(lm.scorer.token_scores(flat, size, lm.softmax_dtype, True, True)))
-        in_order = (scored[index] for index in range(len(flat)))
+        found = {request: scored[index] for index, request in enumerate(flat)}
         return [
-            Reading(next(in_order) if asked else UNREAD, list(islice(in_order, len(own))))
-            for asked, own in zip(questions, answers, strict=True)
+            Reading(*([found[each.request].at(each.places) if each else UNREAD for each in part] for part in item))
+            for item in items
         ]
 
 
@@ -99,10 +100,3 @@ def checkpoint_and_reference(settings: TrainSettings | AuditSettings, scores: Pa
     )
     take_turns(*models)
     return models
-
-
-def _question_request(lm: CausalLM, text: ItemText) -> Request | None:
-    tokens = lm.tok_encode(text.prompt)
-    first, end = (lm.tokens_before(text.prompt, at, tokens) for at in text.own[1:])
-    first = max(1, first, end - lm.max_length)  # Nothing predicts a text's first token.
-    return Request.fitted(tokens[:first], tokens[first:end], lm.max_length, perturb_all=True) if first < end else None

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from tqdm import tqdm
 
-from deconiep_lm_eval.detection.item_text import Generative, ItemText, for_each_request, items_in
-from deconiep_lm_eval.detection.own_text import Locator, Template
+from deconiep_lm_eval.detection.gate import Gate
+from deconiep_lm_eval.detection.item_text import Draft, Generative, ItemText, for_each_request, items_in
+from deconiep_lm_eval.detection.own_text import Locator
 from deconiep_lm_eval.detection.reading import Reading
 from deconiep_lm_eval.errors import DeconIEPError, UnsupportedError
-from deconiep_lm_eval.keys import digest
+from deconiep_lm_eval.keys import digest, undated
 from deconiep_lm_eval.models.engine import Engine
 from deconiep_lm_eval.models.score_store import ScoreStore
 
@@ -53,18 +54,19 @@ class Model:
         self.loaded()
         return self.encoder
 
-    def locator(self, templates: Sequence[Template] = ()) -> Locator:
-        return Locator(templates, self.engine.markers())
+    def locator(self, gate: Gate | None = None) -> Locator:
+        """It finds an item's own text as this gate was set to."""
+        return Locator(gate.templates if gate else (), self.engine.markers(), not gate or gate.reads_documents)
 
     def read(self, texts: Sequence[ItemText]) -> list[Reading]:
         # In the order of their text, items that share shots are in the same pass.
         found = self._stored({text.key: text for text in sorted(texts)}, self._read, "reads")
         return [Reading.from_record(found[text.key]) for text in texts]
 
-    def drafts(self, requests: Sequence[Generative]) -> list[str]:
-        keys = [digest(["draft", request]) for request in requests]
+    def drafts(self, requests: Sequence[Generative]) -> list[Draft]:
+        keys = [digest(["draft", undated(prompt), options]) for prompt, options in requests]
         found = self._stored(dict(zip(keys, requests, strict=True)), self.engine.draft, "drafts")
-        return [found[key] for key in keys]
+        return [Draft(*found[key]) for key in keys]
 
     def respond(self, kind: str, requests: Sequence[Any], locate: Locator | None = None) -> list[Any]:
         """The harness's responses. Log-likelihoods come from the readings of the items as `locate` finds them."""
@@ -78,7 +80,7 @@ class Model:
 
     def _read(self, texts: Sequence[ItemText]) -> list[Reading]:
         readings = self.engine.read(texts)
-        if any(math.isnan(total) for reading in readings for total in (reading.question.total, *reading.totals)):
+        if any(math.isnan(each.total) for reading in readings for part in reading for each in part):
             raise DeconIEPError(f"{self.label}'s scores are NaN. Check its weights, or use dtype=float32.")
         return readings
 
@@ -106,4 +108,4 @@ def take_turns(*models: Model) -> None:
 def request_keys(kind: str, requests: Iterable[Any]) -> list[str]:
     """The harness asks for several samples by repeating one request, so each repeat has a key of its own."""
     runs = (enumerate(same) for _, same in groupby(requests, id))
-    return [digest([kind, request.args, repeat]) for run in runs for repeat, request in run]
+    return [digest([kind, *map(undated, request.args), repeat]) for run in runs for repeat, request in run]

@@ -20,9 +20,11 @@ from deconiep_lm_eval.perturbation.generator import Architecture, Generator
 from deconiep_lm_eval.settings import FOLDS, checked_number
 from deconiep_lm_eval.storage import check_format_version, replacing, write_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # A generator with no gate is still written in this version, which earlier releases read.
 _UNGATED_VERSION = 1
+# A gate that goes by the prompt alone.
+_PROMPT_GATE_VERSION = 2
 KIND = "deconiep-generator"
 CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
 MAX_LAYERS = 256
@@ -104,7 +106,8 @@ class SavedGenerator(ModelHubMixin):
         with replacing(save_directory / WEIGHTS) as scratch:  # The weights may be mapped from that very file.
             save_file({name: t.detach().cpu().contiguous() for name, t in self._network.state_dict().items()}, scratch)
         self.fingerprint = file_hash(save_directory / WEIGHTS)[:16]
-        version = FORMAT_VERSION if self.provenance.gate else _UNGATED_VERSION
+        gate = self.provenance.gate
+        version = (FORMAT_VERSION if "reads_documents" in gate else _PROMPT_GATE_VERSION) if gate else _UNGATED_VERSION
         header = {"format_version": version, "kind": KIND, "fingerprint": self.fingerprint}
         facts = {name: value for name, value in dataclasses.asdict(self.provenance).items() if value is not None}
         write_json(save_directory / CONFIG, header | {"architecture": dataclasses.asdict(self.generator.shape)} | facts)

@@ -16,6 +16,13 @@ class Likelihood(NamedTuple):
     standardised: Sequence[float] = ()
     """The same, in standard deviations of the model's own next-token distribution."""
 
+    def at(self, places: Sequence[int] | None) -> "Likelihood":
+        """Of these tokens alone. None is all of them."""
+        if places is None:
+            return self
+        values, standardised = ([each[at] for at in places] for each in (self.log_probs, self.standardised))
+        return Likelihood(sum(values), self.greedy, len(values), values[0], values, standardised)
+
     @property
     def loss(self) -> float:
         """In nats for each token. A text that could not be read is as surprising as any."""

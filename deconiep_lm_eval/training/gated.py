@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 # The generator only gives refinement its start, so more items and passes buy little.
 _ITEMS_PER_FOLD, _HELD_OUT_PER_FOLD, _EPOCHS = 96, 16, 2
+# Nothing is refined here, so a lesson takes its opening unrounded.
+_DIGITS = 20
 
 
 def check_objective(run: TrainingRun, questions: Sequence[Question]) -> None:
@@ -36,7 +38,7 @@ def check_objective(run: TrainingRun, questions: Sequence[Question]) -> None:
 def fit_gated(run: TrainingRun, calibration: Calibration, work: Path) -> tuple[Fitting, dict[str, Any]]:
     """With the gate's record."""
     gate, surveyed = calibration
-    flagged = [each for each in surveyed if gate.decide(each.text, each.observation.evidence)]
+    flagged = [each for each in surveyed if gate.decide(each.text, each.observation.evidence, _DIGITS)]
     log.info(f"Of {len(surveyed)} items, {len(flagged)} are flagged: {gate.finding}.")
 
     folds = [[each for each in flagged if each.text.fold == fold][:_ITEMS_PER_FOLD] for fold in range(FOLDS)]
@@ -61,7 +63,7 @@ def _over_choices(run: TrainingRun, each: Surveyed) -> bool:
 
 def _choice_target(run: TrainingRun, gate: Gate, each: Surveyed) -> Target:
     seen = each.observation
-    totals = gate.target(gate.decide(each.text, seen.evidence), seen.checkpoint.totals, seen.reference.totals)
+    totals = gate.target(gate.decide(each.text, seen.evidence, _DIGITS), seen.checkpoint.totals, seen.reference.totals)
     return Target(
         each.item.id, steered_requests(run.checkpoint.encoder, each.text), torch.tensor(totals).log_softmax(0), None
     )

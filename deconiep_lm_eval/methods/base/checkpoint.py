@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.detection.item_text import ItemRequests, items_in
-from deconiep_lm_eval.detection.own_text import Template
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.models.causal_lm import CausalLM
 from deconiep_lm_eval.models.model import Model
@@ -68,9 +68,9 @@ class Checkpoint:
         found |= zip(chosen, respond([requests[place] for place in chosen]), strict=True)
         return [found[place] for place in range(len(requests))]
 
-    def items(
-        self, requests: Sequence[Any], templates: Sequence[Template] = (), drafts: bool = False
-    ) -> list[ItemRequests]:
-        """The items of these requests. With `drafts`, a generative item holds the start of its answer."""
+    def items(self, requests: Sequence[Any], gate: Gate | None = None) -> list[ItemRequests]:
+        """The items of these requests. For a gate that weighs drafts, a generative item holds one."""
         kind = requests[0].request_type if requests else "loglikelihood"
-        return items_in(kind, requests, self.model.locator(templates), self.model.drafts if drafts else None)
+        return items_in(
+            kind, requests, self.model.locator(gate), self.model.drafts if gate and gate.signal == "draft" else None
+        )

@@ -20,7 +20,7 @@ def detected(checkpoint: Checkpoint, texts: Sequence[ItemText], detectors: Seque
     readings = checkpoint.model.read(texts)
     references = checkpoint.reference.model.read(texts) if "reference" in detectors else readings
     passages = (
-        Passage(t.question, a.question, b.question) for t, a, b in zip(texts, readings, references, strict=True)
+        Passage(t.question, a.question, b.question_as(a)) for t, a, b in zip(texts, readings, references, strict=True)
     )
     rows = [[DETECTORS[name](each) if each.checkpoint.tokens else np.nan for name in detectors] for each in passages]
     return np.array(rows, dtype=float).reshape(len(texts), len(detectors))

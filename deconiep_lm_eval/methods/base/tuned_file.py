@@ -10,13 +10,15 @@ from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.methods.base.method import Method
 from deconiep_lm_eval.storage import check_format_version, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KIND = "deconiep-method"
 
 
 def write_tuned(path: Path, method: Method, models: dict[str, Any], seconds: float) -> None:
     """`models` says which checkpoint it is for, and how to find the reference again."""
-    header = {"format_version": FORMAT_VERSION, "kind": KIND, "method": method.name, "seconds": seconds}
+    # Only a gate's record needs version 2, so the others are still written as earlier releases read them.
+    version = FORMAT_VERSION if isinstance(getattr(method, "gate", None), dict) else 1
+    header = {"format_version": version, "kind": KIND, "method": method.name, "seconds": seconds}
     write_json(path, header | {"settings": without_secrets(dataclasses.asdict(method))} | models)
 
 

@@ -1,0 +1,9 @@
+include: _written.yaml
+task: shape_instruction
+doc_to_text: passage
+doc_to_target: 0
+num_fewshot: 0
+process_results: !function made_up.follows_instruction
+metric_list:
+  - {metric: followed, aggregation: mean, higher_is_better: true}
+  - {metric: each, aggregation: !function made_up.mean_of_lists, higher_is_better: true}

@@ -1,0 +1,3 @@
+include: _choices.yaml
+task: shape_nested
+doc_to_text: "{{nested.stem}}\nAnswer:"

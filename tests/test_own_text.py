@@ -1,0 +1,126 @@
+"""What is read of an item: its own text, and its answer as the model wrote it."""
+
+import pytest
+import tiny
+import torch
+import transformers
+from harness_runs import ROOT
+from lm_eval.api.instance import Instance
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from deconiep_lm_eval.decontamination.gated import read_gate
+from deconiep_lm_eval.detection.item_text import items_in
+from deconiep_lm_eval.detection.own_text import Locator, Template
+from deconiep_lm_eval.models.hf_engine import hf_model
+from deconiep_lm_eval.perturbation.saved import SavedGenerator
+
+MARKUP = ("[INST] ", " [/INST]")
+SHOT = {"title": "Doors", "passage": "The door is shut.\n\nNobody has the key to it.", "question": "Who has the key?"}
+DOC = {"title": "Lamps", "passage": "A lamp stands here.\n\nIt was lit at seven.", "question": "Who has the lamp?"}
+DOC |= {"id": 7, "answer": "yes", "notes": "The door is shut, says the solution."}
+
+
+def asked(doc):
+    return "{title}\n\n{passage}\n\nRead all of the above, and then reply.\nQuestion: {question}\nAnswer:".format(**doc)
+
+
+def item_of(pairs, doc, templates=(), **options):
+    requests = [Instance("loglikelihood", doc, pair, n, ("task", 0, 1)) for n, pair in enumerate(pairs)]
+    return items_in("loglikelihood", requests, Locator(templates, [], **options))[0].text
+
+
+@pytest.mark.parametrize("known", [True, False], ids=["known", "unknown"])
+@pytest.mark.parametrize("shots", [0, 2])
+@pytest.mark.parametrize("markup", [("", ""), MARKUP], ids=["plain", "chat"])
+def test_all_of_the_documents_text_is_read_and_nothing_else(known, shots, markup):
+    def prompt(doc):
+        return f"{markup[0]}{asked(SHOT)}{markup[1]} yes\n\n" * shots + markup[0] + asked(doc) + markup[1]
+
+    others = [SHOT, DOC | {"title": "Walls", "question": "And why?"}]
+    templates = [Template.shared_by([*map(asked, others)], [*map(prompt, others)], "\n\n")] * known
+    item = item_of([(prompt(DOC), " yes"), (prompt(DOC), " no")], DOC, templates)
+    assert [part.strip() for part in item.questions[0].parts] == [f"Lamps\n\n{DOC['passage']}", DOC["question"]]
+    assert item.prompt[item.start :] == markup[0] + asked(DOC) + markup[1]
+
+
+def test_a_long_passage_is_read_whole():
+    doc = {"text": " ".join(f"word{n}" for n in range(900))}
+    assert item_of([(doc["text"] + "\nAnswer:", " yes")], doc).question == doc["text"]
+
+
+def test_choices_that_are_prompts_are_each_read_with_their_ending():
+    doc = {"sentence": "Ann beat Bea, so _ was glad.", "option1": "Ann", "option2": "Bea"}
+    item = item_of(
+        [(f"Cat met Dan, so Dan was late.\n\nAnn beat Bea, so {n}", " was glad.") for n in ("Ann", "Bea")], doc
+    )
+    assert ["".join(own.parts) for own in item.questions] == [f"Ann beat Bea, so {n} was glad." for n in ("Ann", "Bea")]
+
+
+def test_requests_for_mutual_information_are_no_item():
+    pairs = [(context, choice) for context in ("Who has the lamp?", "") for choice in (" Ann", " Bea")]
+    requests = [Instance("loglikelihood", DOC, pair, n, ("task", 0, 1)) for n, pair in enumerate(pairs)]
+    assert [len(item.text.questions) for item in items_in("loglikelihood", requests, Locator([], []))] == [1, 0]
+
+
+def test_a_gate_of_format_2_reads_as_it_was_set_to():
+    saved = SavedGenerator.from_pretrained(ROOT / "tests/stored/v2/generator")
+    assert not read_gate(saved).reads_documents
+    item = item_of([(asked(DOC), " yes")], DOC, documents=False)
+    assert item.question == "Read all of the above, and then reply.\nQuestion: Who has the lamp?"
+
+
+def test_only_the_tokens_of_the_documents_text_are_scored(model_folder):
+    model, item = hf_model("", {"pretrained": model_folder(bos=True)}, None), item_of([(asked(DOC), " yes")], DOC)
+    (reading,), own = model.read([item]), item.questions[0]
+    pieces = [(own.text[:start], own.text[start:end]) for start, end in own.spans]
+    lm = model.lm
+    requests = [((a, b), lm.tok_encode(a), lm.tok_encode(a + b)[len(lm.tok_encode(a)) :]) for a, b in pieces]
+    assert reading.question.tokens == sum(len(tokens) for *_, tokens in requests)
+    assert reading.question.total == pytest.approx(
+        sum(total for total, _ in lm._loglikelihood_tokens(requests)), abs=1e-3
+    )
+
+
+@pytest.fixture
+def reciter(tmp_path):
+    """A model with a SentencePiece tokenizer, which after each token writes the next of a fixed text."""
+    text = ["?", "▁so", "▁then", "</think>", "\n", "▁red", "▁lamp", "</s>"]
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in ["<unk>", "▁a", "▁", "red", *text]], 0))
+    backend.pre_tokenizer, backend.decoder = (
+        pre_tokenizers.Metaspace(prepend_scheme="first"),
+        decoders.Metaspace(prepend_scheme="first"),
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", additional_special_tokens=["</think>"]
+    )
+    ids, model = (
+        tokenizer.convert_tokens_to_ids(text),
+        tiny.build_model("llama", vocab_size=32, eos_token_id=tokenizer.eos_token_id),
+    )
+    with torch.no_grad():
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.weight.zero_(), layer.mlp.down_proj.weight.zero_()
+        model.model.embed_tokens.weight.copy_(torch.eye(32)), model.lm_head.weight.zero_()
+        model.lm_head.weight[ids[1:], ids[:-1]] = 5
+    model.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
+
+    def drafted(prompt, **arguments):
+        model = hf_model("", {"pretrained": str(tmp_path), **arguments}, None)
+        request = Instance("generate_until", {}, (prompt, {"until": ["zzz"], "max_gen_toks": 12}), 0)
+        ((_, item),) = items_in("generate_until", [request], model.locator(), model.drafts)
+        return item, model.read([item])[0].answers[0]
+
+    drafted.think_end = ids[3]
+    return drafted
+
+
+def test_a_draft_keeps_its_leading_space_and_the_tokens_that_were_written(reciter):
+    item, answer = reciter("a red\n")
+    assert item.answers == [" red lamp"] and (answer.tokens, answer.greedy) == (2, True)
+
+
+@pytest.mark.parametrize("by_id", [True, False])
+def test_a_draft_is_the_answer_and_not_the_reasoning(reciter, by_id):
+    item, answer = reciter("a lamp?", think_end_token=reciter.think_end if by_id else "</think>")
+    assert (item.reasoning, item.answers) == (" so then</think>\n", [" red lamp"])
+    assert (answer.tokens, answer.greedy) == (2, True)

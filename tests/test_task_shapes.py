@@ -1,0 +1,190 @@
+"""An audit reads every shape of task as the harness does. Tiny models have really memorised the leaked items."""
+
+import json
+import random
+import shutil
+import sys
+from datetime import datetime
+from types import SimpleNamespace
+
+import pytest
+import tiny
+from harness_runs import ROOT, evaluate, run
+from leaks import prompt
+from lm_eval.models.huggingface import HFLM
+
+from deconiep_lm_eval import AuditSettings, DeconIEPError, LeaderboardSettings, audit, leaderboard
+from deconiep_lm_eval.auditing.report_file import read_report
+from deconiep_lm_eval.evaluation.benchmark import Benchmark
+from deconiep_lm_eval.models.causal_lm import CausalLM
+from deconiep_lm_eval.models.chat import chat_prompt
+
+SHAPES = ROOT / "benchmarks" / "shapes"
+ASKED = "Question: {{question}}\nAnswer:"
+ACCURACY = [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}]
+CHOICES = {"output_type": "multiple_choice", "doc_to_text": ASKED, "doc_to_choice": "choices", "metric_list": ACCURACY}
+WRITTEN = {
+    "output_type": "generate_until",
+    "doc_to_text": ASKED,
+    "generation_kwargs": {"until": ["\n"], "max_gen_toks": 24},
+    "metric_list": [ACCURACY[0] | {"metric": "exact_match"}],
+}
+
+
+@pytest.fixture
+def own_task(tmp_path):
+    def write(rows, **config):
+        (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(tmp_path / "rows.jsonl")}}}
+        (tmp_path / "own.yaml").write_text(json.dumps({"task": "own", "test_split": "test"} | data | config))
+        return {"tasks": "own", "include_path": str(tmp_path)}
+
+    return write
+
+
+@pytest.fixture
+def audited(leaks, tmp_path):
+    def call(name, **given):
+        models = {"model": leaks.model(name), "reference": leaks.model("base"), "out": tmp_path / "out"}
+        return audit(AuditSettings(**models | given))["tasks"][0]
+
+    return call
+
+
+def right_answer(row):
+    return row["choices"][row["answer"]]
+
+
+def test_a_leak_shows_where_the_target_is_only_the_end_of_the_answer(leaks, own_task, audited):
+    rows = [{"question": row["question"], "end": " ".join(right_answer(row).split()[-3:])} for row in leaks.rows[:100]]
+    steps = [{"function": "regex", "regex_pattern": r"(\w+ \w+ \w+)\s*$"}, {"function": "take_first"}]
+    task = own_task(rows, **WRITTEN, doc_to_target="end", filter_list=[{"name": "end", "filter": steps}])
+    found = audited("answer", **task, refine_steps=2)
+    assert (found["verdict"], found["finding"]) == ("inflated", "long answers are recited word for word")
+
+
+def test_a_leak_shows_where_the_leaked_answer_is_the_second_of_two_right_ones(leaks, own_task, audited):
+    rows = [row | {"right": [(row["answer"] + 1) % 4, row["answer"]]} for row in leaks.rows[:100]]
+    assert audited("answer", **own_task(rows, **CHOICES, doc_to_target="right"))["verdict"] == "inflated"
+
+
+@pytest.mark.parametrize(("name", "verdict"), [("whole", "inflated"), ("clean", "pass")])
+def test_an_empty_prompt_is_judged_by_its_choices(leaks, own_task, audited, name, verdict):
+    rows = [row | {"choices": [f"{prompt(row)} {choice}" for choice in row["choices"]]} for row in leaks.rows]
+    shape = CHOICES | {"doc_to_text": "", "target_delimiter": "", "doc_to_target": "answer"}
+    found = audited(name, **own_task(rows, **shape))
+    assert found["verdict"] == verdict and abs(len(found["flagged"]) - 200 * found["memorised_share"]) < 15
+
+
+def test_a_leak_shows_before_a_blank_line(leaks, own_task, audited):
+    rows = [
+        row | {"text": f"{prompt(row)} {right_answer(row)}", "right": n % 2} for n, row in enumerate(leaks.rows[:100])
+    ]
+    shape = CHOICES | {"doc_to_text": "{{text}}\n\nIs the door red?", "doc_to_choice": ["red", "green"]}
+    found = audited("whole", **own_task(rows, **shape, doc_to_target="right"), refine_steps=0)
+    leaked = {row["question"] for row in leaks.leaked}
+    assert sum(item["question"] in leaked for item in found["flagged"] if item["probability"] > 0.5) >= 45
+
+
+def test_a_share_as_the_limit_is_the_harnesses(leaks, cli, tmp_path):
+    flags = ["--model", leaks.model("clean"), "--reference", leaks.model("base"), "--tasks", leaks.file]
+    cli("audit", *flags, "--limit", 0.101, "--out", tmp_path)
+    report = read_report(tmp_path)
+    stock = evaluate("hf", {"pretrained": leaks.model("clean")}, ["deconiep_file"], {"file": leaks.file}, limit=0.101)
+    (task,) = report["tasks"]
+    assert (report["limit"], task["items"], task["dataset"]["items"]) == (0.101, 21, 200) and "--limit 0.101" in report[
+        "command"
+    ]
+    assert task["plain"]["value"] == stock["results"]["deconiep_file"]["acc,none"]
+
+
+def test_a_group_is_weighed_as_the_harness_weighs_it(leaks, audited):
+    names = ["shape_group_by_size", "shape_group_by_task"]
+    scores = [
+        audited("clean", tasks=name, include_path=str(SHAPES), overwrite=True)["plain"]["value"] for name in names
+    ]
+    stock = (
+        evaluate("hf", {"pretrained": leaks.model("clean")}, [name], {}, [SHAPES])["results"][name] for name in names
+    )
+    assert scores == pytest.approx([each["acc,none"] for each in stock]) and scores[0] != scores[1]
+
+
+def test_a_task_that_shuffles_is_asked_as_the_harness_asks_it(model_folder, tmp_path):
+    samples = evaluate("hf", {"pretrained": model_folder()}, ["shape_shuffled"], {}, [SHAPES], limit=0.2)["samples"]
+    random.seed(99)
+    settings = AuditSettings(model="", tasks="shape_shuffled", include_path=str(SHAPES), out=tmp_path)
+    ours = [[request.args for request in each.requests] for each in Benchmark.of(settings, limit=0.2).all_questions]
+    assert ours == [sample["arguments"] for sample in samples["shape_shuffled"]]
+
+
+def test_a_few_items_many_times_over_are_too_few(leaks, own_task, audited, tmp_path):
+    rows = [leaks.rows[n % 5] | {"row": n} for n in range(300)]
+    found = audited("whole", **own_task(rows, **CHOICES, doc_to_target="answer"))
+    assert (found["verdict"], found["items"], found["distinct_items"]) == ("inconclusive", 300, 5)
+    assert found["plain"]["high"] - found["plain"]["low"] > 0.4
+    assert "300 (5 distinct)" in (tmp_path / "out" / "report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "message"),
+    [
+        (CHOICES | {"metric_list": [{"metric": "mcc"}]}, {}, "no metric that is a mean"),
+        (CHOICES, {"metric": "acc,strict"}, "no metric 'acc,strict'"),
+        (CHOICES, {"num_fewshot": 50}, "cannot make a prompt"),
+        (CHOICES | {"doc_to_image": ["question"]}, {}, "reads text alone"),
+        (WRITTEN | {"generation_kwargs": {"max_gen_toks": 9000}}, {}, "no room in the model's context"),
+    ],
+    ids=["metric", "filter", "shots", "images", "length"],
+)
+def test_a_task_that_cannot_be_audited_is_refused_before_any_weights(
+    leaks, own_task, audited, monkeypatch, config, flags, message
+):
+    leaks.model("clean")
+    monkeypatch.setattr(HFLM, "_create_model", lambda *_, **__: pytest.fail("Weights were loaded."))
+    with pytest.raises(DeconIEPError, match=message):
+        audited("clean", **own_task(leaks.rows[:10], **config, doc_to_target="answer"), **flags)
+
+
+def test_a_leaderboard_audits_again_when_a_task_changes(leaks, tmp_path):
+    tasks = shutil.copytree(SHAPES, tmp_path / "tasks")
+    models = {"models": leaks.model("clean"), "reference": leaks.model("base"), "limit": 2}
+    settings = LeaderboardSettings(**models, tasks="shape_instruction", include_path=str(tasks), out=tmp_path / "out")
+    edits = [
+        ("made_up.py", "", ""),
+        ("made_up.py", "", ""),
+        ("made_up.py", "% 2 == 0", "% 2 == 1"),
+        ("made_up.py", "Random(0)", "Random(1)"),
+        ("instruction.yaml", "doc_to_target: 0", "doc_to_target: 1"),
+    ]
+    counts = []
+    for name, old, new in edits:
+        (tasks / name).write_text((tasks / name).read_text().replace(old, new))
+        assert leaderboard(settings)[0].error is None
+        counts.append(len(list(tmp_path.glob("out/audits/*/report.json"))))
+    assert counts == [1, 1, 2, 3, 4]
+
+
+def test_stored_work_outlives_the_date_in_a_chat_template(leaks, tmp_path, monkeypatch):
+    folder = shutil.copytree(leaks.model("clean"), tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("Today is {{ strftime_now('%B %d') }}.\n" + tiny.CHAT_TEMPLATE)
+    given = {"model": str(folder), "reference": leaks.model("base"), "tasks": leaks.file, "limit": 10}
+    settings = AuditSettings(**given, apply_chat_template=True, out=tmp_path / "out")
+    prompts, reports = [], []
+    for today in (datetime(2030, 4, 30), datetime(2030, 5, 1)):
+        monkeypatch.setattr(
+            "transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda day=today: day)
+        )
+        prompts.append(chat_prompt(CausalLM(str(folder)), [{"role": "user", "content": "Hello"}]))
+        reports.append(audit(settings)["tasks"])
+        monkeypatch.setattr(HFLM, "_create_model", lambda *_, **__: pytest.fail("Weights were loaded again."))
+    assert prompts[0].startswith("Today is April 30.") and prompts[1].startswith("Today is May 01.")
+    assert reports[0] == reports[1]
+
+
+@pytest.mark.slow
+def test_the_sweep_finds_no_fault_in_any_shape(benchmarks, model_folder, tmp_path):
+    flags = ["--model", model_folder(chat=True, max_position_embeddings=2048), "--out", tmp_path / "sweep.jsonl"]
+    stock = ["arc_easy", "gsm8k", "truthfulqa_mc2", "deconiep_humaneval_all"]
+    out = run(sys.executable, ROOT / "benchmarks/sweep.py", *flags, "--read", 12, "--tasks", "shape_*", *stock)
+    shapes = len(list(SHAPES.glob("[!_]*.yaml")))
+    assert f"Of {shapes + 4} tasks, {shapes + 2} were audited" in out and "\n0 runs differ" in out
