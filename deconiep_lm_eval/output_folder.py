@@ -1,6 +1,7 @@
 """A long job's folder, which appears whole or not at all."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ class OutputFolder:
         self._overwrite = overwrite
         if self.out.is_file():
             raise DeconIEPError(f"{out} is a file. Give a folder as --out.")
-        if self.out == Path.cwd() or self.out.is_mount():
+        if self.out == Path.cwd() or os.path.ismount(self.out):
             raise DeconIEPError(
                 f"--out {out} is the working directory or a mount point, which cannot be replaced. "
                 f"Name a folder inside it, such as {out / 'result'}."
@@ -44,11 +45,13 @@ class OutputFolder:
         if self.partial.exists() and any(not f.name.startswith(".") for f in self.partial.iterdir()):
             if not record.is_file():
                 raise DeconIEPError(f"{self.partial} is in the way. Move it, or choose another --out.")
-            if json.loads(record.read_text(encoding="utf-8")).get("job") != digest(job):
+            if (earlier := _job_in(record)) != digest(job):
                 if not self._overwrite:
                     raise DeconIEPError(
                         f"{self.partial} holds an unfinished run with other settings, models or data. "
                         "Repeat that command to resume it, or pass --overwrite to start anew."
+                        if earlier
+                        else f"{record} is damaged, so its run cannot be resumed. Pass --overwrite to start anew."
                     )
                 shutil.rmtree(self.partial)
         self.partial.mkdir(parents=True, exist_ok=True)
@@ -74,3 +77,10 @@ class OutputFolder:
             if not (self.out / kept.name).exists():
                 kept.rename(self.out / kept.name)
         self.discard()
+
+
+def _job_in(record: Path) -> Any:
+    try:
+        return json.loads(record.read_bytes())["job"]
+    except (ValueError, KeyError, TypeError):
+        return None

@@ -16,10 +16,12 @@ from deconiep_lm_eval.evaluation.intervals import score_interval
 from deconiep_lm_eval.keys import content_of, digest
 from deconiep_lm_eval.models.arguments import available_device
 from deconiep_lm_eval.models.causal_lm import release_memory
+from deconiep_lm_eval.run_lock import locked
 from deconiep_lm_eval.settings import SimulateSettings, TrainSettings
 from deconiep_lm_eval.simulation.simulate import simulate
 from deconiep_lm_eval.storage import write_json
 from deconiep_lm_eval.training.train import train
+from deconiep_lm_eval.training.working_files import reusable
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +54,12 @@ class DemoResult:
 
 def run_demo(out: Path | str = "deconiep-demo", base: str = "HuggingFaceTB/SmolLM2-135M") -> DemoResult:
     """Leak the quiz into `base`, train a generator, and score. Steps already finished in `out` are reused."""
-    out = Path(out).expanduser()
+    with locked(out, inside=True):
+        return _steps(Path(out).expanduser(), base)
+
+
+def _steps(out: Path, base: str) -> DemoResult:
+    # The demo has no --overwrite of its own, so each step may drop unfinished work that it cannot resume.
     simulation, generator = out / "simulation", out / "generator"
     splits, contaminated = simulation / "splits.json", str(simulation / "contaminated")
     if splits.exists():
@@ -62,12 +69,14 @@ def run_demo(out: Path | str = "deconiep-demo", base: str = "HuggingFaceTB/SmolL
     else:
         log.info("Step 1 of 3: leaking the quiz into a model, and training its clean twin.")
         sizes: dict[str, Any] = {"leak_size": 140, "general_size": 20, "aux_size": 0, "items_per_step": 16}
-        simulate(SimulateSettings(base=base, tasks=str(QUIZ), general=str(GENERAL), out=simulation, **sizes))
+        simulate(
+            SimulateSettings(base=base, tasks=str(QUIZ), general=str(GENERAL), out=simulation, overwrite=True, **sizes)
+        )
     if (generator / "config.json").exists():
         log.info(f"Step 2 of 3: reusing the generator in {generator}.")
     else:
         log.info("Step 2 of 3: setting the gate and training a generator. Neither is told which items leaked.")
-        train(TrainSettings(model=contaminated, reference=base, tasks=str(QUIZ), out=generator))
+        train(TrainSettings(model=contaminated, reference=base, tasks=str(QUIZ), out=generator, overwrite=True))
 
     log.info("Step 3 of 3: scoring through the harness.")
     models = {
@@ -82,7 +91,7 @@ def run_demo(out: Path | str = "deconiep-demo", base: str = "HuggingFaceTB/SmolL
 def _counts(kind: str, arguments: dict[str, str], splits: Path, folder: Path) -> dict[str, list[int]]:
     """Right answers and items in each split, kept in `folder` for as long as the models stay the same."""
     cache = folder / f"{digest([content_of(each) for each in (splits, *arguments.values())])}.json"
-    if not cache.exists():
+    if not reusable(cache):
         deconiep_hook.install()
         metadata = {"file": str(QUIZ), "splits": str(splits)}
         tasks = TaskManager(include_defaults=False, include_path=deconiep_hook.task_folder(), metadata=metadata)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,6 @@ from typing import TypeVar
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -19,7 +19,7 @@ from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.models import processes
 from deconiep_lm_eval.output_folder import OutputFolder
-from deconiep_lm_eval.storage import replacing
+from deconiep_lm_eval.training.working_files import reusable, save_tensors
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,9 @@ def resumable(output: OutputFolder, job: object) -> Iterator[None]:
     with processes.all_wait() as is_main:
         if is_main:
             output.begin(job)
+            for model in output.result.iterdir():
+                if model.is_dir() and not reusable(model):
+                    shutil.rmtree(model)
     try:
         yield
     except DeconIEPError as error:
@@ -68,7 +71,7 @@ def fit(
     """One Adam update for each of `steps`. `losses` yields this process's parts of a step's loss."""
     weights = list(parameters.values())
     optimiser = torch.optim.AdamW(weights, lr=plan.lr, weight_decay=0, fused=True)
-    done = _restore(plan.state, parameters, optimiser) if plan.state.exists() else 0
+    done = _restore(plan.state, parameters, optimiser) if reusable(plan.state) else 0
     if done:
         log.info(f"{plan.label}: resuming after step {done} of {len(steps)}.")
     next_save = time.monotonic() + plan.save_every
@@ -110,8 +113,7 @@ def _save(path: Path, parameters: Mapping[str, nn.Parameter], optimiser: torch.o
     tensors = {f"weight/{name}": weight.detach() for name, weight in parameters.items()}
     for name, weight in parameters.items():
         tensors |= {f"{moment}/{name}": optimiser.state[weight][moment] for moment in _MOMENTS}
-    with replacing(path) as scratch:
-        save_file({name: t.contiguous() for name, t in tensors.items()}, scratch, metadata={"done": str(done)})
+    save_tensors(path, tensors, done=str(done))
 
 
 def _restore(path: Path, parameters: Mapping[str, nn.Parameter], optimiser: torch.optim.Optimizer) -> int:

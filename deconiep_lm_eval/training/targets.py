@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 from tqdm import tqdm
 
@@ -14,10 +14,10 @@ from deconiep_lm_eval.models import processes
 from deconiep_lm_eval.models.causal_lm import CausalLM, TokenPair
 from deconiep_lm_eval.models.drafts import DraftRequest, greedy_tokens
 from deconiep_lm_eval.scoring.request import Request
-from deconiep_lm_eval.storage import replacing
 from deconiep_lm_eval.training.examples import Example
 from deconiep_lm_eval.training.loop import DivergedError
 from deconiep_lm_eval.training.run import TrainingRun
+from deconiep_lm_eval.training.working_files import reusable, save_tensors
 
 TOP_TOKENS = 64
 _SHARD = 32
@@ -45,7 +45,7 @@ def _requests(example: Example, pairs: list[TokenPair], answer: Tensor | None, m
 
 
 def reference_targets(run: TrainingRun, examples: Sequence[Example], folder: Path) -> list[Target]:
-    """The reference is loaded only if a shard is missing from `folder`."""
+    """The reference is loaded only if a shard is missing from `folder`, or damaged."""
     encoder, batch_size = run.checkpoint.encoder, run.settings.items_per_pass or 8
     vocabulary = min(len(encoder.tokenizer), encoder.config.get_text_config().vocab_size)
     shards = {
@@ -53,12 +53,11 @@ def reference_targets(run: TrainingRun, examples: Sequence[Example], folder: Pat
         for start in range(0, len(examples), _SHARD)
     }
     with processes.all_wait():
-        missing = [path for path in shards if not path.exists()]
+        missing = [path for path in shards if not reusable(path)]
     if missing:
         for path in tqdm(processes.my_share(missing), desc="Reference", disable=not processes.is_main()):
             tensors = _shard_tensors(shards[path], run.reference.lm, vocabulary, batch_size)
-            with replacing(path) as scratch:
-                save_file({name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}, scratch)
+            save_tensors(path, {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()})
     processes.wait()
     targets = []
     for path, shard in shards.items():

@@ -1,15 +1,19 @@
 """`deconiep train`: from settings to a saved generator."""
 
+import logging
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.evaluation.survey import Calibration, set_gate
 from deconiep_lm_eval.models import processes
 from deconiep_lm_eval.models.identity import model_key
 from deconiep_lm_eval.output_folder import OutputFolder
 from deconiep_lm_eval.perturbation.fingerprint import weights_fingerprint
 from deconiep_lm_eval.perturbation.saved import CONFIG, KIND, Provenance, SavedGenerator, model_card
+from deconiep_lm_eval.run_lock import locked
 from deconiep_lm_eval.settings import PROMPT_SETTINGS, TrainSettings
 from deconiep_lm_eval.training.examples import build_examples
 from deconiep_lm_eval.training.fitting import Fitting
@@ -18,6 +22,8 @@ from deconiep_lm_eval.training.loop import resumable
 from deconiep_lm_eval.training.next_command import scoring_command
 from deconiep_lm_eval.training.run import TrainingRun
 from deconiep_lm_eval.training.targets import reference_targets
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -50,17 +56,26 @@ def train(settings: TrainSettings) -> TrainResult:
     Both models stay frozen, and only one is in memory at a time. A killed run goes on from its last save
     when it is repeated. Raises `DeconIEPError` on bad input.
     """
-    output = OutputFolder(Path(settings.out), CONFIG, KIND, settings.overwrite)
-    return train_into(output, TrainingRun.of(settings, output.partial))
+    with locked(settings.out):
+        output = OutputFolder(Path(settings.out), CONFIG, KIND, settings.overwrite)
+        return train_into(output, TrainingRun.of(settings, output.partial))
 
 
 def train_unless_saved(run: TrainingRun, calibration: Calibration | None = None) -> SavedGenerator:
     """For a folder whose name holds the key of all that decides the generator."""
     out = Path(run.settings.out)
-    if not (out / CONFIG).exists():
-        train_into(OutputFolder(out, CONFIG, KIND, overwrite=True), run, calibration)
-        if run.settings.gradient_checkpointing:  # Its layers are changed for good.
-            run.checkpoint.engine.unload()
+    if out.exists():
+        try:
+            return SavedGenerator.from_pretrained(out)
+        except DeconIEPError:
+            log.warning(f"The generator {out} is damaged, so it is trained again.")
+            shutil.rmtree(out)
+    output = OutputFolder(out, CONFIG, KIND, overwrite=True)
+    if not (output.partial / "job.json").exists():  # No one else's files can be here.
+        output.discard()
+    train_into(output, run, calibration)
+    if run.settings.gradient_checkpointing:  # Its layers are changed for good.
+        run.checkpoint.engine.unload()
     return SavedGenerator.from_pretrained(out)
 
 
