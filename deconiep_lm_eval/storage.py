@@ -22,6 +22,34 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def superseded(path: Path) -> Path:
+    return path.with_name(f"{path.name}.superseded")
+
+
+@contextmanager
+def superseding(folder: Path, *names: str) -> Iterator[None]:
+    """Keep files that belong together aside until the block has written them anew, the first of `names` last.
+
+    If it fails, none of them can be read under its own name, and the old ones are not lost.
+    """
+    files = [folder / name for name in names]
+    whole = files[0].exists()
+    for file in filter(Path.exists, files):
+        if whole or not superseded(file).exists():
+            file.replace(superseded(file))
+        else:  # Left by a run that was killed as it wrote them.
+            file.unlink()
+    try:
+        yield
+    except BaseException:
+        for file in files:
+            file.unlink(missing_ok=True)
+        raise
+    if files[0].exists():
+        for file in files:
+            superseded(file).unlink(missing_ok=True)
+
+
 def file_name(name: str) -> str:
     """A model's or a task's name as one part of a path."""
     return re.sub(r"[^\w.-]+", "__", name).strip("._")[-100:]

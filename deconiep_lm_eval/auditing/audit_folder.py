@@ -1,0 +1,92 @@
+"""An audit's --out: one run at a time, no other audit replaced unasked, and no verdict but that of the last run.
+
+The command enters it before torch loads, so it imports nothing heavy.
+"""
+
+import json
+import logging
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from deconiep_lm_eval.auditing.report_file import REPORT, Report, read_report
+from deconiep_lm_eval.credentials import without_secrets
+from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.run_lock import locked
+from deconiep_lm_eval.settings import AuditSettings
+from deconiep_lm_eval.storage import superseded, superseding
+
+log = logging.getLogger(__name__)
+
+_PICK_WEIGHTS = ("revision", "subfolder", "delta", "gguf_file")
+_REMEDY = "Choose another --out, or pass --overwrite."
+
+
+@contextmanager
+def audit_folder(settings: AuditSettings) -> Iterator[Path]:
+    """The block writes the reports into the folder that it is given, report.json last."""
+    out = Path(settings.out).expanduser()
+    with locked(out, inside=True):
+        earlier = next(filter(Path.exists, [out / REPORT, superseded(out / REPORT)]), None)
+        if earlier and not settings.overwrite:
+            _check_same_audit(earlier, settings)
+        with superseding(out, REPORT, "report.md", "report.html"):
+            yield out
+
+
+@contextmanager
+def leaderboard_folder(out: Path) -> Iterator[None]:
+    """Tables are replaced unasked, since the audits that they are made from all stay."""
+    with locked(out, inside=True), superseding(out, "leaderboard.html", "leaderboard.md", "leaderboard.csv"):
+        yield
+
+
+def finished_report(folder: Path) -> Report | None:
+    """For a folder whose name holds the key of all that decides the audit. None if it must be run."""
+    try:
+        return read_report(folder) if (folder / REPORT).exists() else None
+    except DeconIEPError:
+        log.warning(f"{folder / REPORT} is damaged, so that audit is run again.")
+        return None
+
+
+def _check_same_audit(file: Path, settings: AuditSettings) -> None:
+    try:
+        report = read_report(file)
+        flags = dict(pairwise(shlex.split(report["command"])))
+        then = _arguments(flags.get("--model-args", ""), json.loads(flags.get("--metadata", "{}")))
+    except ValueError:
+        raise DeconIEPError(f"{file} is damaged, or no report that this release can read. {_REMEDY}") from None
+    now = _arguments(settings.model_args, settings.task_metadata())
+    base, adapter = (_place(report["checkpoint"]["arguments"].get(name)) for name in ("pretrained", "peft"))
+    # An adapter may be given as the model, or as peft= on its base.
+    same_model = (_place(settings.model), _place(now.get("peft"))) in ((base, adapter), (adapter, None))
+    differing = [key for key in _PICK_WEIGHTS if _place(then.get(key)) != _place(now.get(key))]
+    names = {_place(name.strip()) for name in (settings.tasks, *settings.tasks.split(","))}
+    dropped = [task["task"] for task in report["tasks"] if _place(task["task"]) not in names]
+    if then.get("file") and _place(then["file"]) not in {_place(now.get("file")), *names}:
+        dropped.append(str(then["file"]))
+    if not same_model:
+        held = report["checkpoint"]["name"]
+    elif differing:
+        held = f"{report['checkpoint']['name']} with another {differing[0]}"
+    elif dropped:
+        held = f"{', '.join(dropped)}, which this run would drop"
+    else:
+        return
+    raise DeconIEPError(f"{file.parent} holds the audit of {held}. {_REMEDY}")
+
+
+def _arguments(model_args: str, metadata: dict[str, Any]) -> dict[str, Any]:
+    """As they were typed. The harness hands both to the tasks."""
+    pairs = (pair.partition("=") for pair in model_args.split(","))
+    return {key.strip(): value.strip() for key, _, value in pairs} | metadata
+
+
+def _place(name: Any) -> str | None:
+    """The same for each way to spell one path."""
+    return os.path.realpath(without_secrets(str(name))) if name else None
