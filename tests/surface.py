@@ -7,7 +7,7 @@ import typing
 from harness_runs import manager
 
 import deconiep_lm_eval
-from deconiep_lm_eval.cli.main import app
+from deconiep_lm_eval.cli.commands import app
 from deconiep_lm_eval.methods import known_methods
 
 

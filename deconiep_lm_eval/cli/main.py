@@ -1,151 +1,119 @@
-"""The `deconiep` command. Heavy modules load inside each command, so that --help answers at once."""
+"""The `deconiep` command's exit code. Python's own for a crash is 1, which here means "inflated".
 
-import logging
+So this file imports next to nothing until it can catch a failure.
+"""
+
 import os
 import sys
-import traceback
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Annotated, NoReturn
+from contextlib import suppress
+from typing import NoReturn
 
-from cyclopts import App, CycloptsError, Parameter
-
-import deconiep_lm_eval as api
-from deconiep_lm_eval.cli import output
-from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.settings import ExportFormat
-
-app = App(
-    name="deconiep",
-    help="Score leaked benchmarks without the memorised part.",
-    default_parameter=Parameter(negative=()),
-    result_action="return_value",
-)
-Flags = Parameter(name="*")
+ERROR, INTERRUPTED = 2, 130
 
 
-@app.command(sort_key=0)
-def demo(*, out: Path = Path("deconiep-demo"), base: str = "HuggingFaceTB/SmolLM2-135M") -> str:
-    """Leak a small quiz into a small model, and score it with and without DeconIEP.
+def run(words: Sequence[str]) -> int:
+    """Returns the exit code: 0, 2 on any error, 130 when interrupted, or that of an audit's verdict."""
+    forwarded = bool(words) and words[0] == "eval"
+    expected: tuple[type[BaseException], ...] = (OSError,)
+    try:
+        from cyclopts import CycloptsError
 
-    Parameters
-    ----------
-    out
-        Where the models and scores go. Finished steps there are reused.
-    base
-        The model to leak the quiz into.
-    """
-    return output.demo(api.run_demo(out, base))
+        from deconiep_lm_eval.cli.commands import app, evaluate, with_hyphens
+        from deconiep_lm_eval.errors import DeconIEPError
 
-
-@app.command(sort_key=1)
-def train(*, settings: Annotated[api.TrainSettings, Flags]) -> str:
-    """Train a generator for a checkpoint, against a less contaminated reference."""
-    return output.training(api.train(settings))
-
-
-@app.command(sort_key=1.1)
-def audit(*, settings: Annotated[api.AuditSettings, Flags]) -> tuple[str, int]:
-    """Judge whether memorised items inflate a checkpoint's scores. Exits 0 for pass, 1 for inflated, 2 for an
-    error and 3 for inconclusive."""
-    from deconiep_lm_eval.auditing.verdict import EXIT_CODES
-
-    report = api.audit(settings)
-    return output.audit(report, settings.out), EXIT_CODES[report["verdict"]]
-
-
-@app.command(sort_key=1.2)
-def leaderboard(*, settings: Annotated[api.LeaderboardSettings, Flags]) -> tuple[str, int]:
-    """Audit many checkpoints, and rank them by their plain and decontaminated scores."""
-    standings = api.leaderboard(settings)
-    return output.leaderboard(standings, settings.out), 2 if any(each.error for each in standings) else 0
+        expected += (DeconIEPError, CycloptsError)
+        _log_to_stderr()
+        if forwarded:
+            evaluate(*words[1:])
+            return 0
+        result = app(with_hyphens(words), exit_on_error=False, print_error=False)
+        report, code = result if isinstance(result, tuple) else (result, 0)
+        if report and _is_first_process():
+            print(report)
+        return int(code)
+    except KeyboardInterrupt:
+        _say("\nInterrupted. Repeat the command to go on from the last save.")
+        return INTERRUPTED
+    except BaseException as error:
+        if isinstance(error, SystemExit) and (forwarded or error.code == INTERRUPTED):
+            raise
+        return _failed(error, isinstance(error, expected))
 
 
-@app.command(sort_key=1.3)
-def export(*paths: Path, out: Path, format: ExportFormat = "all", overwrite: bool = False) -> str:
-    """Write the scores of audits in the formats that leaderboards read.
-
-    Parameters
-    ----------
-    paths
-        Files named report.json, or the folders that `audit` wrote them to.
-    out
-        The folder to write, with a folder in it for each format.
-    format
-        The format to write.
-    overwrite
-        Replace files that differ.
-    """
-    return "\n".join(
-        map(str, api.export(api.ExportSettings(reports=paths, out=out, format=format, overwrite=overwrite)))
-    )
+def main() -> NoReturn:
+    words = sys.argv[1:]
+    try:
+        _open_streams()
+        code = _audit(words) if words[:1] == ["audit"] else _run_and_flush(words)
+    except Exception as error:
+        code = _failed(error, isinstance(error, OSError))
+    _flush()
+    sys.exit(code)
 
 
-@app.command(sort_key=2)
-def simulate(*, settings: Annotated[api.SimulateSettings, Flags]) -> str:
-    """Leak a benchmark into a model on purpose, and train its clean twin."""
-    return output.simulation(api.simulate(settings), settings)
+def _audit(words: Sequence[str]) -> int:
+    """A native library that runs out of memory calls exit(1) itself, and only another process can tell."""
+    from deconiep_lm_eval.cli.supervisor import supervised
+
+    ending = supervised(_run_and_flush, words)
+    if ending.interrupted:
+        return INTERRUPTED
+    if ending.returned in (None, INTERRUPTED):  # OpenBLAS interrupts its own process when it cannot start a thread.
+        _say(
+            f"Error: the audit crashed ({ending.how}), and there is no verdict. The usual cause is too little "
+            "memory: give it more, or lower --batch-size. Repeat the command to go on from the last save."
+        )
+        return ERROR
+    return ending.returned or 0
 
 
-@app.command(sort_key=3)
-def paraphrase(*, settings: Annotated[api.ParaphraseSettings, Flags]) -> str:
-    """Reword a benchmark's questions, for the semantic tasks."""
-    return output.paraphrasing(api.paraphrase(settings))
+def _run_and_flush(words: Sequence[str]) -> int:
+    _open_streams()
+    code = run(words)
+    return code if _flush() or code == INTERRUPTED else ERROR
 
 
-@app.command(sort_key=3.1)
-def compare(*, settings: Annotated[api.CompareSettings, Flags]) -> tuple[str, int]:
-    """Run DeconIEP and its rivals on a simulation, and report what each removes and what it costs."""
-    results = api.compare(settings)
-    return output.experiment(results), 2 if results.failed or not results.rows else 0
+def _open_streams() -> None:
+    """A closed one would leave its number, and its text, to the next file opened. Only the log may go unwritten."""
+    for name, number, mode in (("stdout", 1, os.O_RDONLY), ("stderr", 2, os.O_WRONLY)):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, mode), number)
+            setattr(sys, name, os.fdopen(number, "w", closefd=False))
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # Not every terminal has δ and ±.
 
 
-@app.command(sort_key=3.2)
-def study(
-    config: Path, /, *, out: Path | None = None, device: str | None = None, dry_run: bool = False
-) -> tuple[str, int]:
-    """Run the paper's experiments from a config. It resumes, and goes on past a cell that fails.
-
-    Parameters
-    ----------
-    config
-        The study's YAML file.
-    out
-        The folder to write, in place of the config's.
-    device
-        As in lm_eval. By default, a GPU if there is one.
-    dry_run
-        List the work, and do none of it.
-    """
-    results = api.run_study(api.StudySettings(config=config, out=out, device=device, dry_run=dry_run))
-    return results.text if dry_run else output.experiment(results), 2 if results.failed else 0
+def _flush() -> bool:
+    """Whether all was written. What was not is dropped, or Python would try again as it exits, and exit 120."""
+    written = True
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        try:
+            stream.flush()
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            _say(f"Error: {name} cannot be written ({error.strerror}). Send it to a file on a disk with room.")
+            written = False
+    return written
 
 
-@app.command(name="eval", sort_key=4)
-def evaluate(*arguments: str) -> None:
-    """Run lm_eval with our model and tasks, where Python skips .pth files. Takes lm_eval's arguments."""
-    import deconiep_hook
-
-    deconiep_hook.install()
-    from lm_eval.__main__ import cli_evaluate
-
-    sys.argv = ["lm_eval", *arguments]
-    cli_evaluate()
+def _failed(error: BaseException, expected: bool) -> int:
+    with suppress(Exception):  # There may be no memory left to say it with.
+        if os.environ.get("DECONIEP_DEBUG"):
+            sys.excepthook(type(error), error, error.__traceback__)
+        detail = "" if expected else f" ({type(error).__name__}; set DECONIEP_DEBUG=1 for the traceback)"
+        _say(f"Error: {error}{detail}")
+    return ERROR
 
 
-def _with_hyphens(words: Sequence[str]) -> list[str]:
-    """Also take the harness's spellings: --num_fewshot, and `true` or `false` after a switch."""
-    result: list[str] = []
-    for word in words:
-        flag, equals, value = word.partition("=")
-        if word.lower() in ("true", "false") and result and result[-1].startswith("--") and "=" not in result[-1]:
-            result[-1] += f"={word}"
-        else:
-            result.append(flag.replace("_", "-") + equals + value if word.startswith("--") else word)
-    return result
+def _say(text: str) -> None:
+    with suppress(OSError):
+        print(text, file=sys.stderr)
 
 
 def _log_to_stderr() -> None:
+    import logging
+
     handler = logging.StreamHandler()
     handler.addFilter(lambda record: record.levelno >= logging.WARNING or _is_first_process())
     logger = logging.getLogger("deconiep_lm_eval")
@@ -155,35 +123,3 @@ def _log_to_stderr() -> None:
 
 def _is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
-
-
-def run(words: Sequence[str]) -> int:
-    """Returns the exit code: 0, 2 on any error, 130 when interrupted, or that of an audit's verdict."""
-    _log_to_stderr()
-    forwarded = bool(words) and words[0] == "eval"
-    try:
-        if forwarded:
-            evaluate(*words[1:])
-            return 0
-        result = app(_with_hyphens(words), exit_on_error=False, print_error=False)
-        report, code = result if isinstance(result, tuple) else (result, 0)
-        if report and _is_first_process():
-            print(report)
-        return int(code)
-    except KeyboardInterrupt:
-        print("\nInterrupted. Repeat the command to go on from the last save.", file=sys.stderr)
-        return 130
-    except BaseException as error:  # Python's own code for a crash is 1, which here means "inflated".
-        if isinstance(error, SystemExit) and (forwarded or error.code == 130):
-            raise
-        if os.environ.get("DECONIEP_DEBUG"):
-            traceback.print_exc()
-        expected = isinstance(error, DeconIEPError | CycloptsError | OSError)
-        detail = "" if expected else f" ({type(error).__name__}; set DECONIEP_DEBUG=1 for the traceback)"
-        print(f"Error: {error}{detail}", file=sys.stderr)
-        return 2
-
-
-def main() -> NoReturn:
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # Not every terminal has δ and ±.
-    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,146 @@
+"""The commands of `deconiep`. Heavy modules load inside each command, so that --help answers at once."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+import deconiep_lm_eval as api
+from deconiep_lm_eval.cli import output
+from deconiep_lm_eval.settings import ExportFormat
+
+app = App(
+    name="deconiep",
+    help="Score leaked benchmarks without the memorised part.",
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+Flags = Parameter(name="*")
+
+
+@app.command(sort_key=0)
+def demo(*, out: Path = Path("deconiep-demo"), base: str = "HuggingFaceTB/SmolLM2-135M") -> str:
+    """Leak a small quiz into a small model, and score it with and without DeconIEP.
+
+    Parameters
+    ----------
+    out
+        Where the models and scores go. Finished steps there are reused.
+    base
+        The model to leak the quiz into.
+    """
+    return output.demo(api.run_demo(out, base))
+
+
+@app.command(sort_key=1)
+def train(*, settings: Annotated[api.TrainSettings, Flags]) -> str:
+    """Train a generator for a checkpoint, against a less contaminated reference."""
+    return output.training(api.train(settings))
+
+
+@app.command(sort_key=1.1)
+def audit(*, settings: Annotated[api.AuditSettings, Flags]) -> tuple[str, int]:
+    """Judge whether memorised items inflate a checkpoint's scores. Exits 0 for pass, 1 for inflated, 2 for an
+    error and 3 for inconclusive."""
+    from deconiep_lm_eval.auditing.audit_folder import audit_folder
+
+    # Loading torch is slow and can crash, so the folder is taken for that too.
+    with audit_folder(settings):
+        from deconiep_lm_eval.auditing.audit import audit
+        from deconiep_lm_eval.auditing.verdict import EXIT_CODES
+
+    report = audit(settings)
+    return output.audit(report, settings.out), EXIT_CODES[report["verdict"]]
+
+
+@app.command(sort_key=1.2)
+def leaderboard(*, settings: Annotated[api.LeaderboardSettings, Flags]) -> tuple[str, int]:
+    """Audit many checkpoints, and rank them by their plain and decontaminated scores."""
+    standings = api.leaderboard(settings)
+    return output.leaderboard(standings, settings.out), 2 if any(each.error for each in standings) else 0
+
+
+@app.command(sort_key=1.3)
+def export(*paths: Path, out: Path, format: ExportFormat = "all", overwrite: bool = False) -> str:
+    """Write the scores of audits in the formats that leaderboards read.
+
+    Parameters
+    ----------
+    paths
+        Files named report.json, or the folders that `audit` wrote them to.
+    out
+        The folder to write, with a folder in it for each format.
+    format
+        The format to write.
+    overwrite
+        Replace files that differ.
+    """
+    return "\n".join(
+        map(str, api.export(api.ExportSettings(reports=paths, out=out, format=format, overwrite=overwrite)))
+    )
+
+
+@app.command(sort_key=2)
+def simulate(*, settings: Annotated[api.SimulateSettings, Flags]) -> str:
+    """Leak a benchmark into a model on purpose, and train its clean twin."""
+    return output.simulation(api.simulate(settings), settings)
+
+
+@app.command(sort_key=3)
+def paraphrase(*, settings: Annotated[api.ParaphraseSettings, Flags]) -> str:
+    """Reword a benchmark's questions, for the semantic tasks."""
+    return output.paraphrasing(api.paraphrase(settings))
+
+
+@app.command(sort_key=3.1)
+def compare(*, settings: Annotated[api.CompareSettings, Flags]) -> tuple[str, int]:
+    """Run DeconIEP and its rivals on a simulation, and report what each removes and what it costs."""
+    results = api.compare(settings)
+    return output.experiment(results), 2 if results.failed or not results.rows else 0
+
+
+@app.command(sort_key=3.2)
+def study(
+    config: Path, /, *, out: Path | None = None, device: str | None = None, dry_run: bool = False
+) -> tuple[str, int]:
+    """Run the paper's experiments from a config. It resumes, and goes on past a cell that fails.
+
+    Parameters
+    ----------
+    config
+        The study's YAML file.
+    out
+        The folder to write, in place of the config's.
+    device
+        As in lm_eval. By default, a GPU if there is one.
+    dry_run
+        List the work, and do none of it.
+    """
+    results = api.run_study(api.StudySettings(config=config, out=out, device=device, dry_run=dry_run))
+    return results.text if dry_run else output.experiment(results), 2 if results.failed else 0
+
+
+@app.command(name="eval", sort_key=4)
+def evaluate(*arguments: str) -> None:
+    """Run lm_eval with our model and tasks, where Python skips .pth files. Takes lm_eval's arguments."""
+    import deconiep_hook
+
+    deconiep_hook.install()
+    from lm_eval.__main__ import cli_evaluate
+
+    sys.argv = ["lm_eval", *arguments]
+    cli_evaluate()
+
+
+def with_hyphens(words: Sequence[str]) -> list[str]:
+    """Also take the harness's spellings: --num_fewshot, and `true` or `false` after a switch."""
+    result: list[str] = []
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if word.lower() in ("true", "false") and result and result[-1].startswith("--") and "=" not in result[-1]:
+            result[-1] += f"={word}"
+        else:
+            result.append(flag.replace("_", "-") + equals + value if word.startswith("--") else word)
+    return result

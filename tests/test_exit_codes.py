@@ -1,0 +1,110 @@
+"""The real command: 0, 1 and 3 are verdicts, and nothing else is."""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+
+import pytest
+from harness_runs import ROOT
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and fork")
+
+# The command, with its argument in place of the measuring. So no torch loads.
+STAND_IN = """
+import ctypes, os, signal, sys, time, types
+from deconiep_lm_eval.cli.main import main
+body, sys.argv[1:] = sys.argv[1], "audit --model m --tasks t --out out".split()
+def audit(settings):
+    exec(body)
+    return {"verdict": "inflated", "tasks": []}
+for name, holds in (("audit", {"audit": audit}), ("verdict", {"EXIT_CODES": {"inflated": 1}})):
+    sys.modules[f"deconiep_lm_eval.auditing.{name}"] = types.SimpleNamespace(**holds)
+main()
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    def call(*words, shell="exec {}", **options):
+        command = ["bash", "-c", shell.format('"$@"'), "-", sys.executable, *map(str, words)]
+        env = os.environ | {"PYTHONUNBUFFERED": "", "PYTHONPATH": f"{ROOT}:{ROOT / 'plugin'}"}
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        return subprocess.Popen(command, cwd=tmp_path, env=env, text=True, start_new_session=True, **streams)
+
+    return call
+
+
+def ending(process):
+    out, log = process.communicate()
+    return process.returncode, out, log
+
+
+@pytest.mark.parametrize("shell", ["{}", "{} 2>&-", "{} <&-"])
+def test_a_verdict_keeps_its_code(start, shell):
+    code, out, _ = ending(start("-c", STAND_IN, "print('log', file=sys.stderr)", shell=shell))
+    assert code == 1 and out.startswith("Verdict: inflated")
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("ctypes.CDLL(None).exit(1)", "exited 1"),
+        ("os._exit(0)", "exited 0"),
+        ("os.abort()", "signal 6"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "signal 9"),
+        ("signal.raise_signal(signal.SIGINT)", "no verdict"),
+        ("raise MemoryError", "MemoryError"),
+    ],
+)
+def test_a_crash_is_2(start, body, cause):
+    code, out, log = ending(start("-c", STAND_IN, body, shell="ulimit -c 0; {}"))
+    assert (code, out) == (2, "") and cause in log and "Traceback" not in log
+
+
+@pytest.mark.parametrize("shell", ["{} >/dev/full", "{} 2>/dev/full", "{} >&-", "{} >&- 2>&-", "{} &>/dev/full"])
+def test_output_that_cannot_be_written_is_2(start, shell):
+    assert ending(start("-c", STAND_IN, "print('log', file=sys.stderr)", shell=shell))[0] == 2
+
+
+@pytest.mark.parametrize("words", [["-c", STAND_IN, ""], ["-m", "deconiep_lm_eval", "train"]], ids=["audit", "train"])
+def test_a_broken_pipe_is_2(start, words):
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert ending(start(*words, stdout=writer, stderr=writer))[0] == 2
+    os.close(writer)
+
+
+def test_a_library_that_cannot_be_imported_is_2(start, tmp_path):
+    (tmp_path / "cyclopts.py").write_text("raise MemoryError")
+    code, _, log = ending(start("-m", "deconiep_lm_eval", "audit"))
+    assert code == 2 and "MemoryError" in log
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["runner", "terminal"])
+def test_ctrl_c_is_130_and_cleans_up(start, tmp_path, send):
+    default = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    body = "try: print(flush=True); time.sleep(60)\nfinally: time.sleep(0.2); print('cleaned')"
+    process = start("-c", STAND_IN, body, **default)
+    process.stdout.readline()
+    send(process.pid, signal.SIGINT)
+    code, out, log = ending(process)
+    assert (code, out) == (130, "cleaned\n") and "Error" not in log and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("library", ["CDLL", "PyDLL"], ids=["Python may run", "Python is held up"])
+def test_the_worker_dies_with_the_command(start, library):
+    body = f"c = ctypes.{library}(None); sys.setswitchinterval(99); c.write(1, b'\\n', 1); c.sleep(40)"
+    with start("-c", STAND_IN, body) as process:
+        process.stdout.readline()
+        process.kill()
+        assert select.select([process.stdout], [], [], 15)[0] and not process.stdout.read()
+
+
+def test_an_earlier_verdict_does_not_outlast_a_crash_while_torch_loads(start, tmp_path):
+    (tmp_path / "torch.py").write_text("import os; os._exit(1)")
+    (tmp_path / "report.json").write_text("pass")
+    words = ["audit", "--model", "m", "--tasks", "t", "--out", tmp_path, "--overwrite"]
+    assert ending(start("-m", "deconiep_lm_eval", *words))[0] == 2
+    assert [file.name for file in tmp_path.glob("report*")] == ["report.json.superseded"]
