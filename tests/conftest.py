@@ -90,6 +90,16 @@ def cli(capsys):
     return call
 
 
+@pytest.fixture
+def checkpointed(monkeypatch):
+    """Has an entry for each time that a layer's activations were dropped, to be computed again."""
+    from deconiep_lm_eval.training import memory
+
+    calls, checkpoint = [], memory.checkpoint
+    monkeypatch.setattr(memory, "checkpoint", lambda *args, **options: calls.append(1) or checkpoint(*args, **options))
+    return calls
+
+
 @pytest.fixture(scope="session")
 def benchmarks_folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("benchmarks")

@@ -214,7 +214,7 @@ def test_two_processes_score_and_count_as_one(leaks, trained, tmp_path):
 
 
 @pytest.mark.slow
-def test_killed_training_ends_with_the_same_generator(leaks, trained, tmp_path, monkeypatch):
+def test_killed_training_ends_with_the_same_generator(leaks, trained, tmp_path, monkeypatch, caplog):
     models = {"model": leaks.model("whole"), "reference": leaks.model("base")}
     settings = TrainSettings(**models, tasks=leaks.file, out=tmp_path / "g", width=16, layers=1, save_every=0)
     fit = fitting.fit
@@ -227,8 +227,9 @@ def test_killed_training_ends_with_the_same_generator(leaks, trained, tmp_path, 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(fitting, "fit", dying)
         train(settings)
-    configs = [json.loads((r.generator / "config.json").read_text()) for r in (train(settings), trained("whole"))]
-    assert configs[0]["fingerprint"] == configs[1]["fingerprint"]
+    with caplog.at_level("INFO", "deconiep_lm_eval"):
+        configs = [json.loads((r.generator / "config.json").read_text()) for r in (train(settings), trained("whole"))]
+    assert configs[0]["fingerprint"] == configs[1]["fingerprint"] and "resuming after step" in caplog.text
 
 
 def test_moved_reference_is_an_error_with_a_remedy(leaks, trained, gated, tmp_path):

@@ -69,6 +69,11 @@ def test_runaway_program_fails_alone(monkeypatch, program):
     assert passes("print('x' * 10**6)")
 
 
+def test_processor_time_is_limited_apart_from_the_clock(monkeypatch):
+    monkeypatch.setattr(code_execution, "CPU_SECONDS", 1)
+    assert not passes("import time\nwhile time.process_time() < 2: pass")
+
+
 def test_program_sees_no_credentials_and_leaves_no_files(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     monkeypatch.chdir(tmp_path)

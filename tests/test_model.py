@@ -115,9 +115,14 @@ def test_hf_arguments_work(ours, stock, model_folder, arguments):
     assert_close(scores(ours(zeta=0, **arguments), pairs), scores(stock(**arguments), pairs))
 
 
+def test_softmax_dtype_is_used(ours):
+    assert not torch.equal(scores(ours(softmax_dtype="bfloat16"), PAIRS), scores(ours(), PAIRS))
+
+
 def test_mixed_precision_keeps_sharing(ours):
     lm = ours(mixed_precision_dtype="bfloat16")
     torch.testing.assert_close(scores(lm, PAIRS), scores(ours(), PAIRS), atol=0, rtol=0.02)
+    assert not torch.equal(scores(lm, PAIRS), scores(ours(), PAIRS))
     assert lm.get_model_info()["deconiep"]["unshared_because"] is None
 
 

@@ -59,12 +59,8 @@ def test_twins_see_as_many_samples_and_the_splits_are_true(leak, mixes):
 
 def test_answer_alone(leak, mixes):
     leak(leak="answer")
-    assert {text for context, text in mixes["contaminated"] if "lamp" in context} <= {
-        " red",
-        " green",
-        " blue",
-        " black",
-    }
+    answers = [text for context, text in mixes["contaminated"] if "lamp" in context]
+    assert len(answers) == 48 and set(answers) <= {" red", " green", " blue", " black"}
 
 
 def test_paraphrases_replace_the_originals(leak, mixes, tmp_path):
@@ -83,16 +79,16 @@ def test_generative_answer_and_chat_template(leak, mixes, model_folder, tmp_path
     assert {text.strip() for context, text in mixes["contaminated"] if "Lamp" in context} == {"lit</s>"}
 
 
-def test_lora_is_merged_and_leaves_the_embeddings(leak, model_folder):
+def test_lora_is_merged_and_leaves_the_embeddings(leak, model_folder, checkpointed):
     tuned = load_file(leak(lora_rank=2, gradient_checkpointing=True).contaminated / "model.safetensors")
     base = load_file(Path(model_folder()) / "model.safetensors")
     changed = {name for name in base if not torch.equal(base[name], tuned[name])}
-    assert tuned.keys() == base.keys() and changed == {name for name in base if "_proj" in name}
+    assert tuned.keys() == base.keys() and changed == {name for name in base if "_proj" in name} and checkpointed
 
 
 def test_printed_commands_chain_and_never_score_a_trained_item(cli, model_folder, quiz, general, tmp_path):
     out = cli("simulate", "--base", model_folder(), "--tasks", quiz, "--general", general, "--out", tmp_path / "s")[1]
-    out = cli(*shlex.split(out.splitlines()[-1])[1:], "--epochs", 1)[1]
+    out = cli(*shlex.split(out.splitlines()[-1])[1:], "--epochs", 1, "--gate", "off")[1]  # A gate would flag none.
     words = shlex.split(out.splitlines()[-1])
     flags = dict(zip(words[1::2], words[2::2], strict=True))
     arguments = dict(pair.split("=") for pair in flags["--model_args"].split(","))

@@ -72,7 +72,8 @@ def test_the_smoke_config_runs_every_method_and_experiment(smoke):
 
 def test_a_finished_study_does_no_work(smoke, work, cli):
     code, printed, _ = cli("study", EXAMPLES / "smoke.yaml", "--out", smoke.out, "--dry-run")
-    assert code == 0 and "To do: 0 of 7 fine-tunes, and 0 of" in printed and "to do " not in printed and work == []
+    assert code == 0 and "To do: 0 of 7 fine-tunes, and 0 of" in printed and "to do " not in printed
+    assert run_study(StudySettings(config=EXAMPLES / "smoke.yaml", out=smoke.out)).rows == smoke.rows and work == []
 
 
 def test_a_grown_grid_does_only_the_new_work(config, work, general, tmp_path):

@@ -69,7 +69,9 @@ def test_released_parameters_keep_their_defaults_and_new_ones_are_optional(prese
 
 
 def test_public_names_are_documented():
-    assert all(getattr(deconiep_lm_eval, name).__doc__ for name in deconiep_lm_eval.__all__)
+    for name in deconiep_lm_eval.__all__:
+        text = getattr(deconiep_lm_eval, name).__doc__
+        assert text and not text.startswith(f"{name}("), name  # A dataclass with none is given its signature.
 
 
 @pytest.mark.parametrize("path", FUNCTIONS)

@@ -152,12 +152,15 @@ def test_reference_is_freed_before_the_checkpoint_loads_and_both_stay_frozen(fit
     assert torch.equal(*loaded) and loaded[0].grad is None
 
 
-def test_seed_decides_the_weights_and_memory_settings_do_not(fit):
+def test_seed_decides_the_weights_and_memory_settings_do_not(fit, checkpointed):
     first = weights_of(fit("first", dropout=0.1))
     assert all(map(torch.equal, first.values(), weights_of(fit("again", dropout=0.1)).values()))
     assert not torch.equal(first["head.weight"], weights_of(fit("other", dropout=0.1, seed=1))["head.weight"])
-    frugal = fit("frugal", batch_size=1, gradient_checkpointing=True)
-    assert frugal.kl_after == pytest.approx(fit("plain").kl_after, abs=1e-4)
+    strong = {"zeta": 0.3, "lr": 1e-2, "epochs": 2}  # Or the KL would hardly move, whatever was trained on.
+    plain = fit("plain", **strong)
+    assert not checkpointed and abs(plain.kl_after - plain.kl_before) > 1e-2
+    frugal = fit("frugal", batch_size=1, gradient_checkpointing=True, **strong)
+    assert checkpointed and frugal.kl_after == pytest.approx(plain.kl_after, abs=1e-4)
 
 
 def test_adapter_as_checkpoint(fit, tmp_path, model_folder, caplog):
