@@ -7,10 +7,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from deconiep_lm_eval.auditing.audit_folder import audit_folder
 from deconiep_lm_eval.auditing.base_model import with_reference
 from deconiep_lm_eval.auditing.measurement import measure
 from deconiep_lm_eval.auditing.pages import write_page
-from deconiep_lm_eval.auditing.report_file import FORMAT_VERSION, KIND, REPORT, Report, read_report
+from deconiep_lm_eval.auditing.report_file import FORMAT_VERSION, KIND, REPORT, Report
 from deconiep_lm_eval.auditing.task_report import task_report
 from deconiep_lm_eval.auditing.verdict import overall
 from deconiep_lm_eval.credentials import without_secrets
@@ -38,14 +39,17 @@ def audit(settings: AuditSettings) -> Report:
     Its `verdict` is "pass", "inflated" or "inconclusive". Finished work in `out` is reused, so a killed run
     goes on when it is repeated. Raises `DeconIEPError` on bad input.
     """
+    with audit_folder(settings) as out:
+        return _audit_into(out, settings)
+
+
+def _audit_into(out: Path, settings: AuditSettings) -> Report:
     if several_processes():
         raise DeconIEPError(
             "An audit runs in one process. For several devices, put parallelize=True in --model-args and "
             "--reference-args."
         )
-    out = Path(settings.out).expanduser()
     resolved = with_reference(settings)
-    _check_room(out, resolved)
     checkpoint, reference = checkpoint_and_reference(resolved, out / "scores")
     each_task = [dataclasses.replace(resolved, tasks=name) for name in dict.fromkeys(task_names(settings))]
     benchmarks = [checked_benchmark(own, checkpoint, reference) for own in each_task]
@@ -74,19 +78,6 @@ def audit(settings: AuditSettings) -> Report:
         write_page(out / page, report=report)
     write_json(out / REPORT, report)
     return report
-
-
-def _check_room(out: Path, settings: AuditSettings) -> None:
-    if out.is_file():
-        raise DeconIEPError(f"{out} is a file. Give a folder as --out.")
-    if (out / REPORT).exists() and not settings.overwrite:
-        earlier = read_report(out)["checkpoint"]["arguments"]
-        adapter = earlier.get("peft")
-        if earlier["pretrained"] != settings.model or (adapter and f"peft={adapter}" not in settings.model_args):
-            raise DeconIEPError(
-                f"{out} holds the audit of {adapter or earlier['pretrained']}. "
-                "Choose another --out, or pass --overwrite."
-            )
 
 
 def checked_benchmark(settings: AuditSettings, checkpoint: Model, reference: Model) -> Benchmark:

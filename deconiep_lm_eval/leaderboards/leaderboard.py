@@ -5,8 +5,9 @@ import logging
 from pathlib import Path
 
 from deconiep_lm_eval.auditing.audit import audit
+from deconiep_lm_eval.auditing.audit_folder import finished_report, leaderboard_folder
 from deconiep_lm_eval.auditing.base_model import with_reference
-from deconiep_lm_eval.auditing.report_file import REPORT, Report, read_report
+from deconiep_lm_eval.auditing.report_file import Report
 from deconiep_lm_eval.errors import DeconIEPError, problem_text
 from deconiep_lm_eval.evaluation.benchmark import Benchmark
 from deconiep_lm_eval.keys import digest
@@ -29,6 +30,11 @@ def leaderboard(settings: LeaderboardSettings) -> list[Standing]:
     out = Path(settings.out).expanduser()
     if settings.results and out.resolve().is_relative_to(Path(settings.results).resolve()):
         raise DeconIEPError("--out is inside --results, which is never written to. Choose a folder beside it.")
+    with leaderboard_folder(out):
+        return _rank_into(out, settings)
+
+
+def _rank_into(out: Path, settings: LeaderboardSettings) -> list[Standing]:
     published = {each.label: each for each in published_entrants(Path(settings.results))} if settings.results else {}
     entrants = list(dict.fromkeys(listed_entrants(settings.models) if settings.models else published.values()))
     if not entrants:
@@ -57,6 +63,6 @@ def _report(entrant: Entrant, settings: LeaderboardSettings, tasks: str, out: Pa
     wanted = AuditSettings(**shared)
     models = [model_key(arguments) for arguments in both_arguments(with_reference(wanted))]
     folder = out / "audits" / f"{file_name(entrant.label)}-{digest([wanted.affecting_result(), models, tasks])[:8]}"
-    if (folder / REPORT).exists() and not settings.overwrite:
-        return read_report(folder)
-    return audit(dataclasses.replace(wanted, out=folder))
+    if not settings.overwrite and (report := finished_report(folder)):
+        return report
+    return audit(dataclasses.replace(wanted, out=folder, overwrite=True))

@@ -20,6 +20,7 @@ from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.harness.catalogue import select_tasks
 from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.paraphrasing.rewriter import PROMPT, Rewriter, model_description
+from deconiep_lm_eval.run_lock import locked
 from deconiep_lm_eval.settings import ParaphraseSettings
 from deconiep_lm_eval.storage import check_format_version
 
@@ -48,6 +49,11 @@ def paraphrase(settings: ParaphraseSettings) -> ParaphraseResult:
     out = Path(settings.out).expanduser()
     if out.suffix != ".jsonl" or out.is_dir():
         raise DeconIEPError(f"--out {out} must be a file that ends in .jsonl.")
+    with locked(out):
+        return _paraphrase_into(out, settings)
+
+
+def _paraphrase_into(out: Path, settings: ParaphraseSettings) -> ParaphraseResult:
     given = None
     origin: Record = {"model": model_description(settings), "prompt": PROMPT}
     if settings.rewrites:

@@ -10,6 +10,7 @@ from deconiep_lm_eval.models import processes
 from deconiep_lm_eval.models.causal_lm import release_memory
 from deconiep_lm_eval.models.identity import model_key
 from deconiep_lm_eval.output_folder import OutputFolder
+from deconiep_lm_eval.run_lock import locked
 from deconiep_lm_eval.settings import SimulateSettings
 from deconiep_lm_eval.simulation.finetune import fine_tune
 from deconiep_lm_eval.simulation.leak import Leak
@@ -36,7 +37,8 @@ def simulate(settings: SimulateSettings) -> Simulation:
 
     A killed run goes on from its last save when it is repeated. Raises `DeconIEPError` on bad input.
     """
-    return simulate_models(settings, ("contaminated", "clean"))
+    with locked(settings.out):
+        return simulate_models(settings, ("contaminated", "clean"))
 
 
 def simulate_models(settings: SimulateSettings, wanted: Collection[str]) -> Simulation:

@@ -1,0 +1,98 @@
+"""What an audit's or a leaderboard's --out holds after a run that failed, or was refused."""
+
+import json
+import shutil
+
+import pytest
+
+from deconiep_lm_eval import read_report
+from deconiep_lm_eval.auditing import audit as audit_module
+from deconiep_lm_eval.leaderboards import standings
+from deconiep_lm_eval.storage import superseding
+
+
+@pytest.fixture
+def command(cli, model_folder, quiz, tmp_path):
+    def call(*more, name="audit"):
+        given = {"--model" if name == "audit" else "--models": model_folder(), "--reference": model_folder(seed=1)}
+        given |= {"--tasks": quiz, "--limit": 2, "--out": tmp_path / "out"}
+        return cli(name, *(word for pair in given.items() if pair[0] not in more for word in pair), *more)
+
+    return call
+
+
+def files(tmp_path):
+    return {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir() if file.is_file()}
+
+
+def full_disk(*_, **__):
+    raise OSError("No space left on device")
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "step"),
+    [
+        ("audit", audit_module, "with_reference"),
+        ("audit", audit_module, "write_json"),
+        ("leaderboard", standings, "write_page"),
+    ],
+)
+def test_a_failed_run_leaves_no_verdict_and_loses_none(command, tmp_path, monkeypatch, name, module, step):
+    code = command(name=name)[0]
+    before = files(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(module, step, full_disk)
+        for _ in range(2):
+            assert command("--limit", 3, name=name)[0] == 2
+            assert files(tmp_path) == {f"{file}.superseded": text for file, text in before.items()}
+    assert command(name=name)[0] == code != 2 and files(tmp_path).keys() == before.keys() and len(before) == 3
+
+
+def test_pages_of_a_killed_run_do_not_join_the_old_report(tmp_path):
+    for name, text in {"json.superseded": "old", "md.superseded": "old", "md": "new"}.items():
+        (tmp_path / name).write_text(text)
+    with superseding(tmp_path, "json", "md"):
+        assert [file.read_text() for file in tmp_path.iterdir()] == ["old", "old"]
+
+
+def test_another_audit_is_replaced_only_when_asked(command, model_folder, quiz, tmp_path):
+    other = shutil.copy(quiz, tmp_path / "other.jsonl")
+    named = ["--tasks", "deconiep_file", "--metadata"]
+    same = [*named, json.dumps({"file": quiz})]
+    assert command(*same)[0] == 3
+    before = files(tmp_path)
+    for flags, held in [
+        ([*same, "--model", model_folder(seed=1)], model_folder()),
+        ([*same, "--model_args", "peft=adapter"], model_folder()),
+        ([*same, "--model_args", "revision=v2"], "another revision"),
+        (["--tasks", "arc_easy"], "deconiep_file"),
+        ([*named, json.dumps({"file": str(other)})], quiz),
+    ]:
+        code, _, log = command(*flags)
+        assert code == 2 and "holds the audit of" in log and held in log and files(tmp_path) == before
+    assert command(*same, "--model", model_folder() + "/", "--model_args", "dtype=float32")[0] == 3
+    assert command("--tasks", f"deconiep_file,{quiz}", *same[2:])[0] == 3
+    assert command("--tasks", other, "--overwrite")[0] == 3
+    assert [task["task"] for task in read_report(tmp_path / "out")["tasks"]] == [str(other)]
+
+
+def test_a_superseded_report_is_guarded_too(command, model_folder):
+    command()
+    assert command("--reference", "/no/such")[0] == 2
+    assert "holds the audit of" in command("--model", model_folder(seed=2))[2]
+
+
+def test_a_damaged_report_yields_to_overwrite(command, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/report.json").write_text('{"format_ver')
+    code, _, log = command()
+    assert code == 2 and "--overwrite" in log and files(tmp_path) == {"report.json": b'{"format_ver'}
+    assert command("--overwrite")[0] == 3
+
+
+def test_a_leaderboard_audits_again_where_a_report_is_damaged(command, tmp_path):
+    command(name="leaderboard")
+    (report,), before = tmp_path.glob("out/audits/*/report.json"), files(tmp_path)
+    report.write_text("{")
+    code, _, log = command(name="leaderboard")
+    assert code == 0 and "is damaged" in log and files(tmp_path) == before
