@@ -92,6 +92,8 @@ def test_a_crash_is_2(command, monkeypatch, crash):
 def test_uncorrected_items_never_pass(command, tmp_path):
     code, out, _ = command("whole", "--refine-steps", 0, "--tolerance", 0.9, "--limit", 60)
     assert code == 3 and "failed to correct" in out and read_report(tmp_path / "out")["tasks"][0]["uncorrected"] > 5
+    command("whole", "--tolerance", 0.9, "--limit", 60)
+    assert read_report(tmp_path / "out")["tasks"][0]["uncorrected"] <= 1
 
 
 @pytest.mark.parametrize(("checkpoint", "reference"), [("clean", "clean"), ("clean", "whole"), ("answer", "whole")])

@@ -195,6 +195,7 @@ def test_what_cannot_run_is_named_and_the_rest_goes_on(model_folder, quiz, tmp_p
         (["--method-args", "noise.zetta=1"], "Did you mean 'zeta'"),
         (["--method-args", "zeta=1"], "METHOD.SETTING=VALUE"),
         (["--limit", 0], "--limit must be"),
+        (["--limit", 0.6], "--limit must be a whole number"),
         (["--paraphrases", "nowhere.csv"], "was not found"),
         (["--benign", "nowhere.csv"], "was not found"),
     ],

@@ -228,6 +228,7 @@ def test_a_models_folder_is_never_overwritten(command, model_folder):
         (["--zetta", "1"], "zetta"),
         (["--preset", "best"], "best"),
         (["--aux-size", "7"], "too few items"),
+        (["--num_fewshot=0.6"], "--num-fewshot must be a whole number"),
         (["--batch-size", "0"], "--batch-size"),
         (["--metadata", "[1]"], "JSON object"),
         (["--tasks", "arc_eazy"], "Did you mean 'arc_easy'"),

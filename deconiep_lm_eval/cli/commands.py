@@ -1,7 +1,9 @@
 """The commands of `deconiep`. Heavy modules load inside each command, so that --help answers at once."""
 
+import re
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +11,7 @@ from cyclopts import App, Parameter
 
 import deconiep_lm_eval as api
 from deconiep_lm_eval.cli import output
+from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.settings import ExportFormat
 
 app = App(
@@ -144,3 +147,14 @@ def with_hyphens(words: Sequence[str]) -> list[str]:
         else:
             result.append(flag.replace("_", "-") + equals + value if word.startswith("--") else word)
     return result
+
+
+def check_whole_numbers(words: Sequence[str]) -> None:
+    """cyclopts would round a fraction, and read `--limit 0.6` as one item."""
+    if not words or words[0] not in app:
+        return
+    whole = {name for each in app[words[0]].assemble_argument_collection() if each.hint is int for name in each.names}
+    given = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    for flag, value in pairwise(given):
+        if flag in whole and re.fullmatch(r"-?\d*\.\d*[1-9]\d*", value):
+            raise DeconIEPError(f"{flag} must be a whole number here, but is {value}.")
