@@ -76,6 +76,8 @@ def serving(monkeypatch):
         for name, value in (given | {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_XET": True}).items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        # transformers keeps a client of its own, with the address that it first saw.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
         try:
             yield hub

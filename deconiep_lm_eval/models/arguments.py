@@ -3,7 +3,7 @@
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,21 @@ from deconiep_lm_eval.settings import AuditSettings, RunSettings, TrainSettings
 
 # The harness hands every model argument to the tasks as well. These are meant for the tasks alone.
 TASK_ARGUMENTS = ("splits", "paraphrases", "file", "columns", "column_order", "answer_as", "lettered")
+# These decide which tokens a model reads, and which part of what it writes is the answer.
+PROMPT_ARGUMENTS = (
+    *("add_bos_token", "prefix_token_id", "use_fast_tokenizer", "max_length", "truncation"),
+    *("enable_thinking", "think_end_token", "chat_template_args"),
+)
+_QUANTISING = re.compile(r"load_in_[48]bit|bnb_4bit_\w+|llm_int8_\w+|quantization_config")
+_ACCESS = "set HF_TOKEN, or add token= to its arguments"
+# By the name of the Hub client's error. The first is a kind of the second.
+_HUB_FAULTS = {
+    "GatedRepoError": f"it is gated. Ask for access on its page on the Hub, then {_ACCESS}.",
+    "RepositoryNotFoundError": f"no folder and no Hub repository has that name. Check it. If it is private, {_ACCESS}.",
+    "RevisionNotFoundError": "the Hub has no such revision of it. Correct revision=.",
+    "LocalEntryNotFoundError": "it is not a folder or in the cache, and the Hub is out of reach. Check the name, the "
+    "network and HF_HUB_OFFLINE.",
+}
 
 
 def available_device(requested: str | None) -> str:
@@ -22,8 +37,9 @@ def available_device(requested: str | None) -> str:
     import torch
 
     if requested in (None, "cuda", "cuda:0") and not torch.cuda.is_available():
-        accelerator = torch.accelerator.current_accelerator()
-        return accelerator.type if accelerator and torch.accelerator.is_available() else "cpu"
+        # In this order: with no accelerator, torch 2.6 raises when asked which it is.
+        accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+        return accelerator.type if accelerator else "cpu"
     return requested or "cuda"
 
 
@@ -45,6 +61,13 @@ def tuned_model_args(base_args: str) -> str:
     """A tuned model is a whole one in a new folder, so what picked out its base does not apply to it."""
     picks_weights = ("revision", "subfolder", "peft", "delta", "gguf_file")
     return ",".join(arguments_where(base_args, lambda key: key not in picks_weights))
+
+
+def is_quantised(config: Mapping[str, Any], arguments: Mapping[str, Any]) -> bool:
+    """Whether the weights are stored so, by a config.json and the arguments that load it."""
+    parts = (config, config.get("text_config") or {})
+    named = (part.get(key) for part in parts for key in ("quantization_config", "compression_config", "quantization"))
+    return any(named) or any(map(arguments.get, ("autogptq", "gptqmodel")))
 
 
 def device_arguments(requested: str | None) -> dict[str, Any]:
@@ -86,7 +109,12 @@ def _unknown_argument(name: str, hint: str) -> DeconIEPError:
 def check_spelling(cls: type, arguments: Iterable[str], further: Iterable[str] = ()) -> None:
     """`hf` hands unknown arguments to transformers, which refuses them only once the weights are fetched."""
     known = _known_arguments(cls).union(further)
-    for name in set(arguments) - known:
+    for name in sorted(set(arguments) - known):
+        if _QUANTISING.fullmatch(name):
+            raise DeconIEPError(
+                f"With transformers 5, the harness cannot quantise a model as it loads, so remove {name}. Load it "
+                "once with a quantization_config, such as BitsAndBytesConfig, and give what save_pretrained writes."
+            )
         if hint := did_you_mean(name, known, cutoff=0.8):
             raise _unknown_argument(name, hint)
 
@@ -99,11 +127,34 @@ def explained_errors(cls: type, pretrained: Any) -> Iterator[None]:
         if not (unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error))):
             raise
         raise _unknown_argument(unknown[1], did_you_mean(unknown[1], _known_arguments(cls))) from None
-    except OSError as error:
+    except (OSError, ValueError) as error:
+        _refuse_hub_fault(error, pretrained)
+        if not isinstance(error, OSError):
+            raise
         raise DeconIEPError(
             f"The model '{pretrained}' cannot be loaded: {str(error).splitlines()[0]} "
             "Give a folder written by save_pretrained, or a Hub id that you have access to."
         ) from None
+
+
+def _refuse_hub_fault(error: BaseException | None, pretrained: Any) -> None:
+    """transformers and peft wrap the Hub's error in one that says less. It may be of an adapter or a tokenizer."""
+    while error:
+        for kind in type(error).__mro__:
+            if fault := _HUB_FAULTS.get(kind.__name__):
+                asked = re.search(r"://[^/]+/(\S+?)/resolve/", str(error))  # Older clients name it only there.
+                name = getattr(error, "repo_id", None) or (asked[1] if asked else pretrained)
+                raise DeconIEPError(f"The model '{name}' cannot be loaded: {fault}") from None
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
+
+
+@contextmanager
+def hub_token(token: Any) -> Iterator[None]:
+    """`hf` gives `token=` to the weights alone. The config, the tokenizer and an adapter find it here."""
+    from accelerate.utils import patch_environment
+
+    with patch_environment(**{"hf_token": token} if isinstance(token, str) else {}):
+        yield
 
 
 def several_processes() -> bool:

@@ -24,6 +24,7 @@ from deconiep_lm_eval.models.arguments import (
     check_found,
     check_spelling,
     explained_errors,
+    hub_token,
     several_processes,
 )
 from deconiep_lm_eval.perturbation.embedding import Perturbation
@@ -68,7 +69,7 @@ class CausalLM(HFLM):
             PartialState(cpu=True)  # Unless told, accelerate leaves CPU processes unaware of each other.
         self._share_prefixes = share_prefixes
         self._absent: _AbsentWeights | None = None
-        with explained_errors(type(self), pretrained):
+        with explained_errors(type(self), pretrained), hub_token(arguments.get("token")):
             super().__init__(pretrained, device=device, **arguments)
         if hasattr(self, "accelerator"):
             self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
@@ -87,7 +88,7 @@ class CausalLM(HFLM):
     def load_weights(self) -> Self:
         """Do what `hf` does as it starts."""
         if self._absent and not self.has_weights:
-            with explained_errors(type(self), self.pretrained):
+            with explained_errors(type(self), self.pretrained), hub_token(self._absent.arguments.get("token")):
                 super()._create_model(**self._absent.arguments)
             self.model.eval().requires_grad_(False).tie_weights()
             if self._absent.device:
@@ -118,6 +119,13 @@ class CausalLM(HFLM):
         """Give every prompt this δ. Call it after any change to the model too: generation keeps a prefix's states."""
         self.scorer.perturbation = perturbation
         self.__dict__.pop("generation", None)
+
+    # Under `auto`, `hf`'s own would probe memory at the full context length, and wait for the other processes.
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[Any]:
+        return self.respond("generate_until", requests, disable_tqdm)
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[Any]:
+        return self.respond("loglikelihood_rolling", requests, disable_tqdm)
 
     def respond(self, kind: str, requests: Sequence[Any], disable_tqdm: bool = True) -> list[Any]:
         """Answer requests as `hf` does, whatever a subclass makes of them."""

@@ -38,9 +38,11 @@ def hub_revisions(arguments: Mapping[str, Any]) -> dict[str, str]:
         if isinstance(source := arguments.get(name), str) and source and not Path(source).exists():
             options = hub_options(arguments)
             subfolder = str(arguments.get("subfolder", "")) if name == "pretrained" else ""
+            wanted = (name == "pretrained" and arguments.get("gguf_file")) or file
             check_found(source)
             with explained_errors(object, source):
-                path = cached_file(source, arguments.get("gguf_file") or file, subfolder=subfolder, **options)
+                if not (path := cached_file(source, wanted, subfolder=subfolder, **options)):
+                    raise OSError(f"it has no {wanted}.")
             parts = Path(path).parts
             found[name] = parts[len(parts) - parts[::-1].index("snapshots")]
     return found

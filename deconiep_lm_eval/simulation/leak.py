@@ -12,7 +12,7 @@ from deconiep_lm_eval.data.paraphrase_file import reworded_items
 from deconiep_lm_eval.data.splits import Splits, draw_splits
 from deconiep_lm_eval.errors import DeconIEPError, excerpt
 from deconiep_lm_eval.evaluation.benchmark import Benchmark
-from deconiep_lm_eval.models.arguments import model_arguments
+from deconiep_lm_eval.models.arguments import is_quantised, model_arguments
 from deconiep_lm_eval.models.causal_lm import CausalLM
 from deconiep_lm_eval.models.hf_engine import hf_model
 from deconiep_lm_eval.scoring.request import Request
@@ -37,6 +37,7 @@ class Leak:
         """The run is as long as one with `room_for` occurrences, so that those with fewer share its twin."""
         arguments = model_arguments(settings.base, settings.model_args, settings)
         base = hf_model("The base", arguments, None)
+        check_tunable(base.encoder, arguments)
         benchmark = Benchmark.of(settings, base)
         encoder, tasks, prompt, items = base.encoder, benchmark.tasks, benchmark.prompt, benchmark.items
 
@@ -78,6 +79,14 @@ class Leak:
 
     def _shuffled(self, samples: list[Request]) -> list[Request]:
         return [samples[i] for i in random.Random(self.settings.seed).sample(range(len(samples)), len(samples))]
+
+
+def check_tunable(base: CausalLM, arguments: dict[str, Any]) -> None:
+    if is_quantised(base.config.to_dict(), arguments):
+        raise DeconIEPError(
+            f"The base '{base.pretrained}' is quantised: its weights cannot be tuned, and merging an adapter into them "
+            "would round the leak off. Give the model that it was made from, with --lora-rank if memory is short."
+        )
 
 
 def _check_shots_are_not_items(tasks: list[Any], ids: set[str]) -> None:
