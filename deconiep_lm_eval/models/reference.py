@@ -7,7 +7,7 @@ from typing import Any
 
 from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.models.arguments import device_arguments, parsed_arguments
+from deconiep_lm_eval.models.arguments import PROMPT_ARGUMENTS, device_arguments, parsed_arguments
 from deconiep_lm_eval.models.hf_engine import hf_model
 from deconiep_lm_eval.models.identity import SOURCES, hub_revisions
 from deconiep_lm_eval.models.model import Model, take_turns
@@ -18,8 +18,8 @@ log = logging.getLogger(__name__)
 # A generator may come from a stranger. It may say which weights to read, but never run code or write files.
 _HARMLESS = {
     *SOURCES,
+    *PROMPT_ARGUMENTS,
     *("revision", "subfolder", "gguf_file", "dtype", "softmax_dtype", "mixed_precision_dtype", "parallelize"),
-    *("add_bos_token", "prefix_token_id", "use_fast_tokenizer", "max_length", "truncation"),
 }
 _INHERITED = ("trust_remote_code", "token")
 
