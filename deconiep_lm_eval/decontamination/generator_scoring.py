@@ -17,6 +17,7 @@ from deconiep_lm_eval.models.score_store import CachedItems
 from deconiep_lm_eval.perturbation.embedding import Perturbation, input_device, sample_embeddings
 from deconiep_lm_eval.perturbation.fingerprint import weights_fingerprint
 from deconiep_lm_eval.perturbation.saved import SavedGenerator
+from deconiep_lm_eval.scoring.steering import WITHOUT_REFINING
 
 log = logging.getLogger(__name__)
 _harness_log = logging.getLogger("lm_eval.deconiep")  # It shows more than warnings.
@@ -43,6 +44,8 @@ class GeneratorScoring:
         self.settings = [saved.fingerprint, zeta]
         self._gated: GatedScoring | None = None
         if gate and reference:
+            if refine_steps:  # Now, and not once both models have read every item.
+                lm.scorer.require_gradients(WITHOUT_REFINING)
             self._gated = GatedScoring(gate, checkpoint, reference, Correction(lm, saved.folds, zeta, refine_steps))
             self.settings += [record, model_key(reference.arguments), refine_steps]
         elif gate and zeta:
@@ -124,6 +127,6 @@ class GeneratorScoring:
             "reference": provenance.reference,
             "trained_for_these_weights": self._weights == provenance.checkpoint_fingerprint,
             "trained_items_scored": len(self._trained_items_scored) + self._trained_items_elsewhere,
-            "unshared_because": self._lm.scorer.unshared_because,
+            "unshared_because": self._lm.scorer.why_any_unshared,
             "gate": self._gate and {"finding": self._gate.finding, **self._tally.report()},
         }

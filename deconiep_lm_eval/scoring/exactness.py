@@ -22,10 +22,16 @@ def attention_span(model: Any) -> float:
     """The longest request in which, by the config, every token sees all before it at fixed positions."""
     config = model.config.get_text_config().to_dict()
     spans = [v for name, v in config.items() if _WINDOW_SETTING.fullmatch(name) and type(v) is int and v > 0]
-    rope = config.get("rope_parameters") or {}
-    if rope.get("rope_type") in ("longrope", "dynamic"):  # These change frequencies with the input's length.
-        spans.append(rope.get("original_max_position_embeddings") or config["max_position_embeddings"])
-    return min(spans, default=float("inf"))
+    return min([*spans, rotary_span(model)])
+
+
+def rotary_span(model: Any) -> float:
+    """The length past which rotary frequencies change with the input's."""
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("longrope", "dynamic"):
+        return rope.get("original_max_position_embeddings") or config.max_position_embeddings
+    return float("inf")
 
 
 def agree(forward: Forward, found: Tensor, expected: Tensor) -> bool:
@@ -93,10 +99,13 @@ def tree_obstacle(forward: Forward, tokens: Sequence[int], pass_tokens: int) -> 
     others, vocabulary = cycle(reversed(tokens)), len(forward.model.get_input_embeddings().weight)
     for index in range(1, pass_tokens // tail):
         requests[index] = Request(trunk, (index % vocabulary, *islice(others, tail - 1)), ())
-    found = _logits(score_tree(forward, None, PrefixTree(requests), pass_tokens, len(trunk) % pass_tokens))
-    expected = _logits(score_rows(forward, None, {0: real}, 1))
+    found = read_logits(score_tree(forward, None, PrefixTree(requests), pass_tokens, len(trunk) % pass_tokens))
+    expected = read_logits(score_rows(forward, None, {0: real}, 1))
     return None if agree(forward, found, expected) else f"its logits change at a length of {len(tokens)} tokens"
 
 
-def _logits(readouts: Iterable[Readout]) -> Tensor:
-    return torch.cat([readout.logits[readout.row] for readout in readouts])
+def read_logits(readouts: Iterable[Readout]) -> Tensor:
+    """For each target, in the order of the requests."""
+    reads = [(readout.request, readout.logits[readout.row]) for readout in readouts]
+    requests, logits = map(torch.cat, zip(*reads, strict=True))
+    return logits[requests.argsort(stable=True)]

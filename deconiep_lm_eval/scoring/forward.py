@@ -1,6 +1,7 @@
 """One call of the model: δ going in, and the vocabulary head only where a token is scored."""
 
 import inspect
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -51,3 +52,9 @@ class Forward:
                 )
             logits = self.model(input_ids=ids.to(self.device), **inputs).logits
         return logits[0] if narrowed else pick(logits)
+
+    def filled(self, cache: Any, tokens: Sequence[int], edit: Edit | None = None) -> Any:
+        """`cache`, once it holds the states of `tokens`."""
+        first = torch.zeros(1, dtype=torch.long)
+        self(torch.tensor([tokens]), first, first, edit, use_cache=True, **{self.cache_argument: cache})
+        return cache

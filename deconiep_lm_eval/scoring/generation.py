@@ -1,6 +1,5 @@
 """Generating from perturbed prompts, reusing the cache of a prefix that they share."""
 
-import logging
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -15,8 +14,6 @@ from deconiep_lm_eval.prefixes import common_prefix
 from deconiep_lm_eval.scoring import exactness
 from deconiep_lm_eval.scoring.request import KeysAndValues, Tokens
 from deconiep_lm_eval.scoring.scorer import Scorer
-
-log = logging.getLogger(__name__)
 
 _WORTH_SHARING = 16
 # Under these options, generation only ever appends to the cache, with one row for each prompt.
@@ -115,17 +112,19 @@ class Generation:
         defaults = self._forward.model.generation_config
         if (
             self._scorer.unshared_because
-            or max_length > self._scorer.span
             or options.keys() - _PLAIN_OPTIONS
             or max(defaults.num_beams or 1, defaults.num_return_sequences or 1) > 1
             or any(getattr(defaults, name, None) for name in _CACHE_SETTINGS)
         ):
             return False
+        if max_length > self._scorer.span:
+            self._scorer.note_past_span()
+            return False
         if self._own_cache_works is None:
             reason = exactness.obstacle(self._cache_obstacle)
             self._own_cache_works = reason is None
             if reason:
-                log.warning(f"Generation shares no prefix on this model, which is exact but slower: {reason}.")
+                self._scorer.note_unshared(f"generation cannot reuse a cache, since {reason}")
         return self._own_cache_works
 
     def _cache_obstacle(self) -> str | None:
@@ -154,11 +153,9 @@ class Generation:
         return len(common_prefix([common, self._prefix]))
 
     def _states_of(self, tokens: Tokens, delta: Tensor | None) -> KeysAndValues:
-        ids, first = torch.tensor([tokens]), torch.zeros(1, dtype=torch.long)
-        perturbation = self._scorer.perturbation
+        ids, perturbation = torch.tensor([tokens]), self._scorer.perturbation
         edit = _PromptEdit(perturbation, ids, delta, 0) if perturbation and delta is not None else None
-        cache = Cache(layer_class_to_replicate=DynamicLayer)
-        self._forward(ids, first, first, edit, use_cache=True, **{self._forward.cache_argument: cache})
+        cache = self._forward.filled(Cache(layer_class_to_replicate=DynamicLayer), tokens, edit)
         return [(layer.keys, layer.values) for layer in cache.layers]
 
 

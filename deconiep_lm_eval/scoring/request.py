@@ -29,6 +29,10 @@ class Request(NamedTuple):
         boundary = len(inputs) if perturb_all else len(inputs) - len(continuation) + 1
         return cls(inputs[:boundary], inputs[boundary:], tuple(continuation))
 
+    def without_plain(self) -> "Request":
+        """What is left to read once the plain tokens are in a cache."""
+        return Request(self.prompt[self.plain :], self.rest, self.targets)
+
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.rest)

@@ -1,8 +1,9 @@
 """The unshared path: a right-padded row for each request, as in the harness. It is exact on any model."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +15,13 @@ from deconiep_lm_eval.scoring.request import Readout, Request, Tokens
 
 
 def score_rows(
-    forward: Forward, perturbation: Perturbation | None, requests: Mapping[int, Request], batch_size: int
+    forward: Forward,
+    perturbation: Perturbation | None,
+    requests: Mapping[int, Request],
+    batch_size: int,
+    past: Callable[[int], Any] | None = None,
 ) -> Iterator[Readout]:
+    """`past` gives a cache, for that many rows, of a text that comes before every request."""
     # Choices of one token have the same row. Keyed on the boundary too, since δ ends there.
     readers: dict[tuple[Tokens, Tokens, int], list[int]] = defaultdict(list)
     for index, request in requests.items():
@@ -39,7 +45,8 @@ def score_rows(
         deltas = {prompt: deltas[prompt] for prompt in prompts if prompt in deltas}
         edit = partial(_perturb_prompts, perturbation, prompts, deltas) if perturbation else None
         rows, columns = torch.tensor(list(places)).T
-        logits = forward(ids, rows, columns, edit, use_cache=False)
+        cache = {forward.cache_argument: past(len(batch))} if past else {}
+        logits = forward(ids, rows, columns, edit, use_cache=bool(past), **cache)
         yield Readout(logits, *torch.tensor(reads, device=logits.device).T)
         del logits  # Not to be held during the next pass.
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from deconiep_lm_eval.perturbation.embedding import Perturbation
 from deconiep_lm_eval.scoring import exactness
 from deconiep_lm_eval.scoring.forward import Forward
+from deconiep_lm_eval.scoring.gradients import check_gradients
 from deconiep_lm_eval.scoring.likelihood import Likelihood
 from deconiep_lm_eval.scoring.request import Readout, Request
 from deconiep_lm_eval.scoring.rows import score_rows
@@ -35,7 +36,9 @@ class Scorer:
         self.pass_tokens = 256 if self.forward.device.type == "cpu" else 2048
         self.unshared_because: str | None = None if share else "share_prefixes=False"
         self._verified = (0, 0)
-        self._span_logged = False
+        self.may_share = share
+        self._partly_unshared: list[str] = []
+        self._has_gradients = False
         if reason := exactness.obstacle(lambda: exactness.head_obstacle(self.forward)):
             self.forward.narrow_head = False
             log.info(f"The vocabulary head runs at every position: on fewer, {reason}.")
@@ -49,6 +52,24 @@ class Scorer:
                 f"Sharing prefixes would not be exact for this model: {reason}. "
                 "Each request is scored on its own, which is exact but slower."
             )
+
+    def note_unshared(self, reason: str) -> None:
+        """Of some requests. Others go on sharing."""
+        if reason not in self._partly_unshared:
+            self._partly_unshared.append(reason)
+            log.warning(f"Some requests share no prefix, which is exact but slower: {reason}.")
+
+    def note_past_span(self) -> None:
+        self.note_unshared(f"requests longer than the model's attention window ({self.span} tokens) go on their own")
+
+    @property
+    def why_any_unshared(self) -> str | None:
+        return self.unshared_because or "; ".join(self._partly_unshared) or None
+
+    def require_gradients(self, alternative: str = "") -> None:
+        if not self._has_gradients:
+            check_gradients(self.forward, alternative)
+            self._has_gradients = True
 
     def verify(self, requests: Sequence[Request], pass_tokens: int) -> None:
         """Try sharing at the size about to be used. A window that no config names shows only at length."""
@@ -76,12 +97,8 @@ class Scorer:
                 yield from score_tree(self.forward, self.perturbation, tree, pass_tokens)
         if self.unshared_because:
             shared = {}
-        elif share and len(shared) < len(requests) and not self._span_logged:
-            self._span_logged = True
-            log.warning(
-                f"Requests longer than the model's attention window ({self.span} tokens) are each scored on "
-                "their own, which is exact but slower."
-            )
+        elif share and len(shared) < len(requests):
+            self.note_past_span()
         alone = {i: r for i, r in enumerate(requests) if i not in shared}
         yield from score_rows(self.forward, self.perturbation, alone, batch_size)
 

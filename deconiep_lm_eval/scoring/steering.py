@@ -8,13 +8,15 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from deconiep_lm_eval.perturbation.embedding import Perturbation
-from deconiep_lm_eval.scoring.request import KeysAndValues, Request, Tokens
+from deconiep_lm_eval.scoring.continuation import Continuation
+from deconiep_lm_eval.scoring.request import KeysAndValues, Readout, Request, Tokens
 from deconiep_lm_eval.scoring.rows import score_rows
 from deconiep_lm_eval.scoring.scorer import Scorer
 from deconiep_lm_eval.scoring.tree import PrefixTree, score_tree
 
 # It bounds the memory of a backward pass, however long a passage is.
 MAX_PERTURBED_TOKENS = 512
+WITHOUT_REFINING = ", or score with refine_steps=0"
 
 
 class Outcome(NamedTuple):
@@ -44,21 +46,14 @@ class Steering:
         self._scorer, self._softmax_dtype = scorer, softmax_dtype
         self._given = _Given(perturbation.generator, perturbation.zeta)
         self._shots: tuple[Tokens, KeysAndValues] = ((), [])
+        self._continuation = Continuation(scorer.forward)
 
     def __call__(self, requests: Sequence[Request], delta: Tensor) -> Outcome:
         """An item is always a pass of its own. Refinement would magnify the rounding that a batch brings."""
-        scorer, first = self._scorer, requests[0]
+        if torch.is_grad_enabled():
+            self._scorer.require_gradients(WITHOUT_REFINING)
         self._given.values = delta
-        alike = all(r.prompt == first.prompt and r.length <= scorer.span for r in requests)
-        if alike and not scorer.unshared_because:
-            tree = PrefixTree({i: Request(r.prompt[r.plain :], r.rest, r.targets) for i, r in enumerate(requests)})
-            scorer.verify(requests, len(tree))
-        if alike and not scorer.unshared_because:
-            past = self._states_of(first.prompt[: first.plain])
-            readouts = score_tree(scorer.forward, self._given, tree, len(tree), past=past)
-        else:
-            readouts = score_rows(scorer.forward, self._given, dict(enumerate(requests)), len(requests))
-        (readout,) = readouts
+        readout = self._readout(requests)
         log_probs = readout.logits.log_softmax(-1, dtype=self._softmax_dtype)
         values = log_probs[readout.row, readout.token].float()
         columns = torch.stack([values, log_probs.amax(-1)[readout.row].float() - values])
@@ -66,10 +61,34 @@ class Steering:
         belongs = readout.request == torch.arange(len(requests), device=values.device)[:, None]
         return Outcome(*torch.where(belongs, columns[:, None], 0).sum(-1))
 
+    def _readout(self, requests: Sequence[Request]) -> Readout:
+        scorer, first = self._scorer, requests[0]
+        alike = all(request.prompt == first.prompt for request in requests)
+        if alike and not scorer.unshared_because:
+            if all(request.length <= scorer.span for request in requests):
+                tree = PrefixTree({index: request.without_plain() for index, request in enumerate(requests)})
+                scorer.verify(requests, len(tree))
+                if not scorer.unshared_because:
+                    past = self._states_of(first.prompt[: first.plain])
+                    (readout,) = score_tree(scorer.forward, self._given, tree, len(tree), past=past)
+                    return readout
+            else:
+                scorer.note_past_span()
+        if first.plain and scorer.may_share:
+            reason = (
+                self._continuation.obstacle(requests)
+                if alike
+                else "max_length cuts them at another place for each choice"
+            )
+            if not reason:
+                return self._continuation.readout(requests, self._given)
+            scorer.note_unshared(f"refinement goes back through an item's shots, since {reason}")
+        (readout,) = score_rows(scorer.forward, self._given, dict(enumerate(requests)), len(requests))
+        return readout
+
     @torch.no_grad()
     def _states_of(self, tokens: Tokens) -> KeysAndValues:
         if tokens and tokens != self._shots[0]:
-            forward, cache, first = self._scorer.forward, DynamicCache(), torch.zeros(1, dtype=torch.long)
-            forward(torch.tensor([tokens]), first, first, None, use_cache=True, **{forward.cache_argument: cache})
+            cache = self._scorer.forward.filled(DynamicCache(), tokens)
             self._shots = (tokens, [(layer.keys, layer.values) for layer in cache.layers])
         return self._shots[1] if tokens else []

@@ -43,6 +43,8 @@ class Fitting:
         if settings.gradient_checkpointing:
             checkpoint_layers(model)
         self._scorer = Scorer(model, self.perturbation, lm.mixed_precision_dtype)
+        if targets:  # With nothing flagged, nothing is trained.
+            self._scorer.require_gradients()
         self._scorer.verify([request for target in targets for request in target.requests], pass_budget(self._scorer))
 
     def _new_generator(self) -> Generator:
