@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -45,15 +46,22 @@ def compare(settings: CompareSettings) -> Results:
 
     rows: list[Row] = []
     failed: list[Row] = []
-    for number, method in enumerate(methods, 1):
-        log.info(f"Method {number} of {len(methods)}: {method.name}")
-        key = digest([comparison.key, set_fields(method)])
-        folder = out / "work" / f"{method.name}-{key[:8]}"
+
+    def attempt(method: Method, step: Callable[..., None], *arguments: Any) -> None:
         try:
-            comparison.run(method, folder, names)
+            if all(note["method"] != method.name for note in failed):
+                step(*arguments)
         except Exception as error:  # One method's fault must not cost the others their turn.
             failed.append({"method": method.name, "reason": problem_text(error)})
             log.warning(f"{method.name} failed: {failed[-1]['reason']}")
+
+    work = [(each, out / "work" / f"{each.name}-{digest([comparison.key, set_fields(each)])[:8]}") for each in methods]
+    for method, folder in work:
+        if not all(setup.result_file(folder, name).exists() for name in names):
+            attempt(method, method.check_helpers, setup.training.device)
+    for number, (method, folder) in enumerate(work, 1):
+        log.info(f"Method {number} of {len(methods)}: {method.name}")
+        attempt(method, comparison.run, method, folder, names)
         outcome = Outcome.read(about | {"method": method.name}, setup, folder, names)
         rows += outcome.rows()
         left_out += outcome.left_out()

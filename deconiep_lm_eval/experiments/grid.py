@@ -14,6 +14,7 @@ from deconiep_lm_eval.experiments.comparison_setup import BENIGN, SIMILARITY, SP
 from deconiep_lm_eval.experiments.config import BenchmarkEntry, Config, Experiment, ModelEntry
 from deconiep_lm_eval.experiments.outcome import Outcome
 from deconiep_lm_eval.experiments.stored import set_fields, work_folder
+from deconiep_lm_eval.experiments.toy import model_source
 from deconiep_lm_eval.experiments.trial import Trial
 from deconiep_lm_eval.methods import known_methods, make_method
 from deconiep_lm_eval.methods.base.method import Method
@@ -86,6 +87,13 @@ class Cell:
         varied = "" if self.value is None else f", {DESIGNS[self.experiment].varies} {self.value:g}"
         return (
             "{experiment}: {model}, {benchmark}, o = {occurrences}, seed {seed}, {method}".format(**self.about) + varied
+        )
+
+    def runnable_method(self) -> Method:
+        """With each toy that its settings name built, and named by its folder."""
+        texts = {name: value for name, value in vars(self.method).items() if isinstance(value, str)}
+        return dataclasses.replace(
+            self.method, **{k: model_source(v, self.trial.out / "toys") for k, v in texts.items()}
         )
 
     def outcome(self) -> Outcome:

@@ -15,7 +15,6 @@ from deconiep_lm_eval.experiments.preflight import problems_of
 from deconiep_lm_eval.experiments.report import Results, write_results
 from deconiep_lm_eval.experiments.sections import sections_of
 from deconiep_lm_eval.experiments.stored import check_out, claimed
-from deconiep_lm_eval.experiments.toy import model_source
 from deconiep_lm_eval.experiments.trial import Trial
 from deconiep_lm_eval.models.causal_lm import release_memory
 from deconiep_lm_eval.settings import StudySettings
@@ -45,7 +44,7 @@ def run_study(settings: StudySettings) -> Results:
 
     problems = list(zip(cells, problems_of(cells, out), strict=True))
     failed = [cell.about | {"reason": problem} for cell, problem in problems if problem]
-    failed += _Runner(out).run([cell for cell, problem in problems if not problem])
+    failed += _Runner().run([cell for cell, problem in problems if not problem])
     outcomes = [cell.outcome() for cell in cells]
     rows = [row for outcome in outcomes for row in outcome.rows()]
     left_out = [
@@ -61,8 +60,7 @@ def run_study(settings: StudySettings) -> Results:
 class _Runner:
     """One simulation is in memory at a time. One that cannot be made fails its cells at once."""
 
-    def __init__(self, out: Path) -> None:
-        self._out = out
+    def __init__(self) -> None:
         self._current: tuple[Trial, Comparison] | None = None
         self._broken: dict[object, str] = {}
 
@@ -91,8 +89,7 @@ class _Runner:
         if cell.folder in self._broken:
             return self._broken[cell.folder]
         try:
-            toys = {k: model_source(v, self._out / "toys") for k, v in vars(cell.method).items() if isinstance(v, str)}
-            comparison.run(dataclasses.replace(cell.method, **toys), cell.folder, cell.sets)
+            comparison.run(cell.runnable_method(), cell.folder, cell.sets)
         except Exception as error:
             return self._broken.setdefault(cell.folder, problem_text(error))
         return None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import torch
 from pydantic import PositiveInt
 from sklearn.metrics import roc_curve
 from tqdm import tqdm
@@ -18,8 +19,10 @@ from deconiep_lm_eval.data.identity import question_field
 from deconiep_lm_eval.data.items import Item
 from deconiep_lm_eval.data.rewording import Rewording
 from deconiep_lm_eval.detection.item_text import ItemRequests
+from deconiep_lm_eval.errors import DeconIEPError, problem_text
 from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.methods.base.flagging import detected, labelled
+from deconiep_lm_eval.models.causal_lm import release_memory
 from deconiep_lm_eval.paraphrasing.rewriter import Rewriter
 from deconiep_lm_eval.settings import RunSettings
 
@@ -62,6 +65,17 @@ class ITD(Method):
     def beside(self, generator: SavedGenerator | None) -> Self:
         return self._require("threshold")
 
+    def check_helpers(self, device: str | None) -> None:
+        try:
+            with torch.random.fork_rng(devices=[]):  # Loading draws random numbers.
+                self._load(device).try_out()
+        except Exception as error:  # A stranger's model can raise anything.
+            raise DeconIEPError(
+                f"The rewriter of itd does not work, so check rewriter and rewriter_args. {problem_text(error)}"
+            ) from None
+        finally:
+            release_memory()
+
     def respond(self, checkpoint: Checkpoint, requests: Sequence[Any]) -> list[Any]:
         items, current = checkpoint.items(requests), list(requests)
         flagged = [item for item, is_flagged in zip(items, self._flags(checkpoint, items), strict=True) if is_flagged]
@@ -90,15 +104,15 @@ class ITD(Method):
             some = ordered[start : start + _AT_ONCE]
             texts = [draft.original.prose for draft in some]
             seed = int(digest([checkpoint.seed, texts, attempt])[:7], 16)
-            rewriter = checkpoint.helper("rewriter", lambda: self._load(checkpoint))
+            rewriter = checkpoint.helper("rewriter", lambda: self._load(checkpoint.model.arguments.get("device")))
             for draft, text in zip(some, rewriter.rewrite(texts, [d.faults for d in some], attempt, seed), strict=True):
                 faults = _faults(draft, text)
                 draft.faults = sorted(faults) or [checks.TOO_CLOSE]
                 if faults <= {checks.TOO_CLOSE}:
                     draft.question = draft.original.question_with(text)
 
-    def _load(self, checkpoint: Checkpoint) -> Rewriter:
-        settings = RunSettings(device=checkpoint.model.arguments.get("device"), batch_size=_AT_ONCE)
+    def _load(self, device: str | None) -> Rewriter:
+        settings = RunSettings(device=device, batch_size=_AT_ONCE)
         return Rewriter(self.rewriter, self.rewriter_args.replace(";", ","), settings)
 
 

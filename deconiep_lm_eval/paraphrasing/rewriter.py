@@ -15,7 +15,7 @@ from lm_eval.utils import simple_parse_args_string
 from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.data import paraphrase_checks as checks
 from deconiep_lm_eval.errors import DeconIEPError, UnsupportedError
-from deconiep_lm_eval.models.arguments import explained_errors, model_arguments
+from deconiep_lm_eval.models.arguments import explained_errors, hub_token, model_arguments
 from deconiep_lm_eval.models.causal_lm import CausalLM
 from deconiep_lm_eval.settings import ParaphraseSettings, RunSettings
 
@@ -25,6 +25,7 @@ PROMPT = (
     "it unfinished. Do not answer it or add anything. Reply with the reworded text alone.{advice}\n\n"
     "Text: {text}\n\nReworded text:"
 )
+_USUAL_BATCH = 8
 _ADVICE = {
     checks.TOO_CLOSE: " Change the wording and the order of the words much more than you would by default.",
     checks.GIVES_ANSWER: " Give no hint of the answer.",
@@ -50,14 +51,17 @@ def _local_model(**arguments: Any) -> Any:
     try:
         return CausalLM(**arguments).load_weights()
     except UnsupportedError:
-        return HFLM(**arguments)
+        if str(arguments["batch_size"]).startswith("auto"):  # `hf` would probe, and wait for the other processes.
+            arguments["batch_size"] = _USUAL_BATCH
+        with hub_token(arguments.get("token")):
+            return HFLM(**arguments)
 
 
 class Rewriter:
     def __init__(self, model: str, model_args: str, settings: RunSettings) -> None:
         kind = model if model in model_registry else "hf"
         if local := kind in ("hf", "hf-auto", "huggingface"):
-            arguments = {"batch_size": settings.items_per_pass or 8}
+            arguments = {"batch_size": settings.items_per_pass or _USUAL_BATCH}
             arguments |= model_arguments(model, model_args, settings)
         else:
             given = {"batch_size": settings.items_per_pass, "device": settings.device}
@@ -84,20 +88,28 @@ class Rewriter:
         # Local models draw from torch; a server is sent `_seed`, and would repeat itself under the same one.
         torch.manual_seed(seed)
         self._lm._seed = seed
+        advice = ("".join(_ADVICE.get(fault, "") for fault in faults) for faults in earlier_faults)
+        prompts = [PROMPT.format(text=text.strip(), advice=own) for text, own in zip(texts, advice, strict=True)]
+        return [cleaned(reply or "", text) for reply, text in zip(self._ask(prompts, options), texts, strict=True)]
+
+    def try_out(self) -> None:
+        """Ask for a few tokens, since a server that is down shows only when it is asked."""
+        options = {"until": ["\n"], "do_sample": False, "max_gen_toks": 4}
+        self._ask([PROMPT.format(text="Is lamp 1 red?", advice="")], options)
+
+    def _ask(self, prompts: Sequence[str], options: dict[str, Any]) -> list[str | None]:
         requests = []
-        for index, (text, faults) in enumerate(zip(texts, earlier_faults, strict=True)):
-            prompt = PROMPT.format(text=text.strip(), advice="".join(_ADVICE.get(fault, "") for fault in faults))
+        for index, prompt in enumerate(prompts):
             if self._is_chat:
                 prompt = self._lm.apply_chat_template([{"role": "user", "content": prompt}])
             requests.append(Instance("generate_until", {}, (prompt, dict(options)), index))
         try:
-            replies = self._lm.generate_until(requests, disable_tqdm=True)
+            return list(self._lm.generate_until(requests, disable_tqdm=True))
         except OSError as error:
             raise DeconIEPError(
                 f"{self._name} did not answer ({type(error).__name__}: {without_secrets(str(error))}). "
                 "Check base_url and the server, then repeat the command: finished items are kept."
             ) from None
-        return [cleaned(reply or "", text) for reply, text in zip(replies, texts, strict=True)]
 
 
 def cleaned(reply: str, original: str) -> str:

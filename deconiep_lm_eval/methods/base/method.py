@@ -34,6 +34,9 @@ class Method(UserWritten):
         """Ready for `lm_eval`, where nothing is tuned: the gaps are filled from a generator, or refused."""
         return self
 
+    def check_helpers(self, device: str | None) -> None:
+        """Raise if a further model that it needs does not work. This comes before any other work."""
+
     def check(self, checkpoint: Checkpoint) -> None:
         """Raise `UnsupportedError` if this cannot run on the model."""
 

@@ -39,6 +39,7 @@ class RivalScoring:
             named = {"reference_arguments": {"pretrained": saved and saved.provenance.reference}}
             record = (saved and saved.provenance.gate) or named
         reference = find_reference(record) if method.needs_reference else None
+        method.check_helpers(model.arguments.get("device"))
         self.checkpoint = Checkpoint(model, seed, Checkpoint(reference) if reference else None)
         self.settings = [name, dataclasses.asdict(method), seed, reference and model_key(reference.arguments)]
         self._cache: Any = None
