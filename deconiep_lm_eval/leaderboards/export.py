@@ -3,10 +3,13 @@
 Each reader keys a score on a task's name, so ours always has a name of its own.
 """
 
+import re
 from collections.abc import Callable
 from datetime import datetime
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 import yaml
 from huggingface_hub import EvalResult, EvalResultEntry, ModelCardData, eval_result_entries_to_yaml
@@ -19,6 +22,7 @@ from deconiep_lm_eval.storage import file_name, json_text, write_text
 
 _SUFFIX = "_deconiep"
 _EVERY_EVAL_EVER = "0.3.0"
+_RESERVED = re.compile(r"|data|(?i:unknown|(con|prn|aux|nul|com\d|lpt\d)(\..*)?)")
 
 Task = dict[str, Any]
 Files = dict[str, str]
@@ -65,6 +69,12 @@ def _note(report: Report, task: Task) -> str:
     )
 
 
+def _samples(report: Report, task: Task) -> dict[str, int]:
+    """Under a limit, a report of format 1 does not say how many items there were."""
+    original = task["dataset"].get("items", task["items"] if report["limit"] is None else None)
+    return ({} if original is None else {"original": original}) | {"effective": task["items"]}
+
+
 def _harness(report: Report) -> Files:
     model, tasks = report["checkpoint"]["name"] + "-deconiep", {task["name"]: task for task in report["tasks"]}
     created = datetime.fromisoformat(report["created"])
@@ -83,7 +93,7 @@ def _harness(report: Report) -> Files:
         "versions": dict.fromkeys(tasks, 1),
         "n-shot": {name: task["dataset"]["num_fewshot"] for name, task in tasks.items()},
         "higher_is_better": {name: {task["metric"].partition(",")[0]: True} for name, task in tasks.items()},
-        "n-samples": {name: {"original": task["items"], "effective": task["items"]} for name, task in tasks.items()},
+        "n-samples": {name: _samples(report, task) for name, task in tasks.items()},
         "config": {"model": "deconiep", "model_args": arguments, "limit": report["limit"]},
         "date": created.timestamp(),
         "lm_eval_version": report["versions"]["lm_eval"],
@@ -124,9 +134,22 @@ def _eval_results(report: Report) -> Files:
     return files
 
 
+def _datastore_name(name: str) -> str:
+    """Every Eval Ever refuses a few names as folders."""
+    part = file_name(name)
+    return f"_{part}" if _RESERVED.fullmatch(part) else part
+
+
+def _datastore_id(checkpoint: dict[str, Any]) -> str:
+    """As developer/model. Only a Hub id names its developer."""
+    on_hub = ("peft" if checkpoint["arguments"].get("peft") else "pretrained") in checkpoint["revisions"]
+    developer, _, model = checkpoint["name"].replace("\\", "/").rstrip("/").rpartition("/")
+    return f"{_datastore_name((on_hub and developer) or 'unspecified')}/{_datastore_name(model)}"
+
+
 def _every_eval_ever(report: Report) -> Files:
     model, moment = report["checkpoint"]["name"], str(datetime.fromisoformat(report["created"]).timestamp())
-    files = {}
+    files, model_id = {}, _datastore_id(report["checkpoint"])
     for task in report["tasks"]:
         score, dataset = task["decontaminated"], task["dataset"]["path"]
         source = {"source_type": "hf_dataset", "hf_repo": dataset} if dataset else {"source_type": "other"}
@@ -155,10 +178,12 @@ def _every_eval_ever(report: Report) -> Files:
                 "evaluator_relationship": "other",
             },
             "eval_library": {"name": "deconiep-lm-eval", "version": report["versions"]["deconiep-lm-eval"]},
-            "model_info": {"name": model, "id": model, "additional_details": unknown},
+            "model_info": {"name": model, "id": model_id, "additional_details": unknown},
             "evaluation_results": [result],
         }
-        files[f"{file_name(model)}/{task['name']}.json"] = json_text(record)
+        # Not a random one, so that a second export finds the first's file.
+        name = UUID(bytes=sha256(str(record["evaluation_id"]).encode()).digest()[:16], version=4)
+        files[f"data/{_datastore_name(task['name'])}/{model_id}/{name}.json"] = json_text(record)
     return files
 
 
