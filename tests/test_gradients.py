@@ -73,6 +73,7 @@ def test_checkpointed_layers_are_checked_too():
         Scorer(with_kernel(model)).require_gradients()
 
 
+@pytest.mark.slow
 def test_training_and_scoring_stop_early_and_only_if_they_need_gradients(leaks, tmp_path, monkeypatch):
     def trained(name, out):
         models = {"model": leaks.model(name), "reference": leaks.model("base")}
