@@ -50,3 +50,9 @@ def test_n_samples_counts_the_items_before_the_limit_if_they_are_known(report, t
     report |= {"limit": limit} | ({} if before else {"format_version": 1})
     record = json.loads(exported(report, tmp_path, "harness").read_text())
     assert record["n-samples"] == {"words_deconiep": original | {"effective": 200}}
+
+
+@pytest.mark.parametrize("kind", ["harness", "model-index", "eval-results", "every-eval-ever"])
+def test_a_checkpoint_in_the_working_folder_is_exported_under_out(report, tmp_path, kind):
+    report["checkpoint"]["name"], report["tasks"][0]["dataset"]["path"] = ".", "team/data"
+    assert exported(report, tmp_path, kind).is_relative_to(tmp_path / kind)

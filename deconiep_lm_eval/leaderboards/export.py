@@ -58,6 +58,11 @@ def _with_names(report: Report) -> Report:
     return report
 
 
+def _folder(report: Report) -> str:
+    """Nothing is left of the name `.`, and an empty one would make the path absolute."""
+    return file_name(report["checkpoint"]["name"]) or "model"
+
+
 def _metric(task: Task) -> str:
     return str(task["metric"].partition(",")[0] + _SUFFIX)
 
@@ -120,7 +125,7 @@ def _model_index(report: Report) -> Files:
         for task in report["tasks"]
     ]
     card = ModelCardData(model_name=report["checkpoint"]["name"], eval_results=results)
-    return {f"{file_name(report['checkpoint']['name'])}/model-index.md": f"---\n{card.to_yaml()}\n---\n"}
+    return {f"{_folder(report)}/model-index.md": f"---\n{card.to_yaml()}\n---\n"}
 
 
 def _eval_results(report: Report) -> Files:
@@ -129,7 +134,7 @@ def _eval_results(report: Report) -> Files:
         if dataset := task["dataset"]["path"]:
             value, note = task["decontaminated"]["value"], _note(report, task)
             entry = EvalResultEntry(dataset, task["name"], value, date=report["created"], notes=note)
-            path = f"{file_name(report['checkpoint']['name'])}/.eval_results/{task['name']}.yaml"
+            path = f"{_folder(report)}/.eval_results/{task['name']}.yaml"
             files[path] = yaml.safe_dump(eval_result_entries_to_yaml([entry]), sort_keys=False)
     return files
 
