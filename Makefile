@@ -8,12 +8,12 @@ TORCH ?= torch==2.13.0
 
 setup: $(VENV)/installed
 
-# An editable install copies the hook, so a change to it needs another.
-$(VENV)/installed: pyproject.toml plugin/deconiep_hook.py plugin/deconiep_hook.pth
+# An editable install copies the hook and the tasks, so a change to them needs another.
+$(VENV)/installed: pyproject.toml $(wildcard plugin/*.py plugin/*.pth tasks/*/*.yaml)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet --editable '.[dev]'
-# Only for its schema, which the exports are tested against. Its code would need Python 3.12.
+# Only for its schema and its validator, which the exports are tested against. The rest would need Python 3.12.
 	$(BIN)/pip install --quiet --no-deps --ignore-requires-python every-eval-ever==0.3.0
 	touch $@
 

@@ -124,3 +124,11 @@ def test_a_draft_is_the_answer_and_not_the_reasoning(reciter, by_id):
     item, answer = reciter("a lamp?", think_end_token=reciter.think_end if by_id else "</think>")
     assert (item.reasoning, item.answers) == (" so then</think>\n", [" red lamp"])
     assert (answer.tokens, answer.greedy) == (2, True)
+
+
+def test_words_that_every_document_ends_with_do_not_pull_in_a_shot():
+    ending = " Is the argument above valid, given all of its stated premises?"
+    docs = [{"input": f"{start} birds are fish.{ending}"} for start in ("All grey", "No small")]
+    prompts = [f"Q: Some cats are dogs.{ending}\nA: Think.\n\nQ: {doc['input']}\nA: Now" for doc in docs]
+    template = Template.shared_by([f"Q: {doc['input']}\nA: Now" for doc in docs], prompts, "\n\n")
+    assert item_of([(prompts[0], " yes")], docs[0], [template]).question == " All grey"

@@ -11,8 +11,10 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from deconiep_lm_eval.perturbation.embedding import Perturbation
+from deconiep_lm_eval.scoring.refinement import same_choice, same_text
 from deconiep_lm_eval.scoring.request import Request
 from deconiep_lm_eval.scoring.scorer import Scorer
+from deconiep_lm_eval.scoring.steering import Outcome, Steering
 from deconiep_lm_eval.training.memory import checkpoint_layers
 
 SHOTS = list(range(10, 60))
@@ -155,3 +157,18 @@ def test_check_that_ran_out_of_memory_is_made_again():
     with shared.forward.model.register_forward_pre_hook(exhaust), pytest.raises(RuntimeError):
         answered(shared, items(3))
     assert_close(answered(shared, items(3)), answered(unshared, items(3)))
+
+
+def test_a_tie_is_no_correction():
+    goal = same_choice([-1.0, -3.0], [" red", " tan"])
+    met = [goal(Outcome(torch.tensor([first, -2.0]), torch.zeros(2))) is None for first in (-1.9, -2.0)]
+    assert met == [True, False]
+
+
+def test_a_token_that_only_ties_is_not_the_one_written():
+    model = tiny.build_model("llama").requires_grad_(False)
+    model.lm_head.weight.zero_()
+    steering = Steering(Scorer(model), Perturbation(tiny.random_generator(32), 0.05), None)
+    with torch.no_grad():
+        outcomes = [steering([Request.fitted([5, 6], [token], 64)], torch.zeros(2, 32)) for token in (0, 9)]
+    assert [same_text(outcome) is None for outcome in outcomes] == [True, False]

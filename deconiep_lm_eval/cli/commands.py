@@ -153,7 +153,12 @@ def check_whole_numbers(words: Sequence[str]) -> None:
     """cyclopts would round a fraction, and read `--limit 0.6` as one item."""
     if not words or words[0] not in app:
         return
-    whole = {name for each in app[words[0]].assemble_argument_collection() if each.hint is int for name in each.names}
+    whole = {
+        name
+        for each in app[words[0]].assemble_argument_collection()
+        if each.hint in (int, int | None)
+        for name in each.names
+    }
     given = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
     for flag, value in pairwise(given):
         if flag in whole and re.fullmatch(r"-?\d*\.\d*[1-9]\d*", value):

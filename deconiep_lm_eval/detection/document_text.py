@@ -64,7 +64,8 @@ class DocumentText:
     def spans(self, text: str, fixed: Sequence[Span], paragraphs: Sequence[int], shots_end: int) -> list[Span]:
         """Its stretches in `text`, less those that are `fixed`. `paragraphs` are where each begins."""
         masked = {at for span in fixed for at in range(*span)}
-        matches = [match for match in _WORD.finditer(text) if match.start() not in masked]
+        matches = list(_WORD.finditer(text))
+        free = {at for at, match in enumerate(matches) if match.start() not in masked}
         words = tuple(match[0].casefold() for match in matches)
         starts = [match.start() for match in matches]
         cuts = sorted({bisect_left(starts, at) for at in (shots_end, *paragraphs) if at >= shots_end})
@@ -77,10 +78,10 @@ class DocumentText:
         # A short field is not shown by being part of a longer one.
         in_long = {at for run in runs if len(run) == _RUN for at in run}
         runs = [run for run in runs if len(run) == _RUN or not in_long.issuperset(run)]
-        first = self._first_word(words, cuts, runs)
+        first = self._first_word(words, free, cuts, runs)
         own = {at for run in runs if run.start >= first for at in run} | self._before_shots(words, first)
         spans: list[Span] = []
-        for at in sorted(own):
+        for at in sorted(own & free):
             start, end = matches[at].span()
             gap = text[spans[-1][1] : start] if spans else "\n."
             # A word or two between its words is what the task put in a blank, or in place of markup.
@@ -90,7 +91,7 @@ class DocumentText:
                 spans[-1] = spans[-1][0], end
         return spans
 
-    def _first_word(self, words: Gram, cuts: Sequence[int], runs: Sequence[range]) -> int:
+    def _first_word(self, words: Gram, free: set[int], cuts: Sequence[int], runs: Sequence[range]) -> int:
         """The item begins with the earliest paragraph that shows some of the document which no later one has shown.
 
         What a shot has in common with the item, such as a stem or the same choices, is not new by then.
@@ -108,16 +109,17 @@ class DocumentText:
         for run in sorted(runs, key=lambda run: -run.start):
             if unshown[gram := words[run.start : run.stop]] > 0:
                 unshown[gram] -= 1
-                new.update(run)
+                new.update(free.intersection(run))
         # Of a question that is shown twice, only the first copy is a surprise.
         longest = max((field for field in sorted(fields) if _joined(field) in joined), key=len, default=())
-        paragraphs = [range(*ends) for ends in pairwise([*cuts, len(words)]) if ends[0] < ends[1]]
+        stretches = ([at for at in range(*ends) if at in free] for ends in pairwise([*cuts, len(words)]))
+        paragraphs = list(filter(None, stretches))
         for number, own in enumerate(paragraphs):
-            repeated = len(longest) >= _TELLING and _joined(longest) in _joined(words[own.start : own.stop])
+            repeated = len(longest) >= _TELLING and _joined(longest) in _joined(tuple(words[at] for at in own))
             if repeated or len(new.intersection(own)) >= min(_TELLING, len(own) / 2):
                 # A title may share its paragraph with chat markup, or with a label.
-                return next((each.start for each in paragraphs[:number][-1:] if each[-1] in new), own.start)
-        return next((own.start for own in reversed(paragraphs) if new.intersection(own)), len(words))
+                return next((each[0] for each in paragraphs[:number][-1:] if each[-1] in new), own[0])
+        return next((own[0] for own in reversed(paragraphs) if new.intersection(own)), len(words))
 
     def _before_shots(self, words: Gram, first: int) -> set[int]:
         """A task's description may show a field too."""

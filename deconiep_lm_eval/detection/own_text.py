@@ -81,9 +81,8 @@ class Locator:
         head = max((t.head for t in self._templates if prompt.endswith(t.tail) and t.head in text), key=len, default="")
         heads = [match.span() for match in re.finditer(rf"(?<!\w){re.escape(head)}(?!\w)", text)] if head else []
         fixed = [span for span in heads if span[0] in paragraphs or text[span[0] - 1] == "\n"]
-        spans = document.spans(
-            text, fixed + [match.span() for match in self._turn.finditer(text)], paragraphs, shots_end
-        )
+        markup = [(len(text), len(prompt)), *(match.span() for match in self._turn.finditer(text))]
+        spans = document.spans(prompt, fixed + markup, paragraphs, shots_end)
         if not spans:  # If the choices are the document's, they are all of the item.
             return OwnText(prompt, guess.start, ()) if document.holds_choices else guess
         if sum(end - start for start, end in spans) < _LEAST_EXPLAINED * len(guess.parts[0]):

@@ -44,7 +44,8 @@ def same_choice(target: Sequence[float], answers: Sequence[str]) -> Goal:
     def goal(outcome: Outcome) -> Tensor | None:
         scores = outcome.totals.cpu() * scales
         ahead = (scores - scores.gather(1, winners))[rivals]
-        return None if ahead.max() <= 0 else (ahead + _OVERSHOOT).clamp_min(0).sum()
+        # The harness gives a tie to whichever choice comes first.
+        return None if ahead.max() < 0 else (ahead + _OVERSHOOT).clamp_min(0).sum()
 
     return goal
 

@@ -56,7 +56,12 @@ class Steering:
         readout = self._readout(requests)
         log_probs = readout.logits.log_softmax(-1, dtype=self._softmax_dtype)
         values = log_probs[readout.row, readout.token].float()
-        columns = torch.stack([values, log_probs.amax(-1)[readout.row].float() - values])
+        best = log_probs.max(-1)
+        # A target that only ties with an earlier token is not what the model writes.
+        short = (best.values[readout.row].float() - values).clamp_min(1e-6) * (
+            best.indices[readout.row] != readout.token
+        )
+        columns = torch.stack([values, short])
         # Not index_add, whose order of additions on a GPU differs from run to run.
         belongs = readout.request == torch.arange(len(requests), device=values.device)[:, None]
         return Outcome(*torch.where(belongs, columns[:, None], 0).sum(-1))
