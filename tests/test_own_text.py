@@ -132,3 +132,22 @@ def test_words_that_every_document_ends_with_do_not_pull_in_a_shot():
     prompts = [f"Q: Some cats are dogs.{ending}\nA: Think.\n\nQ: {doc['input']}\nA: Now" for doc in docs]
     template = Template.shared_by([f"Q: {doc['input']}\nA: Now" for doc in docs], prompts, "\n\n")
     assert item_of([(prompts[0], " yes")], docs[0], [template]).question == " All grey"
+
+
+def test_a_shot_that_ends_as_the_item_does_is_not_its_text():
+    ending = " was glad to have come all that way for the match."
+    doc = {"sentence": f"Ann beat Bea, so _{ending}", "option1": "Ann", "option2": "Bea"}
+    item = item_of([(f"Cat met Dan, so Dan{ending}\n\nAnn beat Bea, so {n}", ending) for n in ("Ann", "Bea")], doc)
+    assert "".join(item.questions[0].parts) == f"Ann beat Bea, so Ann{ending}"
+
+
+def test_a_description_that_runs_on_into_the_item_is_not_its_text():
+    prompts = [f"Name a town like the one below.Q: Which is like the {one}?\nA:" for one in ("one by the sea", "next")]
+    template = Template.shared_by([prompt.partition(".")[2] for prompt in prompts], prompts, "\n\n")
+    item = item_of([(prompts[0], " Hull")], {"input": "Which is like the one by the sea?"}, [template])
+    assert item.question.strip() == "one by the sea?"
+
+
+def test_a_short_title_is_read_though_the_question_repeats_it():
+    doc = {"title": "Old lamps", "passage": "Burn oil, and do so slowly.", "question": "Why do old lamps burn oil?"}
+    assert item_of([(asked(doc), " yes")], doc).question.startswith("Old lamps")

@@ -76,7 +76,8 @@ class DocumentText:
             if words[at : at + size] in self._grams
         ]
         # A short field is not shown by being part of a longer one.
-        in_long = {at for run in runs if len(run) == _RUN for at in run}
+        begins = set(cuts)
+        in_long = {at for run in runs if len(run) == _RUN and begins.isdisjoint(run[1:]) for at in run}
         runs = [run for run in runs if len(run) == _RUN or not in_long.issuperset(run)]
         first = self._first_word(words, free, cuts, runs)
         own = {at for run in runs if run.start >= first for at in run} | self._before_shots(words, first)
@@ -105,6 +106,9 @@ class DocumentText:
             for field in (self._fields if listed else self._fields - self._choices)
             if len(present.intersection(grams := _grams([field]))) >= min(_TELLING, len(grams) / 2)
         }
+        if len(self._choices) == 1:  # The end of a sentence that is the continuation stands in no prompt but a shot's.
+            (ending,) = self._choices
+            fields = {field[: -len(ending)] if field[-len(ending) :] == ending else field for field in fields} - {()}
         unshown, new = _grams(fields), set[int]()
         for run in sorted(runs, key=lambda run: -run.start):
             if unshown[gram := words[run.start : run.stop]] > 0:

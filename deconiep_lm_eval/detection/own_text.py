@@ -80,6 +80,8 @@ class Locator:
         shots_end = 0 if last_shot < 0 else min((at for at in paragraphs if at > last_shot + len(tail)), default=0)
         head = max((t.head for t in self._templates if prompt.endswith(t.tail) and t.head in text), key=len, default="")
         heads = [match.span() for match in re.finditer(rf"(?<!\w){re.escape(head)}(?!\w)", text)] if head else []
+        if len(own_head := [start for start, _ in heads if start >= shots_end]) == 1:
+            paragraphs = sorted({*paragraphs, *own_head})  # A description may run on into the item.
         fixed = [span for span in heads if span[0] in paragraphs or text[span[0] - 1] == "\n"]
         markup = [(len(text), len(prompt)), *(match.span() for match in self._turn.finditer(text))]
         spans = document.spans(prompt, fixed + markup, paragraphs, shots_end)
