@@ -150,10 +150,10 @@ def test_a_leaderboard_audits_again_when_a_task_changes(leaks, tmp_path):
     models = {"models": leaks.model("clean"), "reference": leaks.model("base"), "limit": 2}
     settings = LeaderboardSettings(**models, tasks="shape_instruction", include_path=str(tasks), out=tmp_path / "out")
     edits = [
-        ("made_up.py", "", ""),
-        ("made_up.py", "", ""),
-        ("made_up.py", "% 2 == 0", "% 2 == 1"),
-        ("made_up.py", "Random(0)", "Random(1)"),
+        ("shape_data.py", "", ""),
+        ("shape_data.py", "", ""),
+        ("shape_data.py", "% 2 == 0", "% 2 == 1"),
+        ("shape_data.py", "Random(0)", "Random(1)"),
         ("instruction.yaml", "doc_to_target: 0", "doc_to_target: 1"),
     ]
     counts = []

@@ -1,4 +1,4 @@
-custom_dataset: !function made_up.items
+custom_dataset: !function shape_data.items
 test_split: test
 fewshot_split: train
 output_type: multiple_choice

@@ -3,7 +3,7 @@ task: shape_instruction
 doc_to_text: passage
 doc_to_target: 0
 num_fewshot: 0
-process_results: !function made_up.follows_instruction
+process_results: !function shape_data.follows_instruction
 metric_list:
   - {metric: followed, aggregation: mean, higher_is_better: true}
-  - {metric: each, aggregation: !function made_up.mean_of_lists, higher_is_better: true}
+  - {metric: each, aggregation: !function shape_data.mean_of_lists, higher_is_better: true}

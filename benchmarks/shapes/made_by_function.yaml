@@ -1,3 +1,3 @@
 include: _choices.yaml
 task: shape_made_by_function
-doc_to_text: !function made_up.spelt_out
+doc_to_text: !function shape_data.spelt_out

@@ -1,3 +1,3 @@
 include: _choices.yaml
 task: shape_recased_and_cut
-doc_to_text: !function made_up.shouted
+doc_to_text: !function shape_data.shouted

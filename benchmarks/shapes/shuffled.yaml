@@ -1,3 +1,3 @@
 include: _choices.yaml
 task: shape_shuffled
-doc_to_text: !function made_up.shuffled
+doc_to_text: !function shape_data.shuffled
