@@ -12,6 +12,7 @@ from deconiep_lm_eval import DeconIEPLM, StudySettings, run_study
 from deconiep_lm_eval.auditing.report_file import read_report
 from deconiep_lm_eval.decontamination.gated import read_gate
 from deconiep_lm_eval.detection.evidence import Evidence
+from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.perturbation.saved import SavedGenerator
 
 STORED = Path(__file__).with_name("stored") / "v1"
@@ -26,8 +27,9 @@ def test_generator_gives_the_same_delta():
     assert read_gate(saved) is None
 
 
-def test_gated_generator_opens_as_far_and_gives_the_same_deltas():
-    folder = STORED.with_name("v2")
+@pytest.mark.parametrize(("version", "reads_documents"), [("v2", False), ("v3", True)])
+def test_gated_generator_opens_as_far_and_gives_the_same_deltas(version, reads_documents):
+    folder = STORED.with_name(version)
     saved, expected = (
         SavedGenerator.from_pretrained(str(folder / "generator")),
         json.loads((folder / "expected.json").read_text()),
@@ -35,6 +37,7 @@ def test_gated_generator_opens_as_far_and_gives_the_same_deltas():
     deltas = torch.stack([fold(torch.arange(192.0).view(3, 64).sin())[:, :4] for fold in saved.folds])
     torch.testing.assert_close(saved.provenance.zeta * deltas, torch.tensor(expected["deltas"]), atol=1e-7, rtol=0)
     gate = read_gate(saved)
+    assert gate.reads_documents == reads_documents
     for familiarity, openness in expected["openness"]:
         assert gate.openness(Evidence(familiarity)) == pytest.approx(openness)
 
@@ -60,12 +63,22 @@ def test_a_tuned_method_loads(model_folder):
     )
 
 
-def test_report_opens_whole_and_exports(cli, tmp_path):
-    report = read_report(STORED / "report.json")
-    assert report == json.loads((STORED / "report.json").read_text()) and len(report["tasks"][0]["flagged"]) == 20
-    assert cli("export", STORED / "report.json", "--format", "harness", "--out", tmp_path / "exported")[0] == 0
+def test_a_tuned_gate_loads_whole(model_folder):
+    file = STORED.with_name("v2") / "substitute.json"
+    models = {"pretrained": model_folder(), "reference": model_folder(seed=1)}
+    lm = DeconIEPLM(**models, method="substitute", tuned=file, device="cpu")
+    record = Gate.from_record(lm._scoring.method.gate).record()
+    assert json.loads(json.dumps(record)) == json.loads(file.read_text())["settings"]["gate"]
+
+
+@pytest.mark.parametrize(("version", "flagged", "score"), [("v1", 20, 0.175), ("v2", 10, 0.35)])
+def test_report_opens_whole_and_exports(cli, tmp_path, version, flagged, score):
+    file = STORED.with_name(version) / "report.json"
+    report = read_report(file)
+    assert report == json.loads(file.read_text()) and len(report["tasks"][0]["flagged"]) == flagged
+    assert cli("export", file, "--format", "harness", "--out", tmp_path / "exported")[0] == 0
     (results,) = json.loads(next(tmp_path.rglob("results_*.json")).read_text())["results"].values()
-    assert results["acc,none"] == 0.175
+    assert results["acc,none"] == score
 
 
 @pytest.mark.parametrize("split", ["exact", "semantic", "domain"])
