@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from deconiep_lm_eval.data.items import Item, Question
+from deconiep_lm_eval.detection.document_text import long_lines
 from deconiep_lm_eval.detection.item_text import ItemText
 from deconiep_lm_eval.detection.own_text import Template
 from deconiep_lm_eval.errors import excerpt
@@ -47,6 +48,8 @@ def faults_in(question: Question, text: ItemText, templates: Sequence[Template])
     found = Counter(_WORD.findall(" ".join(own.parts).casefold()))
     # What every item begins or ends with is template, even where it stands in the documents.
     shared = Counter(_WORD.findall(" ".join(t.head + " " + t.tail for t in templates).casefold()))
+    lines = long_lines(item.doc)  # So is a line that many documents share.
+    shared.update(word for t in templates for key in t.shared for word in lines.get(key, ()))
     faults = (
         [f"missed {list(missed)[:5]} of {excerpt(item.question)}"]
         if (missed := _shown_words(item) - found - shared)

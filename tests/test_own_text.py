@@ -1,5 +1,7 @@
 """What is read of an item: its own text, and its answer as the model wrote it."""
 
+import math
+
 import pytest
 import tiny
 import torch
@@ -9,10 +11,14 @@ from lm_eval.api.instance import Instance
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from deconiep_lm_eval.decontamination.gated import read_gate
+from deconiep_lm_eval.detection.evidence import Evidence
 from deconiep_lm_eval.detection.item_text import items_in
 from deconiep_lm_eval.detection.own_text import Locator, Template
-from deconiep_lm_eval.models.hf_engine import hf_model
+from deconiep_lm_eval.detection.reading import Reading
+from deconiep_lm_eval.models.engine import Engine
+from deconiep_lm_eval.models.hf_engine import HFEngine, hf_model
 from deconiep_lm_eval.perturbation.saved import SavedGenerator
+from deconiep_lm_eval.scoring.likelihood import Likelihood
 
 MARKUP = ("[INST] ", " [/INST]")
 SHOT = {"title": "Doors", "passage": "The door is shut.\n\nNobody has the key to it.", "question": "Who has the key?"}
@@ -151,3 +157,41 @@ def test_a_description_that_runs_on_into_the_item_is_not_its_text():
 def test_a_short_title_is_read_though_the_question_repeats_it():
     doc = {"title": "Old lamps", "passage": "Burn oil, and do so slowly.", "question": "Why do old lamps burn oil?"}
     assert item_of([(asked(doc), " yes")], doc).question.startswith("Old lamps")
+
+
+def test_an_item_may_hold_the_words_that_end_its_template():
+    doc = {"question": "Which lamp is lit at seven?\nAnswer: the red one\n\nIs that answer right?"}
+    template = Template("Question:", "\nAnswer:", "\n\n")
+    for shots in ("", "Question: Is the door shut?\nAnswer: no\n\n"):
+        item = item_of([(f"{shots}Question: {doc['question']}\nAnswer:", " yes")], doc, [template])
+        assert item.question.strip() == doc["question"]
+
+
+def test_a_long_rubric_does_not_displace_the_question():
+    doc, rubric = {"question": "Which river flows through Basel?"}, "Read with care, and then pick one. " * 20
+    assert item_of([(f"{doc['question']}\n\n{rubric}\nAnswer:", " Rhine")], doc).question == doc["question"]
+
+
+@pytest.mark.parametrize("engine", [HFEngine, Engine])
+def test_the_last_paragraph_is_also_read_alone(model_folder, engine):
+    model, item = hf_model("", {"pretrained": model_folder()}, None), item_of([(asked(DOC), " yes")], DOC)
+    (reading,) = engine.read(model.engine, [item])
+    before = asked(DOC).partition(" " + DOC["question"])[0]
+    ((total, _),) = model.engine.respond("loglikelihood", [Instance("", {}, (before, " " + DOC["question"]), 0)])
+    assert reading.closings[0].total == pytest.approx(total, abs=1e-3) and reading.question.total < total - 10
+
+
+def test_a_new_passage_does_not_drown_a_question_that_leaked():
+    checkpoint, reference = (
+        Reading([Likelihood(-300 - loss, False, 110, -3)], [], [Likelihood(-loss, False, 10, -3)]) for loss in (2, 30)
+    )
+    assert Evidence.of(checkpoint, reference).prompt == pytest.approx(math.log((4 + 30) / (4 + 2)))
+
+
+def test_a_long_question_does_not_overflow_in_float16(model_folder):
+    model = hf_model("", {"pretrained": model_folder(), "dtype": "float16"}, None)
+    with torch.no_grad():
+        model.lm.model.lm_head.weight.mul_(20000)
+    doc = {"text": "The door is shut and nobody has the key to it. " * 4}
+    (reading,) = model.read([item_of([(doc["text"] + "\nAnswer:", " yes")], doc)])
+    assert -math.inf < reading.question.total < -torch.finfo(torch.float16).max

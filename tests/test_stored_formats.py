@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness_runs import manager
+from lm_eval.api.instance import Instance
 
 from deconiep_lm_eval import DeconIEPLM, StudySettings, run_study
 from deconiep_lm_eval.auditing.report_file import read_report
@@ -57,6 +58,9 @@ def test_a_study_is_still_done_and_gives_the_same_rows(tmp_path):
 def test_a_tuned_method_loads(model_folder):
     stored = json.loads((STORED / "study" / "eco.json").read_text())["settings"]
     lm = DeconIEPLM(pretrained=model_folder(), method="eco", tuned=STORED / "study" / "eco.json", device="cpu")
+    doc = {"text": "The lamp is lit.\n\nWho has the lamp?"}
+    (item,) = lm._scoring.checkpoint.items([Instance("loglikelihood", doc, (doc["text"], " Ann"), 0)])
+    assert item.text.question == "Who has the lamp?"
     assert (lm._scoring.method.strength, list(lm._scoring.method.classifier)) == (
         stored["strength"],
         stored["classifier"],

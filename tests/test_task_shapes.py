@@ -5,6 +5,7 @@ import random
 import shutil
 import sys
 from datetime import datetime
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,9 +16,12 @@ from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, LeaderboardSettings, audit, leaderboard
 from deconiep_lm_eval.auditing.report_file import read_report
+from deconiep_lm_eval.detection.own_text import Locator
 from deconiep_lm_eval.evaluation.benchmark import Benchmark
+from deconiep_lm_eval.evaluation.survey import templates_of, texts_of
 from deconiep_lm_eval.models.causal_lm import CausalLM
 from deconiep_lm_eval.models.chat import chat_prompt
+from deconiep_lm_eval.models.hf_engine import hf_model
 
 SHAPES = ROOT / "benchmarks" / "shapes"
 ASKED = "Question: {{question}}\nAnswer:"
@@ -188,3 +192,30 @@ def test_the_sweep_finds_no_fault_in_any_shape(benchmarks, model_folder, tmp_pat
     out = run(sys.executable, ROOT / "benchmarks/sweep.py", *flags, "--read", 12, "--tasks", "shape_*", *stock)
     shapes = len(list(SHAPES.glob("[!_]*.yaml")))
     assert f"Of {shapes + 4} tasks, {shapes + 2} were audited" in out and "\n0 runs differ" in out
+
+
+def own_texts(leaks, task):
+    model = hf_model("", {"pretrained": leaks.model("base")}, None)
+    questions = Benchmark.of(AuditSettings(model="", out=Path(), **task), model, None).questions()
+    return [text.question.strip() for text in texts_of(questions, Locator(templates_of(questions), []))]
+
+
+@pytest.mark.parametrize("copies", [1, 12])
+def test_an_instruction_that_many_items_share_is_not_their_text(leaks, own_task, copies):
+    rules = ["Pick the choice that names the most lamps and doors.", "Say which of these has the fewest rooms in it."]
+    rows = [row | {"rule": rules[number % 2]} for number, row in enumerate(leaks.rows[:20])] * copies
+    task = own_task(rows, **CHOICES | {"doc_to_text": "{{rule}}\n\n" + ASKED}, doc_to_target="answer")
+    assert own_texts(leaks, task) == [row["question"] for row in rows]
+
+
+def test_a_passage_that_a_few_items_share_is_their_text(leaks, own_task):
+    rows = [row | {"passage": leaks.rows[100 + number // 5]["question"]} for number, row in enumerate(leaks.rows[:20])]
+    task = own_task(rows, **CHOICES | {"doc_to_text": "{{passage}}\n\n" + ASKED}, doc_to_target="answer")
+    assert all(text.startswith(row["passage"]) for text, row in zip(own_texts(leaks, task), rows, strict=True))
+
+
+def test_a_group_may_name_a_metric_that_its_tasks_lack(leaks, own_task, audited, tmp_path):
+    task = own_task(leaks.rows[:5], **CHOICES, doc_to_target="answer")
+    group = {"group": "all", "task": ["own"], "aggregate_metric_list": [{"metric": "acc_norm"}, {"metric": "acc"}]}
+    (tmp_path / "all.yaml").write_text(json.dumps(group))
+    assert audited("clean", **task | {"tasks": "all"})["metric"] == "acc,none"

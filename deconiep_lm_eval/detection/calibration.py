@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import binom, norm, rankdata
 
-from deconiep_lm_eval.detection.evidence import Observation, familiarity
+from deconiep_lm_eval.detection.evidence import Observation, familiarity, most_familiar_question
 from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.detection.mixture import MIN_CONTROLS, Mixture, honest_lead
 from deconiep_lm_eval.settings import MIN_ITEMS
@@ -52,7 +52,7 @@ def calibrate(items: Sequence[Observation]) -> Gate:
 
 
 def _question_losses(items: Sequence[Observation]) -> np.ndarray:
-    return np.array([item.checkpoint.question.loss for item in items]).clip(0.05, 20)
+    return np.array([most_familiar_question(item.checkpoint, item.reference)[1].loss for item in items]).clip(0.05, 20)
 
 
 def _is_checkpoints_doing(items: Sequence[Observation], upper: np.ndarray, mixture: Mixture) -> bool:

@@ -6,9 +6,11 @@ A task may trim, recase, cut or reorder a field, so texts are matched by runs of
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from itertools import pairwise
 from typing import Any
+
+from deconiep_lm_eval.keys import digest
 
 Span = tuple[int, int]
 Gram = tuple[str, ...]
@@ -17,7 +19,7 @@ Gram = tuple[str, ...]
 _WORD = re.compile(r"[^\W_\u0e00-\U0001ffff]+|\S")
 _RUN = 3
 # So many words in a row are no accident.
-_TELLING = 8
+TELLING = 8
 _NEVER_SHOWN = re.compile(r"(.*_)?(id|idx|index|uid|uuid)|role|split|labels?|answerkey", re.I)
 # While short, these are labels. A gold one would mark the right choice's letter alone.
 _LABEL = re.compile(r"answer|target|gold|subject|category", re.I)
@@ -27,17 +29,36 @@ def _words(text: str) -> Gram:
     return tuple(word.casefold() for word in _WORD.findall(text))
 
 
-def _fields(value: Any, key: str = "") -> Iterator[Gram]:
+def _texts(value: Any, key: str = "") -> Iterator[str]:
     if isinstance(value, Mapping):
-        yield from (field for name, inner in value.items() for field in _fields(inner, str(name)))
+        yield from (text for name, inner in value.items() for text in _texts(inner, str(name)))
     elif isinstance(value, list | tuple):
-        yield from (field for inner in value for field in _fields(inner, key))
-    elif isinstance(value, str | int | float) and not _NEVER_SHOWN.fullmatch(key):
-        words = _words(str(value))
-        if words and not (_LABEL.fullmatch(key) and len(words) <= _RUN):
-            yield words
-            if words.count("_") == 1:  # A blank, which the task fills.
-                yield from filter(None, (words[: words.index("_")], words[words.index("_") + 1 :]))
+        yield from (text for inner in value for text in _texts(inner, key))
+    elif isinstance(value, str | int | float):
+        is_label = _LABEL.fullmatch(key) and len(_words(str(value))) <= _RUN
+        if not (is_label or _NEVER_SHOWN.fullmatch(key)):
+            yield str(value)
+
+
+def _fields(doc: Mapping[str, Any]) -> Iterator[Gram]:
+    for words in filter(None, map(_words, _texts(doc))):
+        yield words
+        if words.count("_") == 1:  # A blank, which the task fills.
+            yield from filter(None, (words[: words.index("_")], words[words.index("_") + 1 :]))
+
+
+def long_lines(doc: Mapping[str, Any]) -> dict[str, Gram]:
+    """By their hashes, so that a gate can name one and hold no text of the benchmark."""
+    lines = (_words(line) for text in _texts(doc) for line in text.splitlines())
+    return {digest(words): words for words in lines if len(words) >= TELLING}
+
+
+def _places(passage: Gram, words: Gram) -> Iterator[range]:
+    """Where it stands whole."""
+    size = len(passage)
+    return (
+        range(at, at + size) for at, word in enumerate(words) if word == passage[0] and words[at : at + size] == passage
+    )
 
 
 def _grams(fields: Iterable[Gram]) -> Counter[Gram]:
@@ -53,6 +74,7 @@ class DocumentText:
     """`choices` are the item's continuations. Unless the prompt lists all, one that it holds is a shot's answer."""
 
     def __init__(self, doc: Mapping[str, Any], choices: Iterable[str]) -> None:
+        self._doc = doc
         self._fields = set(_fields(doc))
         self._choices = set(map(_words, choices))
         self._grams = _grams(self._fields)
@@ -61,8 +83,19 @@ class DocumentText:
     def holds_choices(self) -> bool:
         return any(gram in self._grams for gram in _grams(self._choices))
 
-    def spans(self, text: str, fixed: Sequence[Span], paragraphs: Sequence[int], shots_end: int) -> list[Span]:
-        """Its stretches in `text`, less those that are `fixed`. `paragraphs` are where each begins."""
+    def whole_fields(self, text: str) -> list[Span]:
+        """Where `text` shows a field of several words in full."""
+        matches, words = list(_WORD.finditer(text)), _words(text)
+        found = (run for field in self._fields - self._choices if len(field) > _RUN for run in _places(field, words))
+        return [(matches[run[0]].start(), matches[run[-1]].end()) for run in found]
+
+    def spans(
+        self, text: str, fixed: Sequence[Span], paragraphs: Sequence[int], shots_end: int, shared: Set[str]
+    ) -> list[Span]:
+        """Its stretches in `text`, less those that are `fixed`. `paragraphs` are where each begins.
+
+        Lines whose hashes are `shared` are left out, unless they are all that there is.
+        """
         masked = {at for span in fixed for at in range(*span)}
         matches = list(_WORD.finditer(text))
         free = {at for at, match in enumerate(matches) if match.start() not in masked}
@@ -81,8 +114,10 @@ class DocumentText:
         runs = [run for run in runs if len(run) == _RUN or not in_long.issuperset(run)]
         first = self._first_word(words, free, cuts, runs)
         own = {at for run in runs if run.start >= first for at in run} | self._before_shots(words, first)
+        lines = [line for key, line in long_lines(self._doc).items() if key in shared] if shared else []
+        common = {at for line in lines for run in _places(line, words) for at in run}
         spans: list[Span] = []
-        for at in sorted(own & free):
+        for at in sorted((own & free) - common or own & free):
             start, end = matches[at].span()
             gap = text[spans[-1][1] : start] if spans else "\n."
             # A word or two between its words is what the task put in a blank, or in place of markup.
@@ -104,7 +139,7 @@ class DocumentText:
         fields = {
             field
             for field in (self._fields if listed else self._fields - self._choices)
-            if len(present.intersection(grams := _grams([field]))) >= min(_TELLING, len(grams) / 2)
+            if len(present.intersection(grams := _grams([field]))) >= min(TELLING, len(grams) / 2)
         }
         if len(self._choices) == 1:  # The end of a sentence that is the continuation stands in no prompt but a shot's.
             (ending,) = self._choices
@@ -119,19 +154,16 @@ class DocumentText:
         stretches = ([at for at in range(*ends) if at in free] for ends in pairwise([*cuts, len(words)]))
         paragraphs = list(filter(None, stretches))
         for number, own in enumerate(paragraphs):
-            repeated = len(longest) >= _TELLING and _joined(longest) in _joined(tuple(words[at] for at in own))
-            if repeated or len(new.intersection(own)) >= min(_TELLING, len(own) / 2):
+            repeated = len(longest) >= TELLING and _joined(longest) in _joined(tuple(words[at] for at in own))
+            if repeated or len(new.intersection(own)) >= min(TELLING, len(own) / 2):
                 # A title may share its paragraph with chat markup, or with a label.
                 return next((each[0] for each in paragraphs[:number][-1:] if each[-1] in new), own[0])
         return next((own[0] for own in reversed(paragraphs) if new.intersection(own)), len(words))
 
     def _before_shots(self, words: Gram, first: int) -> set[int]:
         """A task's description may show a field too."""
-        before, after, own = _joined(words[:first]), _joined(words[first:]), set[int]()
-        for field in self._fields - self._choices:
-            if len(field) >= _TELLING and _joined(field) not in after and (at := before.find(_joined(field))) >= 0:
-                own.update(range(start := before.count(" ", 0, at), start + len(field)))
-        return own
+        found = (list(_places(field, words)) for field in self._fields - self._choices if len(field) >= TELLING)
+        return {at for runs in found if runs and runs[-1].start < first for at in runs[0]}
 
 
 def _joined(words: Gram) -> str:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from deconiep_lm_eval.detection.reading import Reading
+from deconiep_lm_eval.scoring.likelihood import Likelihood
 
 # Nats added to both losses, so that a few easy tokens are never much evidence.
 _SLACK = 4.0
@@ -15,6 +16,16 @@ _SLACK = 4.0
 def familiarity(checkpoint: float, reference: float, slack: float = _SLACK) -> float:
     """The log of the ratio of two losses, given as log-likelihoods. 0 is as surprised as the reference."""
     return math.log((slack - max(reference, -1e6)) / (slack - max(checkpoint, -1e6)))
+
+
+def most_familiar_question(checkpoint: Reading, reference: Reading) -> tuple[float, Likelihood]:
+    """Of the whole question and its last paragraph: a passage that is new would drown a question that leaked."""
+    whole = checkpoint.question, reference.question_as(checkpoint)
+    closing = checkpoint.closing_as(checkpoint), reference.closing_as(checkpoint)
+    read = [
+        (familiarity(own.total, other.total), own) for own, other in (whole, closing) if own.tokens and other.tokens
+    ]
+    return max(read, default=(0.0, checkpoint.question))
 
 
 class Evidence(NamedTuple):
@@ -28,8 +39,7 @@ class Evidence(NamedTuple):
 
     @classmethod
     def of(cls, checkpoint: Reading, reference: Reading) -> "Evidence":
-        first, second = checkpoint.question, reference.question_as(checkpoint)
-        prompt = familiarity(first.total, second.total) if first.tokens and second.tokens else 0.0
+        prompt, _ = most_familiar_question(checkpoint, reference)
         each = [familiarity(*totals) for totals in zip(checkpoint.totals, reference.totals, strict=True)]
         if len(each) < 2:
             return cls(prompt, draft=each[0] if each else None)

@@ -103,7 +103,8 @@ class ItemText(NamedTuple):
         """Places count from the end, where a date in the prompt does not move them."""
         places = [[len(own.text) - at for span in own.spans for at in span] for own in self.questions]
         texts = [(undated(context), ending) for context, ending in self.pairs] or undated(self.prompt)
-        return digest([texts, places, self.reasoning, self.is_written])
+        closings = [own.last_paragraph and len(own.text) - own.last_paragraph for own in self.questions]
+        return digest([texts, places, closings, self.reasoning, self.is_written])
 
 
 def _document(request: Any, choices: Sequence[str]) -> DocumentText | None:

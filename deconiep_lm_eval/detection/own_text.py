@@ -25,6 +25,8 @@ class Template(NamedTuple):
     head: str
     tail: str
     delimiter: str
+    shared: tuple[str, ...] = ()
+    """The hashes of lines that many of its documents hold, such as one of a few instructions."""
 
     @classmethod
     def shared_by(cls, texts: Sequence[str], prompts: Sequence[str], delimiter: str) -> "Template":
@@ -46,6 +48,14 @@ class OwnText(NamedTuple):
     text: str
     start: int
     spans: tuple[Span, ...]
+    last_paragraph: int = 0
+    """Where that begins, if the spans take more than one."""
+
+    @property
+    def closing(self) -> "OwnText":
+        """Its last paragraph alone, or nothing if it has only one."""
+        at = self.last_paragraph
+        return OwnText(self.text, at, tuple((max(at, start), end) for start, end in self.spans if 0 < at < end))
 
     @property
     def parts(self) -> list[str]:
@@ -61,6 +71,7 @@ class Locator:
     def __init__(self, templates: Sequence[Template], markers: Sequence[str], documents: bool = True) -> None:
         self.documents = documents
         self._templates = sorted(templates, key=lambda t: (-len(t.tail), -len(t.head), t))
+        self._shared = {key for template in templates for key in template.shared}
         marker = "|".join(re.escape(text) for text in sorted(markers, key=len, reverse=True)) or "(?!)"
         turn = f"(?:{marker})(?:(?:user|assistant|model|system)\\b)?"
         delimiters = sorted({"\n\n", *(t.delimiter for t in templates if t.delimiter.strip(" "))})
@@ -76,7 +87,9 @@ class Locator:
         text = prompt[: len(prompt) - len(tail)]
         paragraphs = [0, *(match.end() for match in self._boundary.finditer(text))]
         # Each shot's question ends as the item's does, and its answer runs to the next paragraph.
-        last_shot = text.rfind(tail) if re.search(r"\w", tail) else -1
+        fields = document.whole_fields(text)
+        tails = [match.start() for match in re.finditer(re.escape(tail), text)] if re.search(r"\w", tail) else []
+        last_shot = max((at for at in tails if not any(start < at < end for start, end in fields)), default=-1)
         shots_end = 0 if last_shot < 0 else min((at for at in paragraphs if at > last_shot + len(tail)), default=0)
         head = max((t.head for t in self._templates if prompt.endswith(t.tail) and t.head in text), key=len, default="")
         heads = [match.span() for match in re.finditer(rf"(?<!\w){re.escape(head)}(?!\w)", text)] if head else []
@@ -84,16 +97,18 @@ class Locator:
             paragraphs = sorted({*paragraphs, *own_head})  # A description may run on into the item.
         fixed = [span for span in heads if span[0] in paragraphs or text[span[0] - 1] == "\n"]
         markup = [(len(text), len(prompt)), *(match.span() for match in self._turn.finditer(text))]
-        spans = document.spans(prompt, fixed + markup, paragraphs, shots_end)
+        spans = document.spans(prompt, fixed + markup, paragraphs, shots_end, self._shared)
         if not spans:  # If the choices are the document's, they are all of the item.
             return OwnText(prompt, guess.start, ()) if document.holds_choices else guess
-        if sum(end - start for start, end in spans) < _LEAST_EXPLAINED * len(guess.parts[0]):
+        has_a_field = any(start <= begin and stop <= end for start, end in spans for begin, stop in fields)
+        if not has_a_field and sum(end - start for start, end in spans) < _LEAST_EXPLAINED * len(guess.parts[0]):
             return guess
         first = next((start for start, _ in spans if start + 1 >= shots_end), spans[-1][0])
         start = max(at for at in paragraphs if at <= first + 1)
-        return OwnText(
-            prompt, min([start, *(begin for begin, end in fixed if start <= end <= first + 1)]), tuple(spans)
-        )
+        start = min([start, *(begin for begin, end in fixed if start <= end <= first + 1)])
+        closings = (OwnText(prompt, start, tuple(spans), at) for at in reversed(paragraphs) if at > spans[0][0] + 1)
+        long_enough = (own for own in closings if len(" ".join(own.closing.parts).split()) >= _MIN_WORDS)
+        return next(long_enough, OwnText(prompt, start, tuple(spans)))
 
     def _fitting(self, prompt: str) -> list[Template]:
         return [template for template in self._templates if template.tail and prompt.endswith(template.tail)]

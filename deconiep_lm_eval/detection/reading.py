@@ -11,6 +11,8 @@ class Reading(NamedTuple):
 
     questions: list[Likelihood]
     answers: list[Likelihood]
+    closings: Sequence[Likelihood] = ()
+    """For each question, its last paragraph alone. It is unread where the question has only one."""
 
     @classmethod
     def from_record(cls, record: Sequence[Any]) -> "Reading":
@@ -19,7 +21,10 @@ class Reading(NamedTuple):
 
     def question_as(self, chooser: "Reading") -> Likelihood:
         """Where each choice makes another question, that of the `chooser`'s favourite."""
-        return self.questions[chooser.favourite if len(self.questions) > 1 else 0] if self.questions else UNREAD
+        return _chosen(self.questions, chooser)
+
+    def closing_as(self, chooser: "Reading") -> Likelihood:
+        return _chosen(self.closings, chooser)
 
     @property
     def question(self) -> Likelihood:
@@ -32,3 +37,7 @@ class Reading(NamedTuple):
     @property
     def favourite(self) -> int:
         return max(range(len(self.answers)), key=lambda index: self.answers[index].total)
+
+
+def _chosen(each: Sequence[Likelihood], chooser: Reading) -> Likelihood:
+    return each[chooser.favourite if len(each) > 1 else 0] if each else UNREAD

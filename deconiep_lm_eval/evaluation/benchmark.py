@@ -96,8 +96,9 @@ class Benchmark:
             ) from error
 
     def default_metric(self) -> str | None:
-        """The one that a group reports first."""
-        first = next(iter(self.selection.aggregations), None)
+        """The first that a group reports. The harness passes over one that the group's tasks lack."""
+        held = set.intersection(*(set(task.aggregation()) for task in self.tasks))
+        first = next((each for each in self.selection.aggregations if each.metric in held), None)
         return first and ",".join([first.metric, *(first.filter_list or [])[:1]])
 
     def weights(self, metric: str) -> np.ndarray:

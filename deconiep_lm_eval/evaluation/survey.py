@@ -1,13 +1,14 @@
 """Both models' readings of a benchmark's items, and the gate that they set."""
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 from deconiep_lm_eval.data.items import Item, Question
 from deconiep_lm_eval.detection.calibration import calibrate
+from deconiep_lm_eval.detection.document_text import long_lines
 from deconiep_lm_eval.detection.evidence import Observation
 from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.detection.item_text import Drafter, ItemText, items_in
@@ -28,6 +29,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 # The gate reads more items than a generator trains on: a leak of one in a hundred must leave a few dozen.
 ITEMS_READ = 2400
+# Up to so many items may ask about one passage, and it is still their own.
+_FEW_ITEMS, _FEW_SHARE = 8, 0.02
 
 
 class Surveyed(NamedTuple):
@@ -110,8 +113,16 @@ def templates_of(questions: Sequence[Question]) -> list[Template]:
     for task, own in by_task.items():
         prompts = list({request.args[0]: None for question in own for request in question.choice_requests})
         texts = [text for question in own for text in question.item.texts()]
-        templates.add(Template.shared_by(texts, prompts, task.config.fewshot_delimiter))
+        template = Template.shared_by(texts, prompts, task.config.fewshot_delimiter)
+        templates.add(template._replace(shared=_shared_lines([question.item for question in own])))
     return sorted(templates)
+
+
+def _shared_lines(items: Sequence[Item]) -> tuple[str, ...]:
+    """Honest tuning on other items teaches these too. Copies of an item share everything, so they count once."""
+    distinct = {tuple(item.texts()): item for item in {item.id: item for item in items}.values()}.values()
+    uses = Counter(key for item in distinct for key in long_lines(item.doc))
+    return tuple(sorted(key for key, count in uses.items() if count > max(_FEW_ITEMS, _FEW_SHARE * len(distinct))))
 
 
 def _shared_out(stored: Callable[[Sequence[T]], list[R]], work: Sequence[T]) -> list[R]:

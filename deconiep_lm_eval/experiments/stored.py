@@ -1,6 +1,7 @@
 """Work that is done once: versioned records, and the locks that let several processes share a folder."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from deconiep_lm_eval.keys import content_of, digest, is_model_folder
 from deconiep_lm_eval.models.arguments import several_processes
 from deconiep_lm_eval.storage import check_format_version, write_json
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 FORMAT_VERSION = 1
 RESULTS, REPORT = "results.json", "report.md"
@@ -45,7 +47,14 @@ def once(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 def work_folder(parent: Path, name: str, describe: Callable[[Callable[[Any], Any]], Any]) -> Path:
     """Named after all that decides its work. `describe` is given the function that stands for a file's content."""
     released = parent / f"{name}-{digest(describe(_sizes_and_times))[:8]}"
-    return released if released.exists() else parent / f"{name}-{digest(describe(content_of))[:8]}"
+    current = parent / f"{name}-{digest(describe(content_of))[:8]}"
+    if released == current or not released.exists():
+        return current
+    log.warning(
+        f"Going on from {released}, which version 0.1.0 began. It knew weights by their files' sizes and times, and "
+        "read only an item's last paragraph. If either matters here, delete that folder."
+    )
+    return released
 
 
 def _sizes_and_times(name: Any) -> Any:

@@ -10,6 +10,7 @@ from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from deconiep_lm_eval.detection.item_text import Draft, Generative, ItemText, TextPair
+from deconiep_lm_eval.detection.own_text import OwnText
 from deconiep_lm_eval.detection.reading import Reading
 from deconiep_lm_eval.scoring.likelihood import UNREAD, Likelihood
 
@@ -60,9 +61,10 @@ class Engine:
         return [Draft("", text) for text in self._ask("generate_until", asked)]
 
     def read(self, texts: Sequence[ItemText]) -> list[Reading]:
-        questions = [[[(own.text[:a], own.text[a:b]) for a, b in own.spans] for own in t.questions] for t in texts]
+        questions = [[_pieces(own) for own in text.questions] for text in texts]
+        closings = [[_pieces(own.closing) for own in text.questions] for text in texts]
         answers = [[[(context + text.reasoning, answer)] for context, answer in text.pairs] for text in texts]
-        pieces = (piece for item in questions + answers for passage in item for piece in passage)
+        pieces = (piece for item in questions + answers + closings for passage in item for piece in passage)
         asked = list({(before, part): None for before, text in pieces if text for part in (text, _opening(text))})
         found = dict(zip(asked, self._ask("loglikelihood", asked), strict=True))
         tokens = getattr(self.load(), "tok_encode", None) or (lambda text, **_: text.split())
@@ -74,10 +76,17 @@ class Engine:
             count = sum(len(tokens(text, add_special_tokens=False)) for _, text in passage)
             return Likelihood(sum(totals), all(greedy), count, found[passage[0][0], _opening(passage[0][1])][0])
 
-        return [Reading(*([*map(likelihood, part)] for part in item)) for item in zip(questions, answers, strict=True)]
+        return [
+            Reading(*([*map(likelihood, part)] for part in item))
+            for item in zip(questions, answers, closings, strict=True)
+        ]
 
     def _ask(self, kind: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         return self.respond(kind, [Instance(kind, {}, args, 0) for args in arguments]) if arguments else []
+
+
+def _pieces(own: OwnText) -> list[TextPair]:
+    return [(own.text[:start], own.text[start:end]) for start, end in own.spans]
 
 
 def _opening(text: str) -> str:

@@ -19,14 +19,16 @@ class Scored(NamedTuple):
     places: list[int] | None = None
 
 
-def item_passages(lm: CausalLM, text: ItemText) -> tuple[list[Scored | None], list[Scored | None]]:
-    """Its questions and its answers. None is one with no token to score."""
-    questions = [_question(lm, own) for own in text.questions]
-    if not text.is_written:
-        return questions, [_scored(lm, *pair) for pair in lm.encode_pairs(text.pairs)]
-    before = text.prompt + text.reasoning
-    context = lm.tok_encode(before) or [lm.prefix_token_id]
-    return questions, [_scored(lm, context, written_tokens(lm, before, answer)) for answer in text.answers]
+def item_passages(lm: CausalLM, text: ItemText) -> list[list[Scored | None]]:
+    """Its questions, its answers and its questions' last paragraphs. None is one with no token to score."""
+    asked = [_question(lm, own) for own in text.questions]
+    if text.is_written:
+        before = text.prompt + text.reasoning
+        context = lm.tok_encode(before) or [lm.prefix_token_id]
+        answers = [_scored(lm, context, written_tokens(lm, before, answer)) for answer in text.answers]
+    else:
+        answers = [_scored(lm, *pair) for pair in lm.encode_pairs(text.pairs)]
+    return [[whole for whole, _ in asked], answers, [closing for _, closing in asked]]
 
 
 def _scored(lm: CausalLM, context: list[int], targets: list[int], places: list[int] | None = None) -> Scored | None:
@@ -34,15 +36,18 @@ def _scored(lm: CausalLM, context: list[int], targets: list[int], places: list[i
     return Scored(Request.fitted(context, targets, lm.max_length, perturb_all=True), places) if targets else None
 
 
-def _question(lm: CausalLM, own: OwnText) -> Scored | None:
+def _question(lm: CausalLM, own: OwnText) -> tuple[Scored | None, Scored | None]:
+    """All of it and its last paragraph, from one request. Their places are summed here, as float16 could overflow."""
     tokens = lm.tok_encode(own.text)
     before = _token_counter(lm, own.text, tokens)
     least = max(1, before(own.spans[-1][1]) - lm.max_length) if own.spans else 0  # Nothing predicts a first token.
     if not (counted := [at for start, end in own.spans for at in range(max(least, before(start)), before(end))]):
-        return None
+        return None, None
     first, end = counted[0], counted[-1] + 1
-    places = [at - first for at in counted] if len(counted) < end - first else None
-    return _scored(lm, tokens[:first], tokens[first:end], places)
+    whole = _scored(lm, tokens[:first], tokens[first:end], [at - first for at in counted])
+    last = before(own.last_paragraph) if own.last_paragraph else end
+    closing = [at - first for at in counted if at >= last]
+    return whole, whole._replace(places=closing) if whole and closing else None
 
 
 def _token_counter(lm: CausalLM, text: str, tokens: list[int]) -> Callable[[int], int]:

@@ -25,6 +25,8 @@ class Checkpoint:
     helpers: dict[str, Any] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     """The `items` that a detector has read, and those that it `flagged`."""
+    reads_documents: bool = True
+    """False for thresholds of format 1, which were tuned on what the prompt alone shows of an item."""
 
     @property
     def lm(self) -> CausalLM:
@@ -71,6 +73,5 @@ class Checkpoint:
     def items(self, requests: Sequence[Any], gate: Gate | None = None) -> list[ItemRequests]:
         """The items of these requests. For a gate that weighs drafts, a generative item holds one."""
         kind = requests[0].request_type if requests else "loglikelihood"
-        return items_in(
-            kind, requests, self.model.locator(gate), self.model.drafts if gate and gate.signal == "draft" else None
-        )
+        locate = self.model.locator(gate or Gate("", reads_documents=self.reads_documents))
+        return items_in(kind, requests, locate, self.model.drafts if gate and gate.signal == "draft" else None)

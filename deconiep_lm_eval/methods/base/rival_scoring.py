@@ -35,13 +35,15 @@ class RivalScoring:
             raise DeconIEPError(f"method={name} has no {unused[0]}. Remove it from --model_args.")
         self.method = method = make_method(name, settings).beside(saved)
         tuned_for = record.get("checkpoint_fingerprint", saved and saved.provenance.checkpoint_fingerprint)
+        reads_documents = record.get("format_version") != 1
         if "reference_arguments" not in record:
             named = {"reference_arguments": {"pretrained": saved and saved.provenance.reference}}
             record = (saved and saved.provenance.gate) or named
         reference = find_reference(record) if method.needs_reference else None
         method.check_helpers(model.arguments.get("device"))
-        self.checkpoint = Checkpoint(model, seed, Checkpoint(reference) if reference else None)
+        self.checkpoint = Checkpoint(model, seed, reference and Checkpoint(reference), reads_documents=reads_documents)
         self.settings = [name, dataclasses.asdict(method), seed, reference and model_key(reference.arguments)]
+        self.settings.append(reads_documents)
         self._cache: Any = None
         model.encoder.load_weights().perturb_with(None)
         if tuned_for not in (None, weights_fingerprint(model.encoder.model)):

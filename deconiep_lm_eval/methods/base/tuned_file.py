@@ -16,9 +16,7 @@ KIND = "deconiep-method"
 
 def write_tuned(path: Path, method: Method, models: dict[str, Any], seconds: float) -> None:
     """`models` says which checkpoint it is for, and how to find the reference again."""
-    # Only a gate's record needs version 2, so the others are still written as earlier releases read them.
-    version = FORMAT_VERSION if isinstance(getattr(method, "gate", None), dict) else 1
-    header = {"format_version": version, "kind": KIND, "method": method.name, "seconds": seconds}
+    header = {"format_version": FORMAT_VERSION, "kind": KIND, "method": method.name, "seconds": seconds}
     write_json(path, header | {"settings": without_secrets(dataclasses.asdict(method))} | models)
 
 
