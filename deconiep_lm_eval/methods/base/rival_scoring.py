@@ -41,7 +41,8 @@ class RivalScoring:
             record = (saved and saved.provenance.gate) or named
         reference = find_reference(record) if method.needs_reference else None
         method.check_helpers(model.arguments.get("device"))
-        self.checkpoint = Checkpoint(model, seed, reference and Checkpoint(reference), reads_documents=reads_documents)
+        compared = Checkpoint(reference) if reference else None
+        self.checkpoint = Checkpoint(model, seed, compared, reads_documents=reads_documents)
         self.settings = [name, dataclasses.asdict(method), seed, reference and model_key(reference.arguments)]
         self.settings.append(reads_documents)
         self._cache: Any = None
