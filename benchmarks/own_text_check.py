@@ -36,7 +36,7 @@ def _shown_words(item: Item) -> Counter[str]:
         changed = dataclasses.replace(item, doc={**item.doc, field: _marked(value)})
         with suppress(Exception):  # The task does more with this field than show it.
             shown = changed.texts()[0] + " " + (task.resolve_field(changed.doc, task.config.description) or "")
-            words.update(word.removesuffix(_MARK) for word in _WORD.findall(shown.casefold()) if word.endswith(_MARK))
+            words.update(word.replace(_MARK, "") for word in _WORD.findall(shown.casefold()) if word.endswith(_MARK))
     return words
 
 
