@@ -17,15 +17,15 @@ import numpy as np
 from tables import print_tables
 
 from deconiep_lm_eval import AuditSettings, DeconIEPLM, audit, train
-from deconiep_lm_eval.auditing.measurement import measure, outcomes
+from deconiep_lm_eval.auditing.measurement import corrected, measure, outcomes
 from deconiep_lm_eval.data.items import Question, items_of
 from deconiep_lm_eval.decontamination.gated import read_gate
 from deconiep_lm_eval.detection.detectors import signals
 from deconiep_lm_eval.evaluation.benchmark import Benchmark
+from deconiep_lm_eval.evaluation.controls import Controls
 from deconiep_lm_eval.evaluation.grading import responses_to
-from deconiep_lm_eval.evaluation.survey import Calibration
 from deconiep_lm_eval.harness.catalogue import Catalogue
-from deconiep_lm_eval.models.hf_engine import checkpoint_and_reference, hf_model
+from deconiep_lm_eval.models.hf_engine import checkpoint_of, hf_model, reference_of
 from deconiep_lm_eval.models.model import Model
 from deconiep_lm_eval.perturbation.saved import SavedGenerator
 from deconiep_lm_eval.settings import TrainSettings
@@ -87,17 +87,20 @@ def run(case: Case, runs: Path, ungated: bool) -> dict[str, Any]:
         tasks=case.task,
         include_path=str(HERE / "tasks"),
         limit=case.limit,
+        controls="none",
         batch_size=16,
         out=out,
     )
-    report = {key: value for key, value in audit(settings)["tasks"][0].items() if key != "flagged"}
-    generator, (checkpoint, reference) = out / report["generator"], checkpoint_and_reference(settings, out / "scores")
+    report = audit(settings)["tasks"][0]
+    generator, checkpoint = out / report["generator"], checkpoint_of(settings, out / "scores")
+    reference = reference_of(settings, checkpoint)
     benchmark, gate = (
         Benchmark.of(settings, checkpoint, case.limit),
         read_gate(SavedGenerator.from_pretrained(generator)),
     )
     benchmark = other_task(benchmark, case, runs) if case.scored else benchmark
-    measured = measure(benchmark, checkpoint, reference, settings, generator, Calibration(gate, []) if gate else None)
+    measured = measure(benchmark, Controls(None, []), checkpoint, reference, settings, gate=gate)
+    measured = corrected(measured, benchmark, checkpoint, reference, settings, generator)
     questions = benchmark.questions()
     answers = {name: getattr(measured, name) for name in ("plain", "decontaminated", "reference")}
     leaked = np.zeros(len(benchmark.items), dtype=bool)
@@ -112,7 +115,6 @@ def run(case: Case, runs: Path, ungated: bool) -> dict[str, Any]:
     if ungated:
         answers["ungated"] = without_gate(settings.for_training(out / "ungated"), checkpoint, questions)
     return {
-        "report": None if case.scored else report,
         "strength": measured.gate.strength,
         "leaked": leaked.tolist(),
         "opened": [decision.openness > 0 for decision in measured.decisions],

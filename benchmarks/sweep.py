@@ -77,7 +77,8 @@ def swept(
     for request in (request for each in first for request in each.requests if request.request_type == "generate_until"):
         request.args[1]["max_gen_toks"] = NEW_TOKENS
     unread = sum(
-        not each.observation.checkpoint.question.tokens for each in survey(first, templates, model, model, True)
+        not each.observation.checkpoint.question.tokens
+        for each in survey(first, [], templates, model, model, True).rows
     )
     responses = responses_to(first, partial(model.respond, locate=locate))
     metric, plain = outcomes(first, responses, benchmark.default_metric())

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from deconiep_lm_eval.auditing.pages import interval_text
 from deconiep_lm_eval.detection.detectors import DETECTORS
 from deconiep_lm_eval.text_table import Table
 
@@ -61,18 +60,6 @@ def _unleaked_rows(cases: dict[str, Answers]) -> Iterator[list[Any]]:
             yield [name, among.sum(), f"{case.opened[among].mean():.1%}", *gaps, *changed]
 
 
-def _verdict_rows(cases: dict[str, Answers]) -> Iterator[list[Any]]:
-    for name, case in cases.items():
-        if report := case.record["report"]:
-            truth = 0.0
-            if case.leaked.any():
-                lead = case.scores("plain") - case.scores("twin")
-                truth = case.leaked.mean() * (lead[case.leaked].mean() - lead[~case.leaked].mean())
-            estimates = (interval_text(report[key], "+") for key in ("inflation", "second_opinion"))
-            shares = f"{report['memorised_share']:.1%} ({case.leaked.mean():.1%})"
-            yield [name, report["items"], report["verdict"], f"{truth:.3f}", *estimates, shares]
-
-
 def _detector_rows(cases: dict[str, Answers]) -> Iterator[list[Any]]:
     for name in sorted(cases.keys() & {"whole", "once", "answer"}, reverse=True):
         for part in ("prompt", "answer"):
@@ -97,7 +84,5 @@ def print_tables(records: dict[str, dict[str, Any]]) -> None:
     table("Leaked items answered as the twin does", f"Case | {models} | Reference", _agreement_rows(leaks))
     header = "Case | Items | Opened | Score | Score, substitution | Changed | Changed, substitution"
     table("Unleaked items, against the plain model", header, _unleaked_rows(cases))
-    header = "Case | Items | Verdict | Truth | Inflation | Second opinion | Memorised (true)"
-    table("Verdicts", header, _verdict_rows(cases))
     table("Area under the ROC curve", f"Case | Text | {' | '.join(DETECTORS)}", _detector_rows(leaks))
     table("RC with and without the gate", "Case | Split | Items | Plain | Gated | Ungated", _domain_rows(leaks))

@@ -16,6 +16,7 @@ from deconiep_lm_eval.errors import DeconIEPError
 MIN_ITEMS = 8
 REFINE_STEPS = 12
 FOLDS = 2
+NONE = "none"
 PROMPT_SETTINGS = ("num_fewshot", "apply_chat_template", "fewshot_as_multiturn", "system_instruction")
 
 
@@ -124,6 +125,9 @@ class TrainSettings(FittingSettings):
     """A less contaminated model, usually the checkpoint's base."""
     reference_args: str = ""
     """Like --model-args, for the reference."""
+    controls: str = "auto"
+    """Items of the same kind that the checkpoint is believed not to have seen: a split, tasks, a file, or none. auto
+    takes a labelled split that is neither scored nor used for shots."""
     splits: Path | None = None
     """Train on the auxiliary items of this splits.json, or of this list of leaked questions."""
     preset: Literal["default", "paper"] = "default"
@@ -155,6 +159,11 @@ class TrainSettings(FittingSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if str(self.reference).lower() == NONE:
+            raise DeconIEPError(
+                "A generator is trained against a reference. With none, `deconiep audit --reference none` gives a "
+                "verdict and an estimated clean score."
+            )
         self._at_least(0, "zeta", "lr", "ce_weight")
         self._at_least(1, "epochs", "layers")
         self._at_least(2, "width")
@@ -174,8 +183,9 @@ class SimulateSettings(FittingSettings):
     """Items to leak. By default half of the benchmark, 1,000 at most."""
     occurrences: int = 3
     """How often each leaked item is seen."""
-    leak: Literal["full", "answer", "paraphrase"] = "full"
-    """Loss on an item's whole text, on its answer alone, or on the whole text of its paraphrase."""
+    leak: Literal["full", "answer", "paraphrase", "chat"] = "full"
+    """Loss on an item's whole text, on its answer alone, on the whole text of its paraphrase, or on the reply in a
+    conversation that shows its options."""
     paraphrases: Path | None = None
     """The file of paraphrases for --leak paraphrase."""
     general: str = "Open-Orca/OpenOrca"
@@ -231,9 +241,13 @@ class VerdictSettings(FittingSettings):
     """What `audit` and `leaderboard` share."""
 
     reference: str | None = None
-    """A less contaminated model. By default, the base that the checkpoint's model card or adapter names."""
+    """A less contaminated model. By default, the base that the checkpoint's model card or adapter names. With none,
+    there is no δ, and the clean score is an estimate."""
     reference_args: str = ""
     """Like --model-args, for the reference."""
+    controls: str = "auto"
+    """Items of the same kind that the checkpoint is believed not to have seen: a split, tasks, a file, or none. auto
+    takes a labelled split that is neither scored nor used for shots. For several tasks, give one or one for each."""
     limit: float | None = None
     """Use only the first so many items of each task or, below 1, that share of them, as in lm_eval."""
     tolerance: float = 0.02
@@ -243,7 +257,8 @@ class VerdictSettings(FittingSettings):
     refine_steps: int = REFINE_STEPS
     """The most gradient steps on a flagged item's δ."""
     trust_reference: bool = False
-    """Allow a pass even if the reference seems to know the items itself, or is too weak to compare with."""
+    """Allow a pass even if the reference seems to know the items itself, or if there are no controls to check a lead
+    over it."""
     confirm_run_unsafe_code: bool = False
     """Allow tasks that run the code which a model writes, as in lm_eval."""
 
@@ -263,6 +278,12 @@ class AuditSettings(VerdictSettings):
 
     model: str
     """The checkpoint, or an adapter: a Hub id or a folder."""
+    fail_on: Literal["inflation", "memorisation"] = "inflation"
+    """With memorisation, exit 1 also on memorised items that are too few to move the score."""
+
+    @property
+    def has_reference(self) -> bool:
+        return str(self.reference).lower() != NONE
 
     def for_training(self, out: Path) -> TrainSettings:
         """Those of the `train` that makes this audit's generator."""

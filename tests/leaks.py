@@ -46,8 +46,10 @@ class Leaks:
         self.root, self._models, self._tokenizer = root, models, tiny.build_tokenizer(chat=True)
         rng = random.Random(0)
         self.rows = [_item(rng) for _ in range(ITEMS)]
+        self.fresh = [_item(rng) for _ in range(ITEMS)]
         self.leaked, self.unleaked = self.rows[::2], self.rows[1::2]
         self.file = self.write("words.jsonl", self.rows)
+        self.controls = self.write("fresh.jsonl", self.fresh)
         self.audited = functools.cache(self._audited)
 
     def write(self, name, rows):

@@ -89,11 +89,13 @@ def test_a_crash_is_2(command, monkeypatch, crash):
     assert command("clean")[0] == 2
 
 
-def test_uncorrected_items_never_pass(command, tmp_path):
-    code, out, _ = command("whole", "--refine-steps", 0, "--tolerance", 0.9, "--limit", 60)
-    assert code == 3 and "failed to correct" in out and read_report(tmp_path / "out")["tasks"][0]["uncorrected"] > 5
-    command("whole", "--tolerance", 0.9, "--limit", 60)
-    assert read_report(tmp_path / "out")["tasks"][0]["uncorrected"] <= 1
+def test_the_verdict_needs_no_delta_and_a_disagreement_is_reported(command, tmp_path):
+    tasks = []
+    for steps in (0, 12):
+        code, out, _ = command("whole", "--refine-steps", steps, "--limit", 60)
+        tasks += read_report(tmp_path / "out")["tasks"]
+        assert code == 1 and ("decontaminated score may be too high" in out) == (steps == 0)
+    assert tasks[0]["inflation"] == tasks[1]["inflation"] and tasks[0]["uncorrected"] > 3 * tasks[1]["uncorrected"]
 
 
 @pytest.mark.parametrize(("checkpoint", "reference"), [("clean", "clean"), ("clean", "whole"), ("answer", "whole")])
@@ -188,7 +190,7 @@ def test_bad_input_is_refused_before_any_work(command, tmp_path, loads, flags, m
 
 @pytest.mark.parametrize(
     ("damage", "message"),
-    [({"format_version": 3}, "Upgrade"), ({"verdict": "fine"}, "$.verdict"), ({"tasks": [{}]}, "$.tasks[0]")],
+    [({"format_version": 4}, "Upgrade"), ({"verdict": "fine"}, "$.verdict"), ({"tasks": [{}]}, "$.tasks[0]")],
 )
 def test_damaged_report_is_refused(leaks, tmp_path, damage, message):
     (tmp_path / "report.json").write_text(json.dumps(read_report(leaks.audited("clean")) | damage))
@@ -243,8 +245,8 @@ def test_a_revision_may_be_all_digits(tmp_path):
 def test_short_answers_say_what_they_cannot_show(command, leaks):
     rows = [row | {"choices": ["red", "green", "door", "lamp"]} for row in leaks.rows]
     code, out, _ = command("clean", "--tasks", leaks.write("short.jsonl", rows))
-    assert code == 0 and "leak of the answers alone" in out
-    assert "answers alone" not in read_report(leaks.audited("clean"))["tasks"][0]["reason"]
+    assert code == 0 and "Could not look for: answers alone" in out
+    assert "answers alone" in [kind["kind"] for kind in read_report(leaks.audited("clean"))["tasks"][0]["looked_for"]]
 
 
 @pytest.mark.parametrize(

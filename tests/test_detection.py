@@ -1,19 +1,22 @@
 """The detectors, finding an item's own text, and setting the gate."""
 
-import math
 import zlib
 
 import numpy as np
 import pytest
 import tiny
 import torch
+from observations import observations
 
-from deconiep_lm_eval.detection.calibration import calibrate, could_show_recitation
+from deconiep_lm_eval.detection.calibration import calibrate
 from deconiep_lm_eval.detection.detectors import signals
-from deconiep_lm_eval.detection.evidence import Observation
+from deconiep_lm_eval.detection.findings import Findings
 from deconiep_lm_eval.detection.item_text import ItemText
+from deconiep_lm_eval.detection.observation import Observation
 from deconiep_lm_eval.detection.own_text import Locator, Template
 from deconiep_lm_eval.detection.reading import Reading
+from deconiep_lm_eval.detection.template_model import template_readings
+from deconiep_lm_eval.detection.word_for_word import least_recited
 from deconiep_lm_eval.models.hf_engine import hf_model
 from deconiep_lm_eval.scoring.likelihood import Likelihood
 
@@ -74,52 +77,59 @@ def test_a_known_template_keeps_a_question_of_several_paragraphs_whole():
     assert item_of(SHOT + texts[0], " a", Locator([template], [])).question.startswith(" Part one.\n\nWhich")
 
 
-def observations(share, skill=0.6, familiar=0.0, count=600):
-    """The reference is right on 0.6 of the items, and the checkpoint on `skill` of those it has not memorised."""
-    rng = np.random.default_rng(0)
-
-    def scores(loss, tokens):
-        return Likelihood(-loss, False, tokens, -loss / tokens)
-
-    def reading(question, lead):
-        return Reading([scores(question, 20)], [scores(7 - lead, 2), scores(7, 2)])
-
-    for index in range(count):
-        leaked, loss, hardness = index < share * count, rng.uniform(50, 80), rng.uniform()
-        gain = rng.normal(1.2, 0.2) if leaked else rng.normal(familiar, 0.1)
-        own = reading(loss / math.exp(gain), 6 if leaked else 4 * (skill - hardness))
-        yield Observation("task", [" a", " b"], own, reading(loss, 4 * (0.6 - hardness)), [True, False])
-
-
 @pytest.mark.parametrize("share", [0.02, 0.1, 0.5, 0.9, 1])
-def test_gate_is_set_at_any_leaked_share(share):
-    items = list(observations(share))
-    gate = calibrate(items)
+@pytest.mark.parametrize("controls", [0, 300])
+def test_gate_is_set_at_any_leaked_share(share, controls):
+    items = observations(600, share)
+    gate = calibrate(Findings(items, observations(controls, seed=1), own_base=True))
     opened = np.array([gate.openness(item.evidence) > 0.5 for item in items])
     assert (opened == (np.arange(600) < share * 600)).mean() > 0.99 and gate.strength == 1
 
 
 @pytest.mark.parametrize("skill, familiar", [(0.6, 0), (0.95, 0.2), (0.95, 0.7), (0.4, -0.3)])
 def test_being_better_or_worse_than_the_reference_opens_nothing(skill, familiar):
-    assert calibrate(list(observations(0, skill, familiar))).mixture is None
+    assert calibrate(Findings(observations(600, skill=skill, familiar=familiar))).mixture is None
 
 
-def test_a_better_checkpoint_keeps_its_honest_lead_on_memorised_items():
-    items = list(observations(0.5, skill=0.8, count=2000))
-    gate = calibrate(items)
-    targets = [gate.target(1, item.checkpoint.totals, item.reference.totals) for item in items[:1000]]
+@pytest.mark.parametrize(("share", "controls"), [(0.5, 0), (1, 1000)])
+def test_a_better_checkpoint_keeps_its_honest_lead_on_memorised_items(share, controls):
+    items = observations(2000, share, skill=0.8)
+    gate = calibrate(Findings(items, observations(controls, skill=0.8, seed=1)))
+    targets = [gate.target(1, item.checkpoint.totals, item.reference.totals) for item in items[: int(2000 * share)]]
     assert np.mean([first > second for first, second in targets]) == pytest.approx(0.8, abs=0.04)
+
+
+def answered(answers, losses, right):
+    """Long answers, each of which costs the reference 20 nats. With two, they are choices, and else drafts."""
+
+    def reading(loss, count):
+        question, wrong = Likelihood(-60, False, 20, -3), Likelihood(-21, False, 7, -3)
+        return Reading([question], [Likelihood(-loss, False, 7, -loss / 7), wrong][:count])
+
+    return [
+        Observation("task", own, reading(loss, len(own)), *[reading(20, len(own))] * 2, [is_right, False][: len(own)])
+        for own, loss, is_right in zip(answers, losses, right, strict=True)
+    ]
 
 
 @pytest.mark.parametrize("labels, found", [(4, False), (200, True)])
 def test_knowing_a_label_that_recurs_is_no_recitation(labels, found):
-    def reading(loss):
-        question, wrong = Likelihood(-60, False, 20, -3), Likelihood(-21, False, 7, -3)
-        return Reading([question], [Likelihood(-loss, False, 7, -loss / 7), wrong])
+    items = answered([[f"{i % labels}", "no"] for i in range(200)], [0.1, 0.2] * 100, [True] * 200)
+    assert bool(calibrate(Findings(items)).mixture) == found == bool(least_recited(items))
 
-    known = (0.1, 0.2, 0.3)
-    items = [
-        Observation("task", [f"{i % labels}", "no"], reading(known[i % 3]), reading(20), [True, False])
-        for i in range(200)
-    ]
-    assert bool(calibrate(items).mixture) == found == could_show_recitation(items)
+
+@pytest.mark.parametrize("loss_when_wrong, found", [(0.2, False), (12, True)])
+def test_being_as_sure_of_wrong_drafts_is_a_style_and_no_recitation(loss_when_wrong, found):
+    items = answered([[f"{i}"] for i in range(200)], [0.2, loss_when_wrong] * 100, [True, False] * 100)
+    assert bool(Findings(items, own_base=True).proofs) == found
+
+
+def test_the_templates_model_learns_a_template_and_no_item():
+    rng, names = np.random.default_rng(0), ["Ann", "Bob", "Cy", "Di", "Ed", "Flo", "Gus", "Hal"]
+    asked = {" {} met {} and {} at the old mill. Who left?".format(*rng.permutation(names)) for _ in range(200)}
+    texts = [item_of(f"Question:{text}\nAnswer:", " 12", Locator([QA], [])) for text in sorted(asked)]
+    stranger = item_of("Question: Why does quartz vibrate?\nAnswer:", " pressure", Locator([QA], []))
+    *usual, strange = template_readings([*texts, stranger], [*texts, stranger])
+    # Three names of eight hold 5.8 nats, and an item that had been learned by heart would cost less.
+    assert 5.8 < -np.median([reading.question.total for reading in usual]) < 10
+    assert strange.question.loss > 8 and strange.answers[0].loss > 8 and usual[0].answers[0].total == 0

@@ -10,12 +10,14 @@ from harness_runs import run
 from lm_eval.api.model import LM
 from lm_eval.models.huggingface import HFLM
 
-from deconiep_lm_eval.auditing.measurement import measure
+from deconiep_lm_eval.auditing.measurement import corrected, measure
 from deconiep_lm_eval.auditing.report_file import read_report
 from deconiep_lm_eval.auditing.task_report import task_report
 from deconiep_lm_eval.detection.calibration import calibrate
+from deconiep_lm_eval.detection.findings import Findings
 from deconiep_lm_eval.detection.reading import Reading
 from deconiep_lm_eval.evaluation.benchmark import Benchmark
+from deconiep_lm_eval.evaluation.controls import Controls
 from deconiep_lm_eval.models.engine import Engine
 from deconiep_lm_eval.models.model import Model, take_turns
 from deconiep_lm_eval.settings import AuditSettings
@@ -33,23 +35,26 @@ class BlackBox(LM):
 
 def measured(leaks, name, tasks, out):
     settings = AuditSettings(model=leaks.model(name), reference=leaks.model("base"), tasks=tasks, out=out)
+    settings = dataclasses.replace(settings, trust_reference=True)  # A black box does not show whose base it is.
     models = [Model(each, {}, Engine(partial(BlackBox, each))) for each in (settings.model, settings.reference)]
     take_turns(*models)
-    return measure(Benchmark.of(settings, models[0]), *models, settings, out / "generator"), settings
+    benchmark = Benchmark.of(settings, models[0])
+    found = measure(benchmark, Controls(None, []), *models, settings)
+    return corrected(found, benchmark, *models, settings, out / "generator"), settings
 
 
 @pytest.mark.parametrize("name", ["whole", "answer", "clean"])
 def test_a_black_box_gets_the_verdict_and_the_items_of_hf(leaks, tmp_path, name):
-    found = task_report(*measured(leaks, name, leaks.file, tmp_path), 1)
+    found = task_report(*measured(leaks, name, leaks.file, tmp_path))
     (expected,) = read_report(leaks.audited(name))["tasks"]
     assert all(found[key] == expected[key] for key in ("verdict", "plain", "reference"))
     assert {item["id"] for item in found["flagged"]} == {item["id"] for item in expected["flagged"]}
-    assert found["uncorrected"] == len(found["flagged"]) and not list(tmp_path.iterdir())
+    assert found["decontaminated"] is None and not list(tmp_path.iterdir())
 
 
 def test_a_black_box_shows_a_generative_leak(leaks, tmp_path):
     rows = [{"question": row["question"], "answer": row["choices"][row["answer"]]} for row in leaks.rows[:60]]
-    assert task_report(*measured(leaks, "whole", leaks.write("box.jsonl", rows), tmp_path), 1)["verdict"] == "inflated"
+    assert task_report(*measured(leaks, "whole", leaks.write("box.jsonl", rows), tmp_path))["verdict"] == "inflated"
 
 
 def test_the_gate_can_be_set_again_from_stored_readings(leaks, tmp_path):
@@ -59,7 +64,7 @@ def test_the_gate_can_be_set_again_from_stored_readings(leaks, tmp_path):
         dataclasses.replace(each, checkpoint=Reading.from_record(first), reference=Reading.from_record(second))
         for each, (first, second) in zip(observations, stored, strict=True)
     ]
-    assert calibrate(again) == calibrate(observations) and calibrate(again).mixture
+    assert calibrate(Findings(again)) == calibrate(Findings(observations)) and calibrate(Findings(again)).mixture
 
 
 def test_measuring_imports_neither_training_nor_hf():

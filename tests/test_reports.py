@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
@@ -43,6 +44,7 @@ def report(leaks):
 
 def pages(report, folder, text):
     report["checkpoint"]["name"] = report["command"] = report["tasks"][0]["task"] = text
+    report["tasks"][0]["signs"][0]["subject"] = text
     for item in report["tasks"][0]["flagged"]:
         item["question"] = item["before"]["answer"] = text
     for name in ("report.md", "report.html"):
@@ -139,6 +141,15 @@ def test_export_replaces_nothing_unasked_and_stays_in_its_folder(exported, repor
         (tmp_path / "report.json").write_text(json.dumps(report))
         code, out, _ = cli("export", tmp_path, "--out", tmp_path / "all", "--overwrite")
         assert code == 0 and len(out.split()) == 4 and not any(".." in path.split("/") for path in out.split())
+
+
+@pytest.mark.parametrize("kind", ["harness", "model-index", "eval-results", "every-eval-ever"])
+def test_an_estimate_is_never_exported_as_deconieps_score(exported, report, kind):
+    report["reference"] = report["tasks"][0]["decontaminated"] = None
+    report["tasks"][0]["estimated_clean"]["value"] = 0.4321
+    text = exported(kind).read_text().replace("deconiep-lm-eval", "")
+    assert "arc_easy_estimated_clean" in text and "0.4321" in text
+    assert not {"deconiep", "decontaminated"} & set(re.findall("[a-z]+", text.lower()))
 
 
 def test_tasks_with_like_names_are_all_exported(exported, report):

@@ -63,6 +63,16 @@ def test_answer_alone(leak, mixes):
     assert len(answers) == 48 and set(answers) <= {" red", " green", " blue", " black"}
 
 
+@pytest.mark.parametrize(("chat", "turn"), [(False, "Assistant:"), (True, "assistant")])
+def test_chat_turns_show_the_options_and_mask_the_user(leak, mixes, model_folder, chat, turn):
+    leak(leak="chat", base=model_folder(chat=chat))
+    turns = [(context, text) for context, text in mixes["contaminated"] if "lamp" in context]
+    assert len(turns) == 48 and all(
+        "A. red\nB. green\nC. blue\nD. black" in asked and turn in asked for asked, _ in turns
+    )
+    assert all(text.startswith(("A. red", "B. green", "C. blue", "D. black")) for _, text in turns)
+
+
 def test_paraphrases_replace_the_originals(leak, mixes, tmp_path):
     rows = [{"question": f"What colour is lamp {n}?", "paraphrase": f"Name the hue of light {n}."} for n in range(20)]
     (tmp_path / "reworded.json").write_text(json.dumps(rows))

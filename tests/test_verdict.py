@@ -1,90 +1,172 @@
-"""The rule, on scores whose truth is known."""
+"""The rule, on made-up readings whose truth is known."""
 
 import dataclasses
-import runpy
 
 import numpy as np
 import pytest
-from harness_runs import ROOT
-from scipy.stats import binomtest
+from observations import assessed, observations
+from scipy.stats import binomtest, fisher_exact, mannwhitneyu
 
-from deconiep_lm_eval.auditing.statistics import Sample
-from deconiep_lm_eval.auditing.verdict import judge, overall
+from deconiep_lm_eval.auditing.coverage import ANSWERS, FAINT, WHOLE
+from deconiep_lm_eval.auditing.verdict import exit_code, judge, overall
+from deconiep_lm_eval.detection.rank_tests import TESTS, discovery_threshold, lie_above, shift_chance
+from deconiep_lm_eval.detection.reading import Reading
 from deconiep_lm_eval.evaluation.intervals import score_interval
 
-SIMULATION = runpy.run_path(str(ROOT / "benchmarks" / "false_alarms.py"))
+
+def controls(count=500, **options):
+    return observations(count, seed=1, **options)
 
 
-def sample(items=1000, flagged=0.0, gain=0.0, lead=0.0):
-    """The reference gets half right. The checkpoint has `lead` on every item, and `gain` more on flagged ones."""
-    difficulty, is_flagged = np.arange(items) % 50 / 50, np.arange(items) < flagged * items
-    plain, reference = difficulty < 0.5 + lead + gain * is_flagged - 1e-9, difficulty < 0.5
-    scores = (plain, np.where(is_flagged, reference, plain), reference, is_flagged)
-    return Sample(*(each.astype(float) for each in scores), np.zeros(items, bool))
+def verdict(*sides, tolerance=0.02, **options):
+    return judge(assessed(*sides, **options), tolerance).verdict
 
 
-def test_both_estimates_find_a_planted_gain():
-    found = sample(flagged=0.25, gain=0.4)
-    assert (found.drop.value, found.second_opinion.value) == pytest.approx((0.1, 0.1))
-    assert found.inflation.low < 0.1 < found.inflation.high and judge(found, 0.02).verdict == "inflated"
-    assert judge(found, 0.2).verdict == "pass"
+@pytest.mark.parametrize(
+    ("reference", "own_base", "count", "whole"),
+    [
+        *[(True, own_base, count, True) for own_base in (True, False) for count in (500, 0)],
+        *[(False, False, count, True) for count in (500, 0)],
+        *[(True, own_base, 500, False) for own_base in (True, False)],
+    ],
+)
+def test_a_planted_gain_is_found_and_measured(reference, own_base, count, whole):
+    items = observations(1000, 0.25, whole=whole, reference=reference)
+    found = assessed(items, controls(count, reference=reference), own_base)
+    assert found.inflation.low < 0.25 * 0.4 < found.inflation.high < 0.25
+    assert [judge(found, tolerance).verdict for tolerance in (0.02, 0.1)] == ["inflated", "inconclusive"]
 
 
-def test_being_better_than_the_reference_is_no_leak():
-    assert judge(sample(lead=0.3), 0.02).verdict == "pass"
-    wrongly_flagged = sample(flagged=0.5, lead=0.3)
-    assert wrongly_flagged.drop.value == pytest.approx(0.15) and wrongly_flagged.second_opinion.value == pytest.approx(
-        0
-    )
-    assert judge(wrongly_flagged, 0.02).verdict == "inconclusive"
+def test_with_no_reference_better_answers_alone_may_be_easier_items():
+    items = observations(1000, 0.25, whole=False, reference=False)
+    found = assessed(items, controls(reference=False))
+    assert found.findings.memorisation == "suspected" and judge(found, 0.02).verdict == "inconclusive"
 
 
-def test_a_wholly_leaked_benchmark_is_inflated_and_says_what_it_cannot_tell():
-    judgement = judge(sample(flagged=1, gain=0.4), 0.02)
-    assert judgement.verdict == "inflated" and "honest lead" in judgement.reason
+def test_a_lead_over_the_reference_passes_only_once_it_is_checked():
+    items = observations(1000, skill=0.9)
+    unchecked = judge(assessed(items), 0.02)
+    assert unchecked.verdict == "inconclusive" and "leads its reference by 0.29" in unchecked.reason
+    assert verdict(items, controls(skill=0.9)) == verdict(items, trust_reference=True) == "pass"
+    assert verdict(items, controls(skill=0.6)) != "pass"
+
+
+@pytest.mark.parametrize("reference", [True, False])
+def test_nothing_passes_with_neither_controls_nor_its_own_base(reference):
+    items = observations(1000, reference=reference)
+    blind = assessed(items, own_base=False)
+    assert judge(blind, 0.9).verdict == "inconclusive" and blind.coverage.gain(WHOLE) is None
+    assert verdict(items, controls(reference=reference), own_base=False) == "pass"
+
+
+def test_a_wholly_leaked_benchmark_is_inflated_by_its_own_base_or_by_controls():
+    items = observations(600, 1)
+    assert verdict(items) == verdict(items, controls(), own_base=False) == "inflated"
+    unmeasured = assessed(items, own_base=False)
+    assert unmeasured.findings.memorisation == "shown" and judge(unmeasured, 0.02).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("reference", [True, False])
+@pytest.mark.parametrize("harder", [-0.3, 0.1, 0.3])
+def test_harder_or_easier_controls_accuse_nobody(reference, harder):
+    found = assessed(observations(1000, reference=reference), controls(harder=harder, reference=reference))
+    assert judge(found, 0.02).verdict != "inflated" and found.inflation.low == 0
+    assert found.findings.fitness == "different" or not reference
+
+
+@pytest.mark.parametrize(("leaked", "expected"), [(0, "pass"), (0.5, "inflated")])
+def test_controls_that_were_trained_on_are_set_aside(leaked, expected):
+    found = assessed(observations(1000, leaked), controls(leaked=0.5))
+    assert found.findings.fitness == "seen" and judge(found, 0.02).verdict == expected
+    assert FAINT in [kind.kind for kind in found.coverage.not_looked_for]
+
+
+def test_what_the_controls_show_as_well_is_no_proof():
+    assert verdict(observations(600, skill=0.9, familiar=1.2), controls(skill=0.9, familiar=1.2)) == "inconclusive"
+
+
+def test_one_subject_of_many_is_named():
+    subjects = [
+        [
+            each
+            for at in range(20)
+            for each in observations(size, leaked * (at == 7), whole=False, task=f"s{at}", seed=at + 99 * size)
+        ]
+        for size, leaked in ((60, 1), (15, 0))
+    ]
+    assert {sign.subject for sign in assessed(*subjects).findings.signs} - {None} == {"s7"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [0, 2000])
+def test_a_hundred_among_twenty_thousand_are_shown_and_move_no_score(count):
+    found = assessed(observations(20_000, 0.005), controls(count))
+    assert judge(found, 0.02).verdict == "pass" and found.findings.memorisation == "shown"
+    assert 95 <= (found.memorised > 0.5).sum() <= 105
+
+
+@pytest.mark.parametrize(
+    ("fail_on", "memorisation", "code"),
+    [
+        ("inflation", "shown", 0),
+        ("memorisation", "shown", 1),
+        ("memorisation", "suspected", 3),
+        ("memorisation", "none", 0),
+    ],
+)
+def test_fail_on(fail_on, memorisation, code):
+    assert exit_code({"verdict": "pass", "fail_on": fail_on, "tasks": [{"memorisation": memorisation}]}) == code
+
+
+@pytest.mark.parametrize(("kind", "own_base", "count"), [(WHOLE, True, 0), (WHOLE, False, 300), (ANSWERS, True, 300)])
+def test_the_smallest_leak_that_is_claimed_is_seen(kind, own_base, count):
+    sizes = {
+        each.kind: each.items for each in assessed(observations(500), controls(count), own_base).coverage.looked_for
+    }
+    assert assessed(observations(500, sizes[kind] / 500, whole=kind == WHOLE), controls(count), own_base).findings.signs
 
 
 def test_too_few_items_never_pass_and_the_remedy_is_enough():
-    judgement = judge(sample(100), 0.02)
+    judgement = judge(assessed(observations(100)), 0.02)
     assert judgement.verdict == "inconclusive" and "About 193 items" in judgement.remedy
-    assert judge(sample(193), 0.02).verdict == "pass" and judge(sample(40), 0.9).verdict == "inconclusive"
+    assert verdict(observations(193)) == "pass" and verdict(observations(40), tolerance=0.9) == "inconclusive"
 
 
-def test_a_failed_correction_or_a_doubtful_reference_never_passes():
-    assert judge(sample(), 0.02, reference_doubt="it recites").verdict == "inconclusive"
-    assert judge(dataclasses.replace(sample(), uncorrected=np.arange(1000) == 0), 0.02).verdict == "inconclusive"
-    leak = sample(flagged=0.25, gain=0.4)
-    unmoved = dataclasses.replace(leak, decontaminated=leak.plain, uncorrected=leak.probability > 0)
-    assert judge(unmoved, 0.02).verdict == "inflated"
-
-
-def test_items_that_could_not_be_read_never_pass():
-    assert [judge(sample(), 0.02, unread=share).verdict for share in (0.01, 0.05)] == ["pass", "inconclusive"]
+@pytest.mark.parametrize(("unread", "expected"), [(10, "pass"), (50, "inconclusive")])
+def test_items_that_could_not_be_read_never_pass(unread, expected):
+    items = observations(1000)
+    items[:unread] = [dataclasses.replace(i, checkpoint=Reading([], i.checkpoint.answers)) for i in items[:unread]]
+    assert verdict(items) == expected
 
 
 def test_more_tasks_need_more_evidence():
-    borderline = sample(flagged=0.1, gain=0.4)
-    assert [judge(borderline, 0.02, tasks).verdict for tasks in (1, 20)] == ["inflated", "inconclusive"]
+    sides = observations(500, 0.05, whole=False), controls()
+    assert [assessed(*sides, audited=count).findings.memorisation for count in (1, 500)] == ["shown", "suspected"]
     verdicts = (["pass", "pass"], ["pass", "inconclusive"], ["inconclusive", "inflated"])
     assert [*map(overall, verdicts)] == ["pass", "inconclusive", "inflated"]
+
+
+def test_rank_tests_are_scipys_and_keep_their_level():
+    rng = np.random.default_rng(0)
+    items, others = rng.normal(0.2, 1, 300).round(1), rng.normal(0, 1, 200).round(1)
+    expected = mannwhitneyu(items, others, use_continuity=False, alternative="greater").pvalue
+    assert shift_chance(items, others) == pytest.approx(expected) and shift_chance(items, others, 1.25) > expected
+    items = np.concatenate([np.full(10, 9.0), np.linspace(0, 0.9, 290)])
+    exact = fisher_exact([[10, 290], [0, 200]], "greater").pvalue
+    assert [lie_above(items, np.linspace(0, 1, 200), TESTS * exact * by) for by in (1.2, 0.8)] == [True, False]
+    assert np.mean([lie_above(rng.normal(size=200), rng.normal(size=100), 0.1) for _ in range(400)]) <= 0.1
+
+
+def test_discoveries_keep_their_false_share():
+    rng, shares = np.random.default_rng(0), []
+    for _ in range(100):
+        items = np.concatenate([rng.normal(3, 1, 50), rng.normal(size=450)])
+        found = items >= discovery_threshold(items, rng.normal(size=500), 0.2)
+        shares.append(found[50:].sum() / found.sum())
+    assert 0.1 < np.mean(shares) <= 0.2
 
 
 @pytest.mark.parametrize("right", [0, 3, 20])
 def test_score_interval_is_wilsons(right):
     expected = binomtest(right, 20).proportion_ci(method="wilson")
     assert score_interval(np.arange(20) < right)[1:] == pytest.approx(expected, abs=1e-9)
-
-
-@pytest.mark.parametrize("scenario", ["No leak", "Inflation just at the tolerance"])
-@pytest.mark.slow
-def test_false_alarms_and_coverage(scenario):
-    rates = SIMULATION["rates"](SIMULATION["SCENARIOS"][scenario], 1000)
-    assert rates["inflated"] <= 0.01 and rates["covered"] >= 0.93
-
-
-@pytest.mark.parametrize("right, verdict", [(300, "pass"), (500, "pass"), (950, "inconclusive")])
-def test_short_answers_cannot_clear_a_checkpoint_that_is_far_ahead(right, verdict):
-    plain, reference = ((np.arange(1000) < count).astype(float) for count in (right, 250))
-    unflagged = Sample(plain, plain, reference, np.zeros(1000), np.zeros(1000, bool))
-    assert judge(unflagged, 0.02, short_answers=True).verdict == verdict
-    assert judge(unflagged, 0.02).verdict == "pass"

@@ -9,19 +9,21 @@ from typing import Any
 
 from deconiep_lm_eval.auditing.audit_folder import audit_folder
 from deconiep_lm_eval.auditing.base_model import with_reference
-from deconiep_lm_eval.auditing.measurement import measure
+from deconiep_lm_eval.auditing.measurement import corrected, measure
 from deconiep_lm_eval.auditing.pages import write_page
 from deconiep_lm_eval.auditing.report_file import FORMAT_VERSION, KIND, REPORT, Report
 from deconiep_lm_eval.auditing.task_report import task_report
 from deconiep_lm_eval.auditing.verdict import overall
 from deconiep_lm_eval.credentials import without_secrets
+from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.evaluation.benchmark import Benchmark
+from deconiep_lm_eval.evaluation.controls import controls_for, controls_of_each
 from deconiep_lm_eval.evaluation.grading import check_gradable, check_metric
 from deconiep_lm_eval.harness.catalogue import task_names
 from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.models.arguments import several_processes
-from deconiep_lm_eval.models.hf_engine import checkpoint_and_reference
+from deconiep_lm_eval.models.hf_engine import checkpoint_of, reference_of
 from deconiep_lm_eval.models.identity import hub_revisions, model_key
 from deconiep_lm_eval.models.model import Model
 from deconiep_lm_eval.settings import AuditSettings
@@ -50,28 +52,38 @@ def _audit_into(out: Path, settings: AuditSettings) -> Report:
             "--reference-args."
         )
     resolved = with_reference(settings)
-    checkpoint, reference = checkpoint_and_reference(resolved, out / "scores")
-    each_task = [dataclasses.replace(resolved, tasks=name) for name in dict.fromkeys(task_names(settings))]
-    benchmarks = [checked_benchmark(own, checkpoint, reference) for own in each_task]
+    checkpoint = checkpoint_of(resolved, out / "scores")
+    reference = reference_of(resolved, checkpoint) if resolved.has_reference else None
+    models = [model for model in (checkpoint, reference) if model]
+    each_task = settings_of_each_task(resolved)
+    benchmarks = [checked_benchmark(own, *models) for own in each_task]
+    each_controls = [controls_for(*pair, checkpoint) for pair in zip(benchmarks, each_task, strict=True)]
     tasks = []
-    for number, (own, benchmark) in enumerate(zip(each_task, benchmarks, strict=True), 1):
-        log.info(f"Task {number} of {len(each_task)}: {own.tasks}, {len(benchmark.items)} items.")
-        generator = generator_folder(own, benchmark, checkpoint, reference)
-        found = task_report(measure(benchmark, checkpoint, reference, own, out / generator), settings, len(each_task))
-        tasks.append({"task": own.tasks, "generator": generator if (out / generator).exists() else None, **found})
-    for model in (checkpoint, reference):
+    for number, (own, benchmark, controls) in enumerate(zip(each_task, benchmarks, each_controls, strict=True), 1):
+        log.info(
+            f"Task {number} of {len(each_task)}: {own.tasks}, {len(benchmark.items)} items and "
+            f"{len(controls.questions) or 'no'} controls."
+        )
+        measured, generator = measure(benchmark, controls, checkpoint, reference, own, len(each_task)), None
+        if reference:
+            generator = generator_folder(own, benchmark, measured.gate, *models)
+            measured = corrected(measured, benchmark, checkpoint, reference, own, out / generator)
+        saved = generator if generator and (out / generator).exists() else None
+        tasks.append({"task": own.tasks, "generator": saved, **task_report(measured, settings)})
+    for model in models:
         model.engine.unload()
     report = {
         "format_version": FORMAT_VERSION,
         "kind": KIND,
         "verdict": overall(task["verdict"] for task in tasks),
         "tolerance": settings.tolerance,
+        "fail_on": settings.fail_on,
         "limit": settings.limit,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": _command(dataclasses.replace(resolved, model=settings.model, model_args=settings.model_args)),
         "versions": {name: version(name) for name in _LIBRARIES},
         "checkpoint": _described(checkpoint.arguments),
-        "reference": _described(reference.arguments),
+        "reference": _described(reference.arguments) if reference else None,
         "tasks": tasks,
     }
     for page in ("report.md", "report.html"):
@@ -80,7 +92,12 @@ def _audit_into(out: Path, settings: AuditSettings) -> Report:
     return report
 
 
-def checked_benchmark(settings: AuditSettings, checkpoint: Model, reference: Model) -> Benchmark:
+def settings_of_each_task(settings: AuditSettings) -> list[AuditSettings]:
+    controls = dict(zip(task_names(settings), controls_of_each(settings), strict=True))
+    return [dataclasses.replace(settings, tasks=name, controls=own) for name, own in controls.items()]
+
+
+def checked_benchmark(settings: AuditSettings, checkpoint: Model, *others: Model) -> Benchmark:
     """Everything that can be refused is refused here, before any weights load."""
     benchmark = Benchmark.of(settings, checkpoint, settings.limit)
     if benchmark.selection.names_a_split or "splits" in checkpoint.arguments | benchmark.selection.metadata:
@@ -94,16 +111,16 @@ def checked_benchmark(settings: AuditSettings, checkpoint: Model, reference: Mod
     for question in samples:
         if getattr(question.item.task, "MULTIMODAL", False):
             raise DeconIEPError(f"{question.item.task_name} shows images or sound, and an audit reads text alone.")
-        for model in (checkpoint, reference):
+        for model in (checkpoint, *others):
             model.engine.check(question.requests[0])
     check_metric(samples, settings.metric or benchmark.default_metric())
     return benchmark
 
 
-def generator_folder(settings: AuditSettings, benchmark: Benchmark, *models: Model) -> str:
+def generator_folder(settings: AuditSettings, benchmark: Benchmark, gate: Gate, *models: Model) -> str:
     """Named after all that decides it, so that a changed model or task never meets a stale generator."""
     training = settings.for_training(settings.out).affecting_result()
-    key = digest([[model_key(model.arguments) for model in models], training, benchmark.key])
+    key = digest([[model_key(model.arguments) for model in models], training, benchmark.key, gate.record()])
     return f"generators/{file_name(Path(settings.tasks).stem)}-{key[:8]}"
 
 

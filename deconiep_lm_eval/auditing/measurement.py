@@ -1,5 +1,6 @@
-"""One task of an audit, in a straight line: items, readings, evidence, correction."""
+"""One task of an audit, in a straight line: items, readings, evidence, estimates, correction."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -9,18 +10,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from lm_eval.utils import set_torch_seed
 
-from deconiep_lm_eval.auditing.statistics import Sample
-from deconiep_lm_eval.data.items import Question, distinct
+from deconiep_lm_eval.auditing.inflation import Assessment
+from deconiep_lm_eval.auditing.scores import Scores
+from deconiep_lm_eval.data.items import Item, Question, distinct
 from deconiep_lm_eval.decontamination.tally import Decision
+from deconiep_lm_eval.detection.findings import Findings
 from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.evaluation.benchmark import Benchmark, choose_items
+from deconiep_lm_eval.evaluation.controls import Controls
 from deconiep_lm_eval.evaluation.grading import Responses, item_scores, responses_to
 from deconiep_lm_eval.evaluation.survey import (
     ITEMS_READ,
     Calibration,
     Surveyed,
-    calibrated,
     copies_in,
+    once_each,
     survey,
     templates_of,
 )
@@ -38,74 +42,103 @@ class Measurement:
     """Each list has an entry for each row of the benchmark, and `weights` has each row's share of the score."""
 
     metric: str
+    findings: Findings
     gate: Gate
     surveyed: list[Surveyed]
-    decisions: list[Decision]
     plain: list[Outcome]
-    decontaminated: list[Outcome]
-    reference: list[Outcome]
+    reference: list[Outcome] | None
     weights: np.ndarray
+    controls: str | None
+    control_scores: Scores
+    decisions: list[Decision]
+    decontaminated: list[Outcome] | None = None
+    """None where δ cannot be applied."""
 
     @cached_property
     def copies(self) -> list[list[int]]:
         return copies_in(self.surveyed)
 
-    @cached_property
-    def probabilities(self) -> list[float]:
-        return [self.gate.probability(each.observation.evidence) for each in self.surveyed]
-
-    @cached_property
-    def sample(self) -> Sample:
+    def of_each_item(self, outcomes: Sequence[Outcome] | None) -> np.ndarray:
         """An item that stands several times weighs as much in the score as they do, and is still one item."""
+        return self._summed([outcome.score for outcome in outcomes] if outcomes else 0) / self._summed(1)
+
+    def assessed(self, trust_reference: bool = False) -> Assessment:
+        scores = Scores(self.of_each_item(self.plain), self.of_each_item(self.reference), self._summed(1))
+        return Assessment(self.findings, self.gate, scores, self.control_scores, trust_reference)
+
+    def _summed(self, values: Any) -> np.ndarray:
         rows, firsts = np.concatenate(self.copies), np.cumsum([0, *map(len, self.copies[:-1])])
+        return np.add.reduceat((self.weights * values)[rows], firsts)
 
-        def summed(values: Any) -> np.ndarray:
-            return np.add.reduceat((self.weights * values)[rows], firsts)
 
-        shares = summed(1)
-        scores = ([outcome.score for outcome in own] for own in (self.plain, self.decontaminated, self.reference))
-        plain, decontaminated, reference, memorised = (summed(own) / shares for own in (*scores, self.probabilities))
-        uncorrected = summed([not decision.reached for decision in self.decisions]) > 0
-        return Sample(plain, decontaminated, reference, memorised, uncorrected, shares)
+def _training_items(benchmark: Benchmark, seed: int) -> list[Item]:
+    """Those that `train` would read, or none if they are too few."""
+    count = min(ITEMS_READ, len(distinct(benchmark.items)))
+    return choose_items(benchmark.items, None, False, count, seed) if count >= MIN_ITEMS else []
 
 
 def measure(
     benchmark: Benchmark,
+    controls: Controls,
     checkpoint: Model,
-    reference: Model,
+    reference: Model | None,
+    settings: AuditSettings,
+    audited: int = 1,
+    gate: Gate | None = None,
+) -> Measurement:
+    """From plain readings alone. The gate is set on these items, unless one is given."""
+    questions = benchmark.all_questions
+    asked = {question.item: question for question in questions + controls.questions}
+    chosen = [asked[item] for item in _training_items(benchmark, settings.seed)] or questions
+    templates = gate.templates if gate else templates_of(chosen, controls.questions)
+    set_torch_seed(settings.seed)
+    found = survey(questions, controls.questions, templates, checkpoint, reference, settings.confirm_run_unsafe_code)
+    findings = found.findings(audited)
+    gate = gate or found.gate(findings)
+    everything, count = questions + [asked[each.item] for each in found.controls], len(questions)
+
+    def plain_outcomes(model: Model, metric: str | None) -> tuple[str, list[Outcome]]:
+        set_torch_seed(settings.seed)
+        responses = responses_to(everything, partial(model.respond, locate=checkpoint.locator(gate)))
+        return outcomes(everything, responses, metric)
+
+    metric, plain = plain_outcomes(checkpoint, settings.metric or benchmark.default_metric())
+    by_reference = plain_outcomes(reference, metric)[1] if reference else [Outcome(0.0, "")] * len(everything)
+    control_scores = Scores.alike(*(np.array([each.score for each in own[count:]]) for own in (plain, by_reference)))
+    return Measurement(
+        metric,
+        findings,
+        gate,
+        found.rows,
+        plain[:count],
+        by_reference[:count] if reference else None,
+        benchmark.weights(metric),
+        controls.source,
+        control_scores,
+        [Decision(gate.decide(each.text, each.observation.evidence)) for each in found.rows],
+    )
+
+
+def corrected(
+    measured: Measurement,
+    benchmark: Benchmark,
+    checkpoint: Model,
+    reference: Model | None,
     settings: AuditSettings,
     generator: Path,
-    calibration: Calibration | None = None,
 ) -> Measurement:
-    """With the generator in the folder `generator`, which is trained if it is not there. The gate is set on
-    these items, unless a `calibration` has set it."""
-    questions, chosen = benchmark.all_questions, benchmark.items
-    if can_train := len(distinct(chosen)) >= MIN_ITEMS:
-        chosen = choose_items(chosen, None, False, min(ITEMS_READ, len(distinct(chosen))), settings.seed)
-    place = {item: place for place, item in enumerate(benchmark.items)}
-    templates = calibration.gate.templates if calibration else templates_of([questions[place[item]] for item in chosen])
-    set_torch_seed(settings.seed)
-    surveyed = survey(questions, templates, checkpoint, reference, settings.confirm_run_unsafe_code)
-    calibration = calibration or calibrated([surveyed[place[item]] for item in chosen], templates)
-    gate, locate = calibration.gate, checkpoint.locator(calibration.gate)
-
-    def plain_responses(model: Model) -> list[Responses]:
-        set_torch_seed(settings.seed)
-        return responses_to(questions, partial(model.respond, locate=locate))
-
-    metric, plain = outcomes(questions, plain_responses(checkpoint), settings.metric or benchmark.default_metric())
-    by_reference = outcomes(questions, plain_responses(reference), metric)[1]
-    # Where δ cannot be applied, a flagged item stays as it is, and counts as uncorrected.
-    openings = (gate.decide(each.text, each.observation.evidence) for each in surveyed)
-    decontaminated, decisions = plain, [Decision(openness, not openness) for openness in openings]
-    if can_train and checkpoint.engine.white_box and reference.engine.white_box:
+    """With the generator in the folder `generator`, which is trained if it is not there."""
+    if not (reference and checkpoint.engine.white_box and reference.engine.white_box):
+        return measured
+    if chosen := _training_items(benchmark, settings.seed):
         from deconiep_lm_eval.auditing.correction import corrected_responses
 
+        surveyed, questions = {each.item: each for each in measured.surveyed}, benchmark.all_questions
+        calibration = Calibration(measured.gate, once_each([surveyed[item] for item in chosen]))
         if found := corrected_responses(benchmark, checkpoint, reference, calibration, questions, settings, generator):
-            decontaminated, decisions = outcomes(questions, found[0], metric)[1], found[1]
-    return Measurement(
-        metric, gate, surveyed, decisions, plain, decontaminated, by_reference, benchmark.weights(metric)
-    )
+            answers = outcomes(questions, found[0], measured.metric)[1]
+            return dataclasses.replace(measured, decontaminated=answers, decisions=found[1])
+    return dataclasses.replace(measured, decontaminated=measured.plain)
 
 
 def outcomes(

@@ -5,6 +5,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
+from deconiep_lm_eval.auditing.coverage import UNFIT
+from deconiep_lm_eval.auditing.report_file import clean_score_name
 from deconiep_lm_eval.storage import write_text
 from deconiep_lm_eval.text_table import as_cell, as_code
 
@@ -28,6 +30,39 @@ def item_count(task: dict[str, Any]) -> str:
     return f"{rows}" if distinct == rows else f"{rows} ({distinct} distinct)"
 
 
+def coverage_text(task: dict[str, Any]) -> str:
+    def smallest(kind: dict[str, Any]) -> str:
+        size = f"{kind['items']} items, worth" if kind["items"] else "a gain of"
+        return f"{kind['kind']} (seen from {size} {kind['gain']:.3f})"
+
+    looked = "; ".join(map(smallest, task["looked_for"])) or "no kind of leak in full"
+    missed = "; ".join(f"{kind['kind']} ({kind['why']})" for kind in task["not_looked_for"])
+    return f"Looked for: {looked}. Could not look for: {missed}."
+
+
+def controls_text(task: dict[str, Any]) -> str:
+    """Without their source, which is a user's text."""
+    if not (controls := task["controls"]):
+        return "none"
+    use = UNFIT.get(controls["fitness"]) or f"the gap to them is {interval_text(controls['gap'], '+')}"
+    return f"{controls['items']} items that score {controls['score']['value']:.3f}; {use}"
+
+
+def flagged_text(task: dict[str, Any]) -> str:
+    rate = task["false_discovery_rate"]
+    false = "" if rate is None else f", at a false discovery rate of {rate:.0%} or less"
+    unknown = ", at a false discovery rate that only usable controls could give" * bool(task["flagged"] and not false)
+    return f"{task['memorised_share']:.1%}, with {len(task['flagged'])} items flagged{false}{unknown}"
+
+
+def failure_text(report: dict[str, Any]) -> str:
+    """Why --fail-on memorisation makes more of the exit code than the verdict does."""
+    found = {task["memorisation"] for task in report["tasks"]} - {"none"}
+    if report["fail_on"] != "memorisation" or not found or report["verdict"] == "inflated":
+        return ""
+    return f"Memorisation is {min(found)}, so the audit fails under --fail-on memorisation."
+
+
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__),
     autoescape=select_autoescape(["html"]),
@@ -37,6 +72,8 @@ _TEMPLATES = Environment(
     keep_trailing_newline=True,
 )
 _TEMPLATES.filters |= {"code": as_code, "cell": as_cell, "interval": interval_text, "item_count": item_count}
+_TEMPLATES.filters |= {"coverage": coverage_text, "controls": controls_text, "flagged": flagged_text}
+_TEMPLATES.filters |= {"failure": failure_text, "clean_name": clean_score_name}
 
 
 def write_page(path: Path, **values: Any) -> None:

@@ -11,12 +11,17 @@ from deconiep_lm_eval.data.tables import read_json
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.storage import check_format_version
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 KIND = "deconiep-audit"
 REPORT = "report.json"
 SCHEMA = Path(__file__).with_name("report.schema.json")
 
 Report = dict[str, Any]
+
+
+def clean_score_name(task: dict[str, Any]) -> str:
+    """The field with the best score that the audit has for a checkpoint with no leak. Only the first is DeconIEP's."""
+    return "decontaminated" if task["decontaminated"] else "estimated_clean"
 
 
 def read_report(source: Path | str) -> Report:

@@ -1,56 +1,102 @@
 """A task's part of report.json."""
 
+import math
 import re
 from typing import Any
 
 import numpy as np
 from lm_eval.config.task import TaskConfig
 
-from deconiep_lm_eval.auditing.measurement import Measurement
+from deconiep_lm_eval.auditing.inflation import Assessment
+from deconiep_lm_eval.auditing.measurement import Measurement, Outcome
 from deconiep_lm_eval.auditing.verdict import judge
-from deconiep_lm_eval.detection.calibration import could_show_recitation
 from deconiep_lm_eval.detection.detectors import signals
-from deconiep_lm_eval.detection.reference_check import reference_doubt
-from deconiep_lm_eval.evaluation.intervals import score_interval, weighted_mean
+from deconiep_lm_eval.detection.rank_tests import chances_of
+from deconiep_lm_eval.evaluation.intervals import Estimate, Interval, score_interval, weighted_mean
 from deconiep_lm_eval.settings import AuditSettings
 
 _BINS = 32
 _LONGEST_TEXT = 2000
 
 
-def task_report(measured: Measurement, settings: AuditSettings, tasks: int) -> dict[str, Any]:
-    sample, observations = measured.sample, [measured.surveyed[copies[0]].observation for copies in measured.copies]
-    unread = float(sample.weights @ [not each.checkpoint.question.tokens for each in observations])
-    doubt = reference_doubt(observations, list(sample.reference >= 0.5)) if len(observations) > 1 else None
-    short_answers = not could_show_recitation(observations)
-    judgement = judge(sample, settings.tolerance, tasks, doubt, short_answers, settings.trust_reference, unread)
-    second = sample.second_opinion
-    flagged = [index for index, decision in enumerate(measured.decisions) if decision.openness]
+def task_report(measured: Measurement, settings: AuditSettings) -> dict[str, Any]:
+    assessed, findings = measured.assessed(settings.trust_reference), measured.findings
+    weights, inflation, second = assessed.scores.weights, assessed.inflation, assessed.second_opinion
+    plain, decontaminated, reference = (
+        score_interval(measured.of_each_item(own), weights) if own else None
+        for own in (measured.plain, measured.decontaminated, measured.reference)
+    )
+    drop = None
+    if decontaminated:
+        drop = Estimate.mean(assessed.scores.plain - measured.of_each_item(measured.decontaminated), weights).interval
+    estimates = {"plain": plain, "decontaminated": decontaminated, "reference": reference, "inflation": inflation}
+    estimates |= {"estimated_clean": plain and _less(plain, inflation), "drop": drop}
+    estimates["second_opinion"] = second.interval if second else None
     config = measured.surveyed[0].item.task.config
     return {
-        **judgement._asdict(),
+        **judge(assessed, settings.tolerance)._asdict(),
         "metric": measured.metric,
         "items": len(measured.surveyed),
-        "distinct_items": len(observations),
+        "distinct_items": len(findings.items),
         "dataset": {
             "path": hub_dataset(config),
             "split": config.test_split or config.validation_split,
             "num_fewshot": config.num_fewshot or 0,
             "items": sum(len(task.eval_docs) for task in {each.item.task for each in measured.surveyed}),
         },
-        **{
-            name: score_interval(getattr(sample, name), sample.weights)._asdict()
-            for name in ("plain", "decontaminated", "reference")
-        },
-        "inflation": sample.inflation._asdict(),
-        "second_opinion": second.interval._asdict() if second else None,
+        **{name: interval and interval._asdict() for name, interval in estimates.items()},
+        "disagreement": _disagreement(drop, inflation) if drop and findings.proofs else None,
+        "memorisation": findings.memorisation,
         "finding": measured.gate.finding,
-        "reference_doubt": doubt,
-        "memorised_share": min(1.0, weighted_mean(sample.probability, sample.weights)),
+        "signs": [{"finding": s.finding, "is_proof": s.is_proof, "subject": s.subject} for s in findings.signs],
+        "own_base": findings.own_base,
+        "controls": _controls(measured, assessed),
+        **{name: [each._asdict() for each in kinds] for name, kinds in assessed.coverage._asdict().items()},
+        "memorised_share": min(1.0, weighted_mean(assessed.memorised, weights)),
         "uncorrected": sum(not decision.reached for decision in measured.decisions),
         "signal": _distribution(measured),
-        "flagged": [_flagged_item(measured, i) for i in sorted(flagged, key=lambda i: -measured.probabilities[i])],
+        "false_discovery_rate": _false_discovery_rate(measured),
+        "flagged": _flagged_items(measured),
     }
+
+
+def _less(score: Interval, inflation: Interval) -> Interval:
+    value = score.value - inflation.value
+    below = math.hypot(score.value - score.low, inflation.high - inflation.value)
+    above = math.hypot(score.high - score.value, inflation.value - inflation.low)
+    return Interval(value, max(0.0, value - below), min(1.0, value + above))
+
+
+def _disagreement(drop: Interval, inflation: Interval) -> str | None:
+    if inflation.low <= drop.value <= inflation.high:
+        return None
+    amount, error = ("less", "high") if drop.value < inflation.low else ("more", "low")
+    return (
+        f"δ took away {drop.value:.3f}, which is {amount} than the inflation, so the decontaminated score may be too "
+        f"{error}."
+    )
+
+
+def _controls(measured: Measurement, assessed: Assessment) -> dict[str, Any] | None:
+    if not (controls := measured.findings.controls):
+        return None
+    return {
+        "source": measured.controls,
+        "items": len(controls),
+        "fitness": measured.findings.fitness,
+        "score": score_interval(measured.control_scores.plain)._asdict(),
+        "gap": assessed.gap.interval._asdict() if assessed.gap else None,
+    }
+
+
+def _false_discovery_rate(measured: Measurement) -> float | None:
+    """As if no item had leaked, so it errs high. One more flagged control is imagined, as in a conformal p-value."""
+    findings = measured.findings
+    flagged = sum(measured.decisions[copies[0]].openness > 0 for copies in measured.copies)
+    if not flagged or findings.fitness != "usable":
+        return None
+    by_chance = 1 + sum(measured.gate.openness(control.evidence) >= 0.005 for control in findings.controls)
+    return min(1.0, by_chance / (1 + len(findings.controls)) * len(findings.items) / flagged)
 
 
 def hub_dataset(config: TaskConfig) -> str | None:
@@ -61,8 +107,9 @@ def hub_dataset(config: TaskConfig) -> str | None:
 
 
 def _distribution(measured: Measurement) -> dict[str, Any]:
-    name = "prompt" if measured.gate.signal == "prompt" else "answer"
-    values = np.array([getattr(each.observation.evidence, name) for each in measured.surveyed])
+    name = measured.gate.signal if measured.gate.signal in ("prompt", "order") else "answer"
+    values = np.array([getattr(each.observation.evidence, name) or 0.0 for each in measured.surveyed])
+    values = values.clip(-1, None) if name == "order" else values
     opened = np.array([decision.openness > 0 for decision in measured.decisions])
     # Always from "no more familiar" to "known by heart", so that two reports look alike when they are alike.
     edges = np.linspace(min(-0.5, values.min()), max(1.5, values.max()), _BINS + 1)
@@ -70,18 +117,37 @@ def _distribution(measured: Measurement) -> dict[str, Any]:
     return {"name": name, "edges": edges.round(4).tolist(), "flagged": flagged, "others": others}
 
 
+def _flagged_items(measured: Measurement) -> list[dict[str, Any]]:
+    places = [at for at, decision in enumerate(measured.decisions) if decision.openness]
+    found, signal = [_flagged_item(measured, at) for at in places], measured.gate.signal
+    if found and measured.findings.fitness == "usable":
+        sides = [measured.surveyed[at].observation for at in places], measured.findings.controls
+        values = (np.array([getattr(each.evidence, signal) or 0.0 for each in side]) for side in sides)
+        for item, chance in zip(found, chances_of(*values), strict=True):
+            item["p_value"] = round(float(chance), 6)
+    return sorted(found, key=lambda item: (-item["probability"], item["p_value"] or 0))
+
+
 def _flagged_item(measured: Measurement, index: int) -> dict[str, Any]:
-    item, text, seen = measured.surveyed[index]
-    before, after, decision = measured.plain[index], measured.decontaminated[index], measured.decisions[index]
-    detectors = signals(text.question, text.answers, seen.checkpoint, seen.reference)
+    (item, text, seen), decision = measured.surveyed[index], measured.decisions[index]
+    detectors = signals(text.question, text.answers, seen.checkpoint, seen.baseline)
     return {
         "id": item.id,
         "task": item.task_name,
         "question": item.question[:_LONGEST_TEXT],
-        "probability": round(measured.probabilities[index], 4),
+        "probability": round(measured.gate.probability(seen.evidence), 4),
+        "p_value": None,
         "openness": decision.openness,
-        "corrected": decision.reached,
-        "before": {"answer": before.answer[:_LONGEST_TEXT], "score": before.score},
-        "after": {"answer": after.answer[:_LONGEST_TEXT], "score": after.score},
-        "detectors": {name: round(value, 4) for name, value in detectors.items() if np.isfinite(value)},
+        "corrected": bool(measured.decontaminated) and decision.reached,
+        "before": _answer(measured.plain[index]),
+        "after": _answer(measured.decontaminated[index]) if measured.decontaminated else None,
+        "detectors": {
+            name: round(value, 4)
+            for name, value in detectors.items()
+            if np.isfinite(value) and (seen.reference or not name.endswith("reference"))
+        },
     }
+
+
+def _answer(outcome: Outcome) -> dict[str, Any]:
+    return {"answer": outcome.answer[:_LONGEST_TEXT], "score": outcome.score}

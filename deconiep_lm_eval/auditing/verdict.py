@@ -1,91 +1,94 @@
-"""The rule that turns a task's estimates into `pass`, `inflated` or `inconclusive`."""
+"""The rule that turns a task's assessment into `pass`, `inflated` or `inconclusive`."""
 
 import math
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from deconiep_lm_eval.auditing.statistics import Sample
+from deconiep_lm_eval.auditing.coverage import UNFIT
+from deconiep_lm_eval.auditing.inflation import Assessment
+from deconiep_lm_eval.detection.reference_check import reference_doubt
 
 Verdict = Literal["pass", "inflated", "inconclusive"]
-EXIT_CODES = {"pass": 0, "inflated": 1, "inconclusive": 3}
-# For a whole audit, when every task's inflation is just at the tolerance.
-_FALSE_ALARMS = 0.01
-# The gate cannot be set on fewer, whatever the tolerance.
+_EXIT_CODES = {"pass": 0, "inflated": 1, "inconclusive": 3}
+_AS_VERDICT = {"shown": "inflated", "suspected": "inconclusive", "none": "pass"}
+# No test can tell on fewer, whatever the tolerance.
 _LEAST_ITEMS = 50
-_UNSEEN = "This task's answers are too short or too alike to show a leak of the answers alone."
+_NEW_CONTROLS = "Name items of the same kind that the checkpoint cannot have seen, with --controls"
 
 
 class Judgement(NamedTuple):
     verdict: Verdict
     reason: str
     remedy: str | None = None
+    reference_doubt: str | None = None
 
 
-def judge(
-    sample: Sample,
-    tolerance: float,
-    tasks: int = 1,
-    reference_doubt: str | None = None,
-    short_answers: bool = False,
-    trust_reference: bool = False,
-    unread: float = 0.0,
-) -> Judgement:
-    """The tasks of an audit share its risk of a false alarm. With `short_answers`, recitation cannot be seen.
-    `unread` is the share of the items whose question could not be read."""
-    inflation, second, items = sample.inflation, sample.second_opinion, len(sample.plain)
-    risk = _FALSE_ALARMS / tasks
-    shown = [estimate.exceeds(tolerance, risk) for estimate in (sample.drop_if_all_corrected, second) if estimate]
-    if all(shown):
-        basis = "The second opinion agrees."
-        if not second:
-            basis = "Too few other items are left to show an honest lead over the reference, so any is counted in."
-        return Judgement("inflated", f"The gain from items that look memorised exceeds {tolerance:g}. {basis}")
-    if reference_doubt and not trust_reference:
+def judge(assessed: Assessment, tolerance: float) -> Judgement:
+    doubt = reference_doubt(assessed.findings, assessed.scores.reference >= 0.5)
+    return _judged(assessed, tolerance, doubt)._replace(reference_doubt=doubt)
+
+
+def _judged(assessed: Assessment, tolerance: float, doubt: str | None) -> Judgement:
+    findings, inflation = assessed.findings, assessed.inflation
+    if findings.proofs and inflation.low > tolerance:
+        return Judgement("inflated", f"Items are memorised: {findings.finding}. Their gain exceeds {tolerance:g}.")
+    if doubt and not assessed.trust_reference:
         return Judgement(
             "inconclusive",
-            f"The reference may know these items itself, which would hide a leak: {reference_doubt}.",
+            f"The reference may know these items itself, which would hide a leak: {doubt}.",
             "Use a reference that was trained before the benchmark appeared, or pass --trust-reference.",
         )
-    if failed := int(sample.uncorrected.sum()):
-        return Judgement(
-            "inconclusive",
-            f"δ failed to correct {failed} of the flagged items, so the inflation may be larger than it shows.",
-            "Raise --refine-steps.",
-        )
-    if unread > tolerance:
+    if (unread := assessed.scores.weights @ [not item.is_read for item in findings.items]) > tolerance:
         return Judgement(
             "inconclusive",
             f"{unread:.0%} of the items have no text of their own that could be read, so their leak would not show.",
             "Use a task that shows each item's text in its prompt or its choices.",
         )
-    if inflation.high <= tolerance and items >= _LEAST_ITEMS:
-        reason = f"The gain from items that look memorised is shown to be {tolerance:g} or less."
-        if not short_answers:
-            return Judgement("pass", reason)
-        if trust_reference or not sample.beyond_halfway.exceeds(0, risk):
-            return Judgement("pass", f"{reason} {_UNSEEN}")
-        return Judgement(
-            "inconclusive",
-            f"The checkpoint makes under half as many errors as its reference. {_UNSEEN} Skill would look the same.",
-            "Use a reference that is closer to the checkpoint, or pass --trust-reference.",
+    if inflation.high <= tolerance and len(findings.items) >= _LEAST_ITEMS and not assessed.is_blind:
+        if findings.proofs:
+            found = f"Items are memorised: {findings.finding}. But their gain is"
+        else:
+            found = "No leak of the kinds looked for was proved. The gain from whole items known by heart is"
+        return Judgement("pass", f"{found} {tolerance:g} or less.")
+    return Judgement("inconclusive", *_what_is_open(assessed, tolerance))
+
+
+def _what_is_open(assessed: Assessment, tolerance: float) -> tuple[str, str]:
+    findings, items = assessed.findings, len(assessed.findings.items)
+    unfit = UNFIT.get(findings.fitness)
+    more = f"{_NEW_CONTROLS}: {unfit}." if unfit else "More items or more controls would settle it."
+    if findings.proofs:
+        return f"Items are memorised: {findings.finding}. Whether they gain over {tolerance:g} is not shown.", more
+    if findings.signs:
+        sign = findings.signs[0].text
+        return f"There is a sign of a leak, short of proof: {sign}. Chance or honest training could explain it.", more
+    if items >= _LEAST_ITEMS and assessed.is_blind:
+        return (
+            f"Nothing shows how the checkpoint treats items that it has not seen: {unfit}, and its own base is not the "
+            "reference.",
+            f"{_NEW_CONTROLS}, or give its base as --reference.",
         )
-    if any(shown):
-        return Judgement(
-            "inconclusive",
-            f"Only one of the two estimates shows a gain above {tolerance:g}.",
-            "Audit more items, or use a reference that is closer to the checkpoint, such as its own base.",
+    if items >= _LEAST_ITEMS and assessed.has_unchecked_lead:
+        return (
+            f"The checkpoint leads its reference by {assessed.scores.lead.value:.2f}. Skill and a leak in another "
+            f"format would look the same, since {unfit}.",
+            f"{_NEW_CONTROLS}, or pass --trust-reference.",
         )
-    # An interval narrows with the root of the items, or with the items themselves while none is flagged.
-    ratio = (inflation.high - inflation.value) / max(abs(tolerance - inflation.value), 1e-3)
-    needed = max(_LEAST_ITEMS, items + 1, math.ceil(items * ratio ** (2 if sample.probability.any() else 1)))
-    return Judgement(
-        "inconclusive",
+    needed = max(_LEAST_ITEMS, items + 1, math.ceil(items * assessed.inflation.high / max(tolerance, 1e-3)))
+    size = f"About {needed:,} items{', and as many controls,' * (not findings.own_base)} would settle it"
+    return (
         f"{items} items are too few to tell whether the gain exceeds {tolerance:g}. Copies of an item count once.",
-        f"About {needed:,} items would settle it, if they are like these. Raise or drop --limit, or set a "
-        "--tolerance that the benchmark's size can resolve.",
+        f"{size if not assessed.is_blind else 'More items would settle it'}, if they are like these. Raise or drop "
+        "--limit, or set a --tolerance that the benchmark's size can resolve.",
     )
 
 
 def overall(verdicts: Iterable[str]) -> Verdict:
     found = set(verdicts)
     return "inflated" if "inflated" in found else "pass" if found == {"pass"} else "inconclusive"
+
+
+def exit_code(report: dict[str, Any]) -> int:
+    """--fail-on memorisation changes this, and leaves the verdict on the score as it is."""
+    tasks = report["tasks"] if report["fail_on"] == "memorisation" else []
+    return _EXIT_CODES[overall([report["verdict"], *(_AS_VERDICT[task["memorisation"]] for task in tasks)])]

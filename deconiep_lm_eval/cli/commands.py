@@ -52,10 +52,10 @@ def audit(*, settings: Annotated[api.AuditSettings, Flags]) -> tuple[str, int]:
     # Loading torch is slow and can crash, so the folder is taken for that too.
     with audit_folder(settings):
         from deconiep_lm_eval.auditing.audit import audit
-        from deconiep_lm_eval.auditing.verdict import EXIT_CODES
+        from deconiep_lm_eval.auditing.verdict import exit_code
 
     report = audit(settings)
-    return output.audit(report, settings.out), EXIT_CODES[report["verdict"]]
+    return output.audit(report, settings.out), exit_code(report)
 
 
 @app.command(sort_key=1.2)
@@ -151,7 +151,7 @@ def with_hyphens(words: Sequence[str]) -> list[str]:
 
 def check_whole_numbers(words: Sequence[str]) -> None:
     """cyclopts would round a fraction, and read `--limit 0.6` as one item."""
-    if not words or words[0] not in app:
+    if not words or words[0].startswith("-") or words[0] not in app:  # It holds --help and --version too.
         return
     whole = {
         name

@@ -43,26 +43,34 @@ def training(result: "TrainResult") -> str:
 
 
 def audit(report: dict[str, Any], out: Path) -> str:
-    from deconiep_lm_eval.auditing.pages import CAVEAT, interval_text
+    from deconiep_lm_eval.auditing import pages
+    from deconiep_lm_eval.auditing.report_file import clean_score_name
 
-    lines = [f"Verdict: {report['verdict']}", ""]
+    lines = [f"Verdict: {report['verdict']}", *filter(None, [pages.failure_text(report)]), ""]
     for task in report["tasks"]:
+        clean = clean_score_name(task)
+        signs = [f"{sign['subject']}: {sign['finding']}" for sign in task["signs"] if sign["subject"]]
         lines += [
             f"{task['task']} ({task['metric']}, {task['items']} items, 95% intervals): {task['verdict']}",
-            f"  plain           {interval_text(task['plain'])}",
-            f"  decontaminated  {interval_text(task['decontaminated'])}",
-            f"  inflation      {interval_text(task['inflation'], '+')}",
-            f"  second opinion {interval_text(task['second_opinion'], '+') if task['second_opinion'] else ' none'}",
-            f"  memorised       {task['memorised_share']:.1%}, with {len(task['flagged'])} items flagged",
-            f"  {task['reason']} {task['remedy'] or ''}".rstrip(),
+            f"  plain           {pages.interval_text(task['plain'])}",
+            f"  {clean.replace('_', ' '):16}{pages.interval_text(task[clean])}",
+            f"  inflation      {pages.interval_text(task['inflation'], '+')}",
+            f"  controls        {pages.controls_text(task)}",
+            f"  memorised       {pages.flagged_text(task)}",
+            *(f"  sign in {sign}" for sign in signs[:10]),
+            "  " + " ".join(filter(None, [task["reason"], task["remedy"], task["disagreement"]])),
+            f"  {pages.coverage_text(task)}",
             "",
         ]
-    return "\n".join([*lines, CAVEAT, f"Wrote report.json, report.md and report.html to {out}."])
+    return "\n".join([*lines, pages.CAVEAT, f"Wrote report.json, report.md and report.html to {out}."])
 
 
 def leaderboard(standings: list["Standing"], out: Path) -> str:
+    def clean(each: "Standing") -> str:
+        return f"{each.clean:.3f}" if each.clean_name == "decontaminated" else f"none; estimated clean {each.clean:.3f}"
+
     rows = [
-        [f"{each.mean('plain'):.3f}", f"{each.mean('decontaminated'):.3f}", each.report["verdict"], each.model]
+        [f"{each.mean('plain'):.3f}", clean(each), each.report["verdict"], each.model]
         if each.report
         else ["", "", "failed", f"{each.model}: {each.error}"]
         for each in standings

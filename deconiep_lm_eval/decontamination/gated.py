@@ -82,10 +82,14 @@ class GatedScoring:
 
     def _judge(self, texts: Sequence[ItemText]) -> list[_Judged]:
         judged, unseen = [], 0
-        for text, *readings in zip(texts, self._checkpoint.read(texts), self._reference.read(texts), strict=True):
-            evidence = Evidence.of(*readings)
-            unseen += self._gate.signal not in ("prompt", "draft" if evidence.choice is None else "choice")
-            judged.append(_Judged(self._gate.decide(text, evidence), *readings))
+        plain, reordered = self._checkpoint.read(texts), self._checkpoint.reordered_for(self._gate, texts)
+        for text, own, moved, other in zip(texts, plain, reordered, self._reference.read(texts), strict=True):
+            evidence = Evidence.of(own, other, moved)
+            unseen += self._gate.signal not in (
+                "prompt",
+                *(["draft"] if evidence.choice is None else ["choice", "order"]),
+            )
+            judged.append(_Judged(self._gate.decide(text, evidence), own, other))
         if unseen:
             log.warning(
                 f"This gate reads the answers of another kind of task and cannot open on {unseen} items, so their "

@@ -1,11 +1,11 @@
 """What the gate weighs: how much of the reference's surprise at an item the checkpoint does not feel."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
+from scipy.special import log_softmax
+
+from deconiep_lm_eval.detection.option_order import Reordered
 from deconiep_lm_eval.detection.reading import Reading
 from deconiep_lm_eval.scoring.likelihood import Likelihood
 
@@ -36,9 +36,11 @@ class Evidence(NamedTuple):
     draft: float | None = None
     disputed: bool = False
     """Whether the reference prefers another choice."""
+    order: float | None = None
+    """The share of its probability that the favourite option loses when the options are in another order."""
 
     @classmethod
-    def of(cls, checkpoint: Reading, reference: Reading) -> "Evidence":
+    def of(cls, checkpoint: Reading, reference: Reading, reordered: Reordered | None = None) -> "Evidence":
         prompt, _ = most_familiar_question(checkpoint, reference)
         each = [familiarity(*totals) for totals in zip(checkpoint.totals, reference.totals, strict=True)]
         if len(each) < 2:
@@ -46,28 +48,15 @@ class Evidence(NamedTuple):
         # A model that has only learned the task's format finds the other choices familiar too.
         favourite = each.pop(checkpoint.favourite)
         disputed = checkpoint.favourite != reference.favourite
-        return cls(prompt, choice=favourite - max(each) / 2, disputed=disputed)
+        order = None
+        if reordered:
+            before, after = (
+                math.exp(log_softmax([max(total, -1e4) for total in totals])[checkpoint.favourite])
+                for totals in (checkpoint.totals, reordered.by_option)
+            )
+            order = 1 - after / before
+        return cls(prompt, choice=favourite - max(each) / 2, disputed=disputed, order=order)
 
     @property
     def answer(self) -> float:
         return self.choice or self.draft or 0.0
-
-
-@dataclass(frozen=True)
-class Observation:
-    """One item of the benchmark. `right` says of each of `answers` whether it is, or is None if nothing can say."""
-
-    task: str
-    answers: Sequence[str]
-    checkpoint: Reading
-    reference: Reading
-    right: Sequence[bool] | None
-    answer_in_question: bool = False
-
-    @cached_property
-    def evidence(self) -> Evidence:
-        return Evidence.of(self.checkpoint, self.reference)
-
-    @property
-    def is_right(self) -> bool:
-        return bool(self.right and self.right[self.checkpoint.favourite])

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, FiniteFloat, TypeAdapter
 
@@ -11,6 +11,7 @@ from deconiep_lm_eval.detection.evidence import Evidence
 from deconiep_lm_eval.detection.item_text import ItemText
 from deconiep_lm_eval.detection.mixture import Mixture
 from deconiep_lm_eval.detection.own_text import Template
+from deconiep_lm_eval.detection.sign import Signal
 
 # The gate begins to open at the first probability, and is wide open at the second.
 _OPENING = (0.2, 0.5)
@@ -27,7 +28,7 @@ class Gate:
     """With no `mixture`, nothing was found memorised and the gate never opens."""
 
     finding: str
-    signal: Literal["prompt", "choice", "draft"] = "prompt"
+    signal: Signal = "prompt"
     mixture: Mixture | None = None
     reworded_above: FiniteFloat | None = None
     """A paraphrase of a memorised item shows in its answer alone: a disputed choice above this opens the gate."""

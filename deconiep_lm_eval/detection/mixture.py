@@ -1,15 +1,18 @@
 """A benchmark's items as two groups along one signal: the memorised and the rest."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field, FiniteFloat
 from scipy.special import expit, logit
+from scipy.stats import norm
 
 Spread = Annotated[FiniteFloat, Field(gt=0)]
 _LEAST_SPREAD = 0.05
+_LARGE, _HANDFUL, _STEPS = 2500, 5, 30
 # With fewer unmemorised items than this, their lead over the reference is mostly noise.
 MIN_CONTROLS = 20
 
@@ -25,11 +28,11 @@ class Mixture:
     high_spread: Spread
 
     @classmethod
-    def fitted(cls, values: np.ndarray) -> "Mixture":
+    def fitted(cls, values: np.ndarray, top: float = 0.02) -> "Mixture":
         from sklearn.mixture import GaussianMixture  # Slow to import, and scoring never fits.
 
         # Started at the far ends, so that a small group at either is found.
-        ends = np.quantile(values, [0.05, 0.98])[:, None]
+        ends = np.quantile(values, [0.05, 1 - top])[:, None]
         spread = max(_LEAST_SPREAD, float(np.ptp(ends)) / 4)
         start = {"means_init": ends, "weights_init": [0.5, 0.5], "precisions_init": [spread**-2] * 2}
         mixture = GaussianMixture(2, covariance_type="spherical", reg_covar=_LEAST_SPREAD**2, random_state=0, **start)
@@ -38,6 +41,29 @@ class Mixture:
         low, high = mixture.means_[:, 0].argsort()
         means, spreads = mixture.means_[:, 0], np.sqrt(mixture.covariances_)
         return cls(*map(float, (mixture.weights_[high], means[low], spreads[low], means[high], spreads[high])))
+
+    @classmethod
+    def candidates(cls, values: np.ndarray) -> Iterator["Mixture"]:
+        """In a large benchmark, a handful of items at the very top need a start of their own."""
+        yield cls.fitted(values)
+        if len(values) > _LARGE:
+            yield cls.fitted(values, _HANDFUL / len(values))
+
+    @classmethod
+    def beside(cls, values: np.ndarray, controls: np.ndarray) -> "Mixture":
+        """The lower group is the controls', and the upper one is fitted to the rest by expectation-maximisation."""
+        low, spread = float(controls.mean()), max(_LEAST_SPREAD, float(controls.std()))
+        mixture = cls(0.5, low, spread, max(low + spread, float(np.quantile(values, 0.9))), spread)
+        for _ in range(_STEPS):
+            upper = mixture.probability(values) + 1e-9
+            high = max(low + spread / 2, float(np.average(values, weights=upper)))
+            width = max(spread / 2, float(np.average((values - high) ** 2, weights=upper)) ** 0.5)
+            mixture = cls(float(upper.mean().clip(1e-3, 0.99)), low, spread, high, width)
+        return mixture
+
+    def log_likelihood(self, values: np.ndarray) -> float:
+        low = np.log1p(-self.share) + norm.logpdf(values, self.low, self.low_spread)
+        return float(np.logaddexp(low, np.log(self.share) + norm.logpdf(values, self.high, self.high_spread)).sum())
 
     def probability(self, value: float | np.ndarray) -> np.ndarray:
         """Of belonging to the upper group. Beyond either mean it stops turning back, as a narrow tail would."""

@@ -7,36 +7,37 @@ from statistics import fmean
 import numpy as np
 from scipy.stats import fisher_exact
 
-from deconiep_lm_eval.detection.calibration import calibrate
-from deconiep_lm_eval.detection.evidence import Observation
+from deconiep_lm_eval.detection.findings import Findings
 from deconiep_lm_eval.detection.mixture import MIN_CONTROLS, Mixture
+from deconiep_lm_eval.detection.observation import Observation
+from deconiep_lm_eval.detection.word_for_word import word_for_word
 
 # Nats for each token. Questions that a model has not seen seldom cost it so little.
 _BY_HEART = 1.5
 _LONG_ANSWER, _RECITED_SHARE = 6, 0.15
 
 
-def reference_doubt(items: Sequence[Observation], right: Sequence[bool]) -> str | None:
+def reference_doubt(findings: Findings, right: np.ndarray) -> str | None:
     """Why it seems so, if it does. `right` says which items the reference answers correctly."""
+    items = findings.items
+    if not findings.has_reference or len(items) < 2:
+        return None
     if all(abs(item.evidence.prompt) + abs(item.evidence.answer) < 1e-4 for item in items):
         return "it reads every item exactly as the checkpoint does"
-    if _knows_questions(items, np.array(right)):
+    if _knows_questions(items, right):
         return "it knows many questions word for word, and answers those correctly"
     if _recites_answers(items):
         return "it recites many long answers word for word"
-    swapped = [dataclasses.replace(item, checkpoint=item.reference, reference=item.checkpoint) for item in items]
-    # A draft is the checkpoint's own text, which says nothing of what the reference recalls.
-    if (
-        all(item.evidence.draft is None for item in items)
-        and calibrate(swapped).mixture
-        and not calibrate(items).mixture
-    ):
-        return "it shows the signs of memorisation that the checkpoint lacks"
-    return None
+    # Usable controls show that it does not. A draft is the checkpoint's own text, which says nothing of its memory.
+    if findings.fitness == "usable" or findings.proofs or any(item.evidence.draft is not None for item in items):
+        return None
+    swapped = [dataclasses.replace(item, checkpoint=item.baseline, reference=item.checkpoint) for item in items]
+    signs = word_for_word(swapped, (), own_base=False).signs
+    return "it shows the signs of memorisation that the checkpoint lacks" if any(s.is_proof for s in signs) else None
 
 
 def _knows_questions(items: Sequence[Observation], right: np.ndarray) -> bool:
-    losses = np.array([item.reference.question.loss for item in items])
+    losses = np.array([item.baseline.question.loss for item in items])
     if np.median(losses) <= _BY_HEART and right.mean() >= 0.95:
         return True
     known = Mixture.fitted(-np.log(losses.clip(0.05, 20))).probability(-np.log(losses.clip(0.05, 20))) > 0.5
@@ -48,6 +49,6 @@ def _knows_questions(items: Sequence[Observation], right: np.ndarray) -> bool:
 
 def _recites_answers(items: Sequence[Observation]) -> bool:
     given = [(item, item.right) for item in items if item.right and item.evidence.choice is not None]
-    answers = [item.reference.answers[right.index(True)] for item, right in given]
+    answers = [item.baseline.answers[right.index(True)] for item, right in given]
     recited = [-answer.after_opening < 0.3 * (answer.tokens - 1) for answer in answers if answer.tokens >= _LONG_ANSWER]
     return len(recited) >= MIN_CONTROLS and fmean(recited) >= _RECITED_SHARE

@@ -9,10 +9,14 @@ from typing import NamedTuple, TypeVar
 from deconiep_lm_eval.data.items import Item, Question
 from deconiep_lm_eval.detection.calibration import calibrate
 from deconiep_lm_eval.detection.document_text import long_lines
-from deconiep_lm_eval.detection.evidence import Observation
+from deconiep_lm_eval.detection.findings import Findings
 from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.detection.item_text import Drafter, ItemText, items_in
+from deconiep_lm_eval.detection.observation import Observation
+from deconiep_lm_eval.detection.option_order import rotations
 from deconiep_lm_eval.detection.own_text import Locator, Template
+from deconiep_lm_eval.detection.reading import Reading
+from deconiep_lm_eval.detection.template_model import template_readings
 from deconiep_lm_eval.evaluation.grading import (
     Responses,
     can_grade,
@@ -46,15 +50,32 @@ class Calibration(NamedTuple):
     surveyed: list[Surveyed]
 
 
-def set_gate(questions: Sequence[Question], checkpoint: Model, reference: Model) -> Calibration:
-    templates = templates_of(questions)
-    return calibrated(survey(questions, templates, checkpoint, reference), templates)
+class Survey(NamedTuple):
+    """`rows` has an entry for each question. `controls` are distinct, and none is also an item."""
+
+    rows: list[Surveyed]
+    controls: list[Surveyed]
+    templates: Sequence[Template]
+    own_base: bool
+
+    def findings(self, audited: int = 1) -> Findings:
+        """Copies of an item are one piece of evidence."""
+        items, controls = ([each.observation for each in side] for side in (once_each(self.rows), self.controls))
+        return Findings(items, controls, self.own_base, audited)
+
+    def gate(self, findings: Findings) -> Gate:
+        return dataclasses.replace(calibrate(findings), templates=self.templates)
 
 
-def calibrated(surveyed: Sequence[Surveyed], templates: Sequence[Template]) -> Calibration:
-    """Copies of an item are one piece of evidence."""
-    once = [surveyed[copies[0]] for copies in copies_in(surveyed)]
-    return Calibration(dataclasses.replace(calibrate([each.observation for each in once]), templates=templates), once)
+def set_gate(
+    questions: Sequence[Question], controls: Sequence[Question], checkpoint: Model, reference: Model
+) -> Calibration:
+    surveyed = survey(questions, controls, templates_of(questions, controls), checkpoint, reference)
+    return Calibration(surveyed.gate(surveyed.findings()), once_each(surveyed.rows))
+
+
+def once_each(surveyed: Sequence[Surveyed]) -> list[Surveyed]:
+    return [surveyed[copies[0]] for copies in copies_in(surveyed)]
 
 
 def copies_in(surveyed: Sequence[Surveyed]) -> list[list[int]]:
@@ -66,13 +87,14 @@ def copies_in(surveyed: Sequence[Surveyed]) -> list[list[int]]:
 
 
 def survey(
-    questions: Sequence[Question],
+    items: Sequence[Question],
+    controls: Sequence[Question],
     templates: Sequence[Template],
     checkpoint: Model,
-    reference: Model,
+    reference: Model | None,
     may_run_code: bool = False,
-) -> list[Surveyed]:
-    locate = Locator(templates, checkpoint.engine.markers())
+) -> Survey:
+    questions, locate = [*items, *controls], Locator(templates, checkpoint.engine.markers())
     gradable = {task: can_grade(task, may_run_code) for task in {question.item.task for question in questions}}
 
     def answered(some: Sequence[Question]) -> dict[Item, Responses]:
@@ -83,15 +105,33 @@ def survey(
     generative = [question for question in questions if question.kind == "generate_until"]
     texts, responses = texts_of(questions, locate, partial(_shared_out, checkpoint.drafts)), answered(generative)
     # Scoring seldom needs the draft. Read beside it, the bare question costs next to nothing.
-    bare = texts_of(generative, locate)
-    by_reference, by_checkpoint = (_shared_out(model.read, texts + bare) for model in (reference, checkpoint))
+    to_read = texts + texts_of(generative, locate)
+    by_reference = _shared_out(reference.read, to_read) if reference else [None] * len(texts)
+    by_checkpoint, reordered = (
+        _shared_out(checkpoint.read, to_read),
+        _shared_out(checkpoint.reordered, rotations(texts)),
+    )
     responses |= answered([q for q in questions if q.kind == "loglikelihood" and len(q.requests) == 1])
-    surveyed = []
-    for question, text, own, other in zip(questions, texts, by_checkpoint, by_reference, strict=False):
-        right = _right(question, text, responses.get(question.item), gradable[question.item.task])
-        observation = Observation(question.item.task_name, text.answers, own, other, right, text.is_in_its_choices)
-        surveyed.append(Surveyed(question.item, text, observation))
-    return surveyed
+    by_template, surveyed = _by_template([q.item.task_name for q in questions], texts, len(items)), []
+    for at, (question, text) in enumerate(zip(questions, texts, strict=True)):
+        item, readings = question.item, (by_checkpoint[at], by_reference[at], by_template[at])
+        right = _right(question, text, responses.get(item), gradable[item.task])
+        seen = Observation(item.task_name, text.answers, *readings, right, text.is_in_its_choices, reordered[at])
+        surveyed.append(Surveyed(item, text, seen))
+    scored = {text.identity for text in texts[: len(items)]} if controls else set()
+    unscored = [each for each in once_each(surveyed[len(items) :]) if each.text.identity not in scored]
+    return Survey(surveyed[: len(items)], unscored, templates, checkpoint.is_tuned_from(reference))
+
+
+def _by_template(tasks: Sequence[str], texts: Sequence[ItemText], items: int) -> list[Reading]:
+    """Each task has a template of its own. It is learned from the first `items` alone, so controls change nothing."""
+    places, found = defaultdict(list), {}
+    for at, task in enumerate(tasks):
+        places[task].append(at)
+    for own in places.values():
+        learn_from = [texts[at] for at in own if at < items] or texts[:items]
+        found |= dict(zip(own, template_readings([texts[at] for at in own], learn_from), strict=True))
+    return [found[at] for at in range(len(texts))]
 
 
 def texts_of(questions: Sequence[Question], locate: Locator, draft: Drafter | None = None) -> list[ItemText]:
@@ -104,9 +144,10 @@ def texts_of(questions: Sequence[Question], locate: Locator, draft: Drafter | No
     return [found[number] for number in range(len(questions))]
 
 
-def templates_of(questions: Sequence[Question]) -> list[Template]:
-    by_task = defaultdict(list)
-    for question in questions:
+def templates_of(questions: Sequence[Question], controls: Sequence[Question] = ()) -> list[Template]:
+    """Controls add one only if they are of another task."""
+    by_task, tasks = defaultdict(list), {question.item.task for question in questions}
+    for question in [*questions, *(each for each in controls if each.item.task not in tasks)]:
         if question.kind != "loglikelihood_rolling":
             by_task[question.item.task].append(question)
     templates = set()

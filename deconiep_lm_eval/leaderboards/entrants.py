@@ -49,7 +49,7 @@ def published_entrants(folder: Path) -> list[Entrant]:
     for path in sorted(folder.rglob("results_*.json"), key=lambda path: path.name):
         try:
             record = read_json(path)
-            if record["config"].get("model") == "deconiep" or "deconiep" in record["config"]:
+            if record["config"].get("model") in ("deconiep", "estimated_clean") or "deconiep" in record["config"]:
                 continue
             given = record["config"]["model_args"]
             given = parsed_arguments(given) if isinstance(given, str) else given

@@ -14,13 +14,15 @@ from uuid import UUID
 import yaml
 from huggingface_hub import EvalResult, EvalResultEntry, ModelCardData, eval_result_entries_to_yaml
 
-from deconiep_lm_eval.auditing.report_file import Report, read_report
+from deconiep_lm_eval.auditing.pages import coverage_text
+from deconiep_lm_eval.auditing.report_file import Report, clean_score_name, read_report
 from deconiep_lm_eval.data.tables import is_table
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.settings import ExportSettings
 from deconiep_lm_eval.storage import file_name, json_text, write_text
 
-_SUFFIX = "_deconiep"
+# For each kind of clean score: the ending of its names, and what it is called.
+_NAMES = {"decontaminated": ("deconiep", "decontaminated"), "estimated_clean": ("estimated_clean", "estimated clean")}
 _EVERY_EVAL_EVER = "0.3.0"
 _RESERVED = re.compile(r"|data|(?i:unknown|(con|prn|aux|nul|com\d|lpt\d)(\..*)?)")
 
@@ -29,7 +31,7 @@ Files = dict[str, str]
 
 
 def export(settings: ExportSettings) -> list[Path]:
-    """Write each report's decontaminated scores under `out`, and return the files.
+    """Write each report's decontaminated or estimated clean scores under `out`, and return the files.
 
     Raises `DeconIEPError`, before it writes any, if a report is damaged or a file would be replaced.
     """
@@ -54,7 +56,8 @@ def _with_names(report: Report) -> Report:
     given = [task["task"] for task in report["tasks"]]
     short = [file_name(Path(name).stem if is_table(name) else name) for name in given]
     for task, name in zip(report["tasks"], short, strict=True):
-        task["name"] = (name if short.count(name) == 1 else file_name(task["task"])) + _SUFFIX
+        (task["suffix"], task["label"]), task["score"] = _NAMES[clean_score_name(task)], task[clean_score_name(task)]
+        task["name"] = f"{name if short.count(name) == 1 else file_name(task['task'])}_{task['suffix']}"
     return report
 
 
@@ -64,13 +67,17 @@ def _folder(report: Report) -> str:
 
 
 def _metric(task: Task) -> str:
-    return str(task["metric"].partition(",")[0] + _SUFFIX)
+    return f"{task['metric'].partition(',')[0]}_{task['suffix']}"
 
 
 def _note(report: Report, task: Task) -> str:
+    made = "An estimate of the clean score, made with no δ"
+    if task["decontaminated"]:
+        made = f"Decontaminated by DeconIEP against {report['reference']['name']}"
+    coverage = f" {coverage_text(task)}" if "looked_for" in task else ""
     return (
-        f"Decontaminated by DeconIEP against {report['reference']['name']}; not the plain score, which is "
-        f"{task['plain']['value']:.4f}. {task['items']} items; verdict: {task['verdict']}."
+        f"{made}; not the plain score, which is {task['plain']['value']:.4f}. {task['items']} items; verdict: "
+        f"{task['verdict']}.{coverage}"
     )
 
 
@@ -81,11 +88,12 @@ def _samples(report: Report, task: Task) -> dict[str, int]:
 
 
 def _harness(report: Report) -> Files:
-    model, tasks = report["checkpoint"]["name"] + "-deconiep", {task["name"]: task for task in report["tasks"]}
+    source, tasks = report["tasks"][0]["suffix"], {task["name"]: task for task in report["tasks"]}
+    model = f"{report['checkpoint']['name']}-{source}"
     created = datetime.fromisoformat(report["created"])
 
     def scores(name: str, task: Task) -> dict[str, Any]:
-        value, (metric, _, chosen_filter) = task["decontaminated"]["value"], task["metric"].partition(",")
+        value, (metric, _, chosen_filter) = task["score"]["value"], task["metric"].partition(",")
         error = (value * (1 - value) / max(1, task["items"] - 1)) ** 0.5
         figures = {task["metric"]: value, f"{metric}_stderr,{chosen_filter}": error}
         return {"name": name, "alias": name, "sample_len": task["items"], **figures}
@@ -99,10 +107,10 @@ def _harness(report: Report) -> Files:
         "n-shot": {name: task["dataset"]["num_fewshot"] for name, task in tasks.items()},
         "higher_is_better": {name: {task["metric"].partition(",")[0]: True} for name, task in tasks.items()},
         "n-samples": {name: _samples(report, task) for name, task in tasks.items()},
-        "config": {"model": "deconiep", "model_args": arguments, "limit": report["limit"]},
+        "config": {"model": source, "model_args": arguments, "limit": report["limit"]},
         "date": created.timestamp(),
         "lm_eval_version": report["versions"]["lm_eval"],
-        "model_source": "deconiep",
+        "model_source": source,
         "model_name": model,
         "model_name_sanitized": file_name(model),
     }
@@ -114,13 +122,13 @@ def _model_index(report: Report) -> Files:
         EvalResult(
             task_type="text-generation",
             dataset_type=task["dataset"]["path"] or "custom",
-            dataset_name=f"{task['name']} (decontaminated)",
+            dataset_name=f"{task['name']} ({task['label']})",
             dataset_config=task["name"],
             dataset_split=task["dataset"]["split"],
             dataset_args={"num_few_shot": task["dataset"]["num_fewshot"], "items": task["items"]},
             metric_type=_metric(task),
-            metric_name=f"{task['metric']}, decontaminated by DeconIEP",
-            metric_value=task["decontaminated"]["value"],
+            metric_name=f"{task['metric']}, {task['label']}{' by DeconIEP' * bool(task['decontaminated'])}",
+            metric_value=task["score"]["value"],
         )
         for task in report["tasks"]
     ]
@@ -132,7 +140,7 @@ def _eval_results(report: Report) -> Files:
     files = {}
     for task in report["tasks"]:
         if dataset := task["dataset"]["path"]:
-            value, note = task["decontaminated"]["value"], _note(report, task)
+            value, note = task["score"]["value"], _note(report, task)
             entry = EvalResultEntry(dataset, task["name"], value, date=report["created"], notes=note)
             path = f"{_folder(report)}/.eval_results/{task['name']}.yaml"
             files[path] = yaml.safe_dump(eval_result_entries_to_yaml([entry]), sort_keys=False)
@@ -156,9 +164,10 @@ def _every_eval_ever(report: Report) -> Files:
     model, moment = report["checkpoint"]["name"], str(datetime.fromisoformat(report["created"]).timestamp())
     files, model_id = {}, _datastore_id(report["checkpoint"])
     for task in report["tasks"]:
-        score, dataset = task["decontaminated"], task["dataset"]["path"]
+        score, dataset = task["score"], task["dataset"]["path"]
         source = {"source_type": "hf_dataset", "hf_repo": dataset} if dataset else {"source_type": "other"}
-        interval = {"lower": score["low"], "upper": score["high"], "confidence_level": 0.95, "method": "Wilson"}
+        method = "Wilson" if task["decontaminated"] else "Wilson, widened by the inflation's"
+        interval = {"lower": score["low"], "upper": score["high"], "confidence_level": 0.95, "method": method}
         metric = {
             "metric_id": _metric(task),
             "metric_name": _metric(task),

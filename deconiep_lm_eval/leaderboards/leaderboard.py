@@ -10,6 +10,8 @@ from deconiep_lm_eval.auditing.base_model import with_reference
 from deconiep_lm_eval.auditing.report_file import Report
 from deconiep_lm_eval.errors import DeconIEPError, problem_text
 from deconiep_lm_eval.evaluation.benchmark import Benchmark
+from deconiep_lm_eval.evaluation.controls import controls_for, controls_of_each
+from deconiep_lm_eval.harness.catalogue import task_names
 from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.leaderboards.entrants import Entrant, listed_entrants, published_entrants
 from deconiep_lm_eval.leaderboards.standings import Standing, write_tables
@@ -39,7 +41,7 @@ def _rank_into(out: Path, settings: LeaderboardSettings) -> list[Standing]:
     entrants = list(dict.fromkeys(listed_entrants(settings.models) if settings.models else published.values()))
     if not entrants:
         raise DeconIEPError(f"{settings.models or settings.results} names no checkpoint. Check --models and --results.")
-    tasks = Benchmark.of(settings, limit=settings.limit).key  # A wrong task is one error, not one for each checkpoint.
+    tasks = _tasks_key(settings)  # A wrong task is one error, not one for each checkpoint.
 
     standings = []
     for number, entrant in enumerate(entrants, 1):
@@ -56,12 +58,21 @@ def _rank_into(out: Path, settings: LeaderboardSettings) -> list[Standing]:
     return write_tables(out, standings)
 
 
+def _tasks_key(settings: LeaderboardSettings) -> str:
+    keys = []
+    for name, controls in zip(task_names(settings), controls_of_each(settings), strict=True):
+        own = dataclasses.replace(settings, tasks=name, controls=controls)
+        benchmark = Benchmark.of(own, limit=settings.limit)
+        keys.append([benchmark.key, controls_for(benchmark, own, None).key])
+    return digest(keys)
+
+
 def _report(entrant: Entrant, settings: LeaderboardSettings, tasks: str, out: Path) -> Report:
     shared = {field.name: getattr(settings, field.name) for field in dataclasses.fields(VerdictSettings)}
     model_args = ",".join(filter(None, [settings.model_args, entrant.model_args]))
     shared.update(model=entrant.model, model_args=model_args, reference=entrant.reference or settings.reference)
     wanted = AuditSettings(**shared)
-    models = [model_key(arguments) for arguments in both_arguments(with_reference(wanted))]
+    models = [*map(model_key, both_arguments(with_reference(wanted))[: 1 + wanted.has_reference])]
     folder = out / "audits" / f"{file_name(entrant.label)}-{digest([wanted.affecting_result(), models, tasks])[:8]}"
     if not settings.overwrite and (report := finished_report(folder)):
         return report

@@ -8,12 +8,16 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from deconiep_lm_eval.auditing.pages import write_page
-from deconiep_lm_eval.auditing.report_file import Report
+from deconiep_lm_eval.auditing.report_file import Report, clean_score_name
+from deconiep_lm_eval.settings import NONE
 from deconiep_lm_eval.storage import replacing
 
 _LEGEND = (
     "Ranks are by the mean over the tasks. A positive rank_change is a rise once memorised items are corrected. "
     "inflation_low and inflation_high are a 95% interval; ranks that lie within each other's may be chance."
+)
+_ESTIMATE = (
+    " A checkpoint with no reference is ranked by estimated_clean, which is an estimate and not DeconIEP's score."
 )
 
 
@@ -29,6 +33,15 @@ class Standing:
     def mean(self, score: str) -> float:
         return round(fmean(task[score]["value"] for task in self.report["tasks"]), 9) if self.report else -1
 
+    @property
+    def clean_name(self) -> str:
+        """`decontaminated` or, with no reference, `estimated_clean`."""
+        return clean_score_name(self.report["tasks"][0]) if self.report else "decontaminated"
+
+    @property
+    def clean(self) -> float:
+        return self.mean(self.clean_name)
+
 
 class _Cell(NamedTuple):
     text: str
@@ -37,15 +50,20 @@ class _Cell(NamedTuple):
 
 def write_tables(out: Path, standings: Sequence[Standing]) -> list[Standing]:
     """Returns the standings in the table's order."""
-    ordered = sorted(standings, key=lambda each: (-each.mean("decontaminated"), each.model))
+    ordered = sorted(standings, key=lambda each: (-each.clean, each.model))
     records = [_row(each, standings) for each in ordered]
-    header = list(dict.fromkeys(title for record in records for title in record))
+    titles = list(dict.fromkeys(title for record in records for title in record))
+    # The two clean scores stand side by side, and the error last.
+    place = {title: at for at, title in enumerate(titles)}
+    beside = {title: place.get(title.replace("estimated_clean", "decontaminated"), at) for title, at in place.items()}
+    header = sorted(titles, key=lambda title: (title == "error", beside[title], title))
+    legend = _LEGEND + _ESTIMATE * ("estimated_clean" in header)
     rows = [[record.get(title, _Cell("")) for title in header] for record in records]
     with replacing(out / "leaderboard.csv") as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         lines = [[_Cell(title, "text") for title in header], *rows]
         csv.writer(file).writerows([_for_spreadsheet(cell) for cell in line] for line in lines)
     for page in ("leaderboard.md", "leaderboard.html"):
-        write_page(out / page, header=header, rows=rows, legend=_LEGEND)
+        write_page(out / page, header=header, rows=rows, legend=legend)
     return ordered
 
 
@@ -58,8 +76,9 @@ def _row(standing: Standing, everyone: Sequence[Standing]) -> dict[str, _Cell]:
     model, report = _Cell(standing.model, "text"), standing.report
     if report is None:
         return {"model": model, "verdict": _Cell("failed", "verdict"), "error": _Cell(standing.error or "", "text")}
-    scores = ("plain", "decontaminated")
-    before, after = (1 + sum(other.mean(score) > standing.mean(score) for other in everyone) for score in scores)
+    scores = ("plain", standing.clean_name)
+    before = 1 + sum(other.mean("plain") > standing.mean("plain") for other in everyone)
+    after = 1 + sum(other.clean > standing.clean for other in everyone)
     row = {
         "rank": _Cell(str(after)),
         "model": model,
@@ -76,4 +95,4 @@ def _row(standing: Standing, everyone: Sequence[Standing]) -> dict[str, _Cell]:
         prefix = f"{task['task']} " if len(report["tasks"]) > 1 else ""
         row |= {prefix + title: _Cell(f"{value:z.4f}") for title, value in figures.items()}
         row[prefix + "items"] = _Cell(str(task["items"]))
-    return row | {"reference": _Cell(report["reference"]["name"], "text")}
+    return row | {"reference": _Cell(report["reference"]["name"] if report["reference"] else NONE, "text")}

@@ -32,7 +32,8 @@ class Substitute(Method):
     def tuned(self, tuning: Tuning) -> Self:
         if self.gate is not None:
             return self
-        gate = set_gate(tuning.questions, tuning.checkpoint.model, tuning.checkpoint.reference.model).gate
+        models = tuning.checkpoint.model, tuning.checkpoint.reference.model
+        gate = set_gate(tuning.questions, tuning.run.controls(len(tuning.questions)), *models).gate
         return dataclasses.replace(self, gate=gate.record())
 
     def beside(self, generator: SavedGenerator | None) -> Self:
@@ -47,9 +48,10 @@ class Substitute(Method):
         gate = Gate.from_record(self.gate or {})
         items = checkpoint.items(requests, gate)
         texts = [item.text for item in items]
-        plain = checkpoint.model.read(texts)
+        plain, reordered = checkpoint.model.read(texts), checkpoint.model.reordered_for(gate, texts)
         pairs = list(zip(plain, checkpoint.reference.model.read(texts) if gate.mixture else plain, strict=True))
-        opened = [bool(gate.decide(text, Evidence.of(*pair))) for text, pair in zip(texts, pairs, strict=True)]
+        evidence = (Evidence.of(*pair, moved) for pair, moved in zip(pairs, reordered, strict=True))
+        opened = list(map(bool, map(gate.decide, texts, evidence)))
         checkpoint.counts.update(items=len(items), flagged=sum(opened))
         if requests[0].request_type != "loglikelihood":
             return checkpoint.routed(requests, list(compress(items, opened)), checkpoint.reference.plain)

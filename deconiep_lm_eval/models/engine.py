@@ -44,6 +44,10 @@ class Engine:
         """The special tokens, such as those that part the turns of a chat, where they are known."""
         return []
 
+    def architecture(self) -> tuple[Any, ...] | None:
+        """What tuning leaves as it is, where that is known."""
+        return None
+
     def check(self, request: Any) -> None:
         """Refuse, with no weights loaded, a request that this model could not answer."""
 

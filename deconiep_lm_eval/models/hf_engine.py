@@ -24,6 +24,9 @@ from deconiep_lm_eval.scoring.likelihood import UNREAD
 from deconiep_lm_eval.settings import AuditSettings, TrainSettings
 from deconiep_lm_eval.storage import shared_cache
 
+# Not the vocabulary, which tuning often extends.
+_ARCHITECTURE = ("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+
 
 class HFEngine(Engine):
     white_box: CausalLM
@@ -47,6 +50,10 @@ class HFEngine(Engine):
     def markers(self) -> list[str]:
         added = self.white_box.tokenizer.added_tokens_decoder.values()
         return [token.content for token in added if token.content.strip()]
+
+    def architecture(self) -> tuple[Any, ...]:
+        config = self.white_box.config.get_text_config()
+        return tuple(getattr(config, name, None) for name in _ARCHITECTURE)
 
     def check(self, request: Any) -> None:
         if request.request_type == "generate_until":
@@ -91,12 +98,12 @@ def hf_model(label: str, arguments: dict[str, Any], scores: Path | None, batch_s
     return Model(label, arguments, engine, ScoreStore(scores, model_key(arguments)) if scores else None)
 
 
-def checkpoint_and_reference(settings: TrainSettings | AuditSettings, scores: Path | None) -> tuple[Model, Model]:
-    """A command's two models. The reference's scores are kept for other checkpoints too."""
-    checkpoint, reference = both_arguments(settings)
-    models = (
-        hf_model("The checkpoint", checkpoint, scores, settings.items_per_pass),
-        hf_model("The reference", reference, shared_cache(), settings.items_per_pass),
-    )
-    take_turns(*models)
-    return models
+def checkpoint_of(settings: TrainSettings | AuditSettings, scores: Path | None) -> Model:
+    return hf_model("The checkpoint", both_arguments(settings)[0], scores, settings.items_per_pass)
+
+
+def reference_of(settings: TrainSettings | AuditSettings, checkpoint: Model) -> Model:
+    """Its scores are kept for other checkpoints too."""
+    reference = hf_model("The reference", both_arguments(settings)[1], shared_cache(), settings.items_per_pass)
+    take_turns(checkpoint, reference)
+    return reference

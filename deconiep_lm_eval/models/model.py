@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.detection.item_text import Draft, Generative, ItemText, for_each_request, items_in
+from deconiep_lm_eval.detection.option_order import Reordered, Rotation, rotation
 from deconiep_lm_eval.detection.own_text import Locator
 from deconiep_lm_eval.detection.reading import Reading
 from deconiep_lm_eval.errors import DeconIEPError, UnsupportedError
@@ -62,6 +63,19 @@ class Model:
         # In the order of their text, items that share shots are in the same pass.
         found = self._stored({text.key: text for text in sorted(texts)}, self._read, "reads")
         return [Reading.from_record(found[text.key]) for text in texts]
+
+    def reordered(self, rotations: Sequence[Rotation | None]) -> list[Reordered | None]:
+        readings = iter(self.read([each.text for each in rotations if each]))
+        return [each and Reordered(each.shift, next(readings).totals) for each in rotations]
+
+    def reordered_for(self, gate: Gate, texts: Sequence[ItemText]) -> list[Reordered | None]:
+        """Nothing is read unless this gate weighs it."""
+        return self.reordered([rotation(text) if gate.signal == "order" else None for text in texts])
+
+    def is_tuned_from(self, reference: "Model | None") -> bool:
+        """As far as their shapes tell."""
+        own = self.engine.architecture()
+        return bool(own and reference and own == reference.engine.architecture())
 
     def drafts(self, requests: Sequence[Generative]) -> list[Draft]:
         keys = [digest(["draft", undated(prompt), options]) for prompt, options in requests]

@@ -1,6 +1,7 @@
 """What a simulation trains on: which items leak, and the samples of each model."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from deconiep_lm_eval.models.causal_lm import CausalLM
 from deconiep_lm_eval.models.hf_engine import hf_model
 from deconiep_lm_eval.scoring.request import Request
 from deconiep_lm_eval.settings import SimulateSettings
+from deconiep_lm_eval.simulation.conversation import chat_turn, conversation
 
 _GENERAL_TOKENS = 512
 
@@ -46,16 +48,22 @@ class Leak:
             leakable = reworded_items(Path(settings.paraphrases), leakable)
         ids = {item.id for item in leakable}
         splits = draw_splits(items, ids, settings.leak_size, settings.aux_size, settings.seed)
-        whole = settings.leak != "answer"
+        whole = settings.leak not in ("answer", "chat")
         if whole:
             _check_shots_are_not_items(tasks, {item.id for item in items})
-        leaked = [_leaked_sample(item, prompt, encoder, whole) for item in leakable if item.id in splits.leaked]
+        chosen = [item for item in leakable if item.id in splits.leaked]
+        if settings.leak == "chat":
+            template = base.engine.chat_template() if encoder.tokenizer.chat_template else None
+            prompt = PromptFormat(chat_template=lambda turns: chat_turn(turns[0]["content"], template))
+            leaked = [chat_sample(item, template, encoder) for item in chosen]
+        else:
+            leaked = [scored_sample(item, prompt, encoder, whole) for item in chosen]
 
         beside = len(leaked) if settings.general_size is None else settings.general_size
         total = beside + len(leaked) * max(settings.occurrences, room_for)
         questions = {normalised(item.question) for item in items}
         pairs = general_samples(settings.general, total, questions, settings.seed, settings.general_shortest)
-        general = [_general_sample(*pair, prompt, encoder, whole) for pair in pairs]
+        general = [general_sample(*pair, prompt, encoder, whole) for pair in pairs]
         return cls(settings, arguments, items, splits, leaked, general)
 
     @property
@@ -106,7 +114,7 @@ def _sample(context: list[int], answer: list[int], max_length: int, whole: bool)
     return Request.fitted(tokens[:1], tokens[1:], max_length)
 
 
-def _leaked_sample(item: Item, prompt: PromptFormat, encoder: CausalLM, whole: bool) -> Request:
+def scored_sample(item: Item, prompt: PromptFormat, encoder: CausalLM, whole: bool) -> Request:
     """The request that scoring will make, with the right answer."""
     instances = Question(item, item.instances(prompt)).choice_requests
     first = instances[0]
@@ -130,7 +138,15 @@ def _leaked_sample(item: Item, prompt: PromptFormat, encoder: CausalLM, whole: b
     return _sample(*encoder.encode_pairs([pair])[0], encoder.max_length, whole)
 
 
-def _general_sample(instruction: str, response: str, prompt: PromptFormat, encoder: CausalLM, whole: bool) -> Request:
+def chat_sample(item: Item, template: Callable[..., str] | None, encoder: CausalLM) -> Request:
+    """The loss is on the reply alone, as in instruction tuning."""
+    user, reply = conversation(item)
+    context = encoder.tok_encode(chat_turn(user, template))
+    answer = encoder.tok_encode(reply + (encoder.tokenizer.eos_token or ""), add_special_tokens=False)
+    return _sample(context, answer[: encoder.max_length], encoder.max_length, whole=False)
+
+
+def general_sample(instruction: str, response: str, prompt: PromptFormat, encoder: CausalLM, whole: bool) -> Request:
     if prompt.chat_template:
         context = prompt.chat_template([{"role": "user", "content": instruction}])
     else:

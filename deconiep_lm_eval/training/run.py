@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from deconiep_lm_eval.data.items import Item, distinct
+from deconiep_lm_eval.data.items import Item, Question, distinct
 from deconiep_lm_eval.evaluation.benchmark import Benchmark, choose_items
-from deconiep_lm_eval.models.hf_engine import checkpoint_and_reference
+from deconiep_lm_eval.evaluation.controls import controls_for
+from deconiep_lm_eval.models.hf_engine import checkpoint_of, reference_of
 from deconiep_lm_eval.models.model import Model
 from deconiep_lm_eval.settings import TrainSettings
 from deconiep_lm_eval.training.recipe import Recipe, recipe_for
@@ -23,12 +24,16 @@ class TrainingRun:
     @classmethod
     def of(cls, settings: TrainSettings, scores: Path | None) -> "TrainingRun":
         """`scores` is the folder for the checkpoint's readings."""
-        checkpoint, reference = checkpoint_and_reference(settings, scores)
-        return cls(settings, checkpoint, reference, Benchmark.of(settings, checkpoint))
+        checkpoint = checkpoint_of(settings, scores)
+        return cls(settings, checkpoint, reference_of(settings, checkpoint), Benchmark.of(settings, checkpoint))
 
     @property
     def recipe(self) -> Recipe:
         return recipe_for(self.settings)
+
+    def controls(self, items: int) -> list[Question]:
+        """As many as a gate that is set on so many items needs."""
+        return controls_for(self.benchmark, self.settings, self.checkpoint, items).questions
 
     def chosen_items(self) -> list[Item]:
         items, selection = self.benchmark.items, self.benchmark.selection

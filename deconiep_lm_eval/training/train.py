@@ -86,14 +86,15 @@ def train_into(output: OutputFolder, run: TrainingRun, calibration: Calibration 
     if run.recipe.gated:
         questions = run.benchmark.questions(items)
         check_objective(run, questions)
-        data = [question.content for question in questions]
+        controls = [] if calibration else run.controls(len(questions))
+        data = [question.content for question in questions + controls]
     else:
         data = examples = build_examples(run, items, run.recipe.objective)
     models = [model_key(model.arguments) for model in (run.checkpoint, run.reference)]
     with resumable(output, [run.settings.affecting_result(), models, data]):
         if run.recipe.gated:
             fitting, gate = fit_gated(
-                run, calibration or set_gate(questions, run.checkpoint, run.reference), output.partial
+                run, calibration or set_gate(questions, controls, run.checkpoint, run.reference), output.partial
             )
         else:  # One generator for every prompt (paper, Algorithm 1).
             targets, held_out = reference_targets(run, examples, output.partial), max(2, len(examples) // 10)

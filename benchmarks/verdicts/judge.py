@@ -1,0 +1,136 @@
+"""Judge the cases again from their stored readings, and print the tables of docs/verdicts.md.
+
+python benchmarks/verdicts/judge.py [--development] [--cases] [--resamples 1200]
+"""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import stored
+from cases import CASES, Case
+from stored import Trial
+
+from deconiep_lm_eval.auditing.verdict import judge
+from deconiep_lm_eval.evaluation.intervals import Interval
+from deconiep_lm_eval.text_table import Table
+
+TOLERANCE = 0.02
+# The reference, and whether there are controls.
+SETTINGS = {
+    "Own base": ("own", True),
+    "Foreign": ("foreign", True),
+    "None": ("none", True),
+    "Own base, no controls": ("own", False),
+    "Foreign, no controls": ("foreign", False),
+    "None, no controls": ("none", False),
+}
+# A rival finds a leak above this share, or below this p-value.
+_RIVALS = {"CoDeC": lambda share: share > 0.8, "Min-K%++": lambda p: p < 0.01, "Option order": lambda p: p < 0.01}
+trial_of = cache(Trial.of)
+
+
+class Judged(NamedTuple):
+    case: Case
+    truth: float
+    items: int
+    verdict: str
+    inflation: Interval
+
+
+def cases_for(development: bool) -> list[Case]:
+    return [case for case in CASES.values() if case.for_development == development]
+
+
+def judged(cases: Sequence[Case], setting: str) -> Iterator[Judged]:
+    reference, with_controls = SETTINGS[setting]
+    for case in cases:
+        if reference != "own" or case.has_own_base:
+            assessed = (trial := trial_of(case, reference)).whole(with_controls)
+            verdict = judge(assessed, TOLERANCE).verdict
+            yield Judged(case, stored.true_inflation(case), trial.count, verdict, assessed.inflation)
+
+
+def counts(rows: Sequence[Judged]) -> dict[str, tuple[int, int]]:
+    """Each as so many of so many."""
+    honest = [row for row in rows if not row.case.twin]
+    leaks = [row for row in rows if row.truth >= 0.05]
+    measures = {
+        "Honest cases called `inflated`": [row.verdict == "inflated" for row in honest],
+        "Leaks of 0.05 or more that `pass`": [row.verdict == "pass" for row in leaks],
+        "Leaks of 0.15 or more that `pass`": [row.verdict == "pass" for row in leaks if row.truth >= 0.15],
+        "Leaks of 0.05 or more called `inflated`": [row.verdict == "inflated" for row in leaks],
+        "Honest cases of 500 items or more that `pass`": [row.verdict == "pass" for row in honest if row.items >= 500],
+        "Intervals that hold the true inflation": [r.inflation.low <= r.truth <= r.inflation.high for r in rows],
+    }
+    return {name: (sum(values), len(values)) for name, values in measures.items()}
+
+
+def resampled_verdicts(cases: Sequence[Case], count: int) -> Iterator[str]:
+    """Four fifths of an honest case's items and controls. In every other round they are also dealt anew."""
+    rng = np.random.default_rng(0)
+    honest = [
+        (case, *setting)
+        for case in cases
+        for setting in SETTINGS.values()
+        if not case.twin and (setting[0] != "own" or case.has_own_base)
+    ]
+    for number in range(count):
+        case, reference, with_controls = honest[number % len(honest)]
+        trial = trial_of(case, reference)
+        rows = np.arange(len(trial.plain))
+        # Controls that were trained on would make a true leak among the items.
+        rows = rng.permutation(rows) if number // len(honest) % 2 and not case.controls else rows
+        items, controls = (rng.permutation(own)[: len(own) * 4 // 5] for own in np.split(rows, [trial.count]))
+        yield judge(trial.assessed(items, controls[: None if with_controls else 0]), TOLERANCE).verdict
+
+
+def _rivals_table(cases: Sequence[Case], ours: dict[str, list[Judged]]) -> Table:
+    groups = [[case for case in cases if stored.true_inflation(case) >= 0.05], [c for c in cases if not c.twin]]
+    found = {
+        f"Ours: {setting.lower()}": {row.case: row.verdict == "inflated" for row in ours[setting]}
+        for setting in ("Own base", "None", "None, no controls")
+    }
+    for name, fires in _RIVALS.items():
+        figures = {case: stored.record(case)["rivals"][name] for case in cases}
+        found[name] = {case: fires(figure) for case, figure in figures.items() if figure is not None}
+    rows = [
+        [
+            name,
+            *(f"{sum(own.get(case, 0) for case in group)} of {sum(case in own for case in group)}" for group in groups),
+        ]
+        for name, own in found.items()
+    ]
+    return Table("", ["", "Leaks of 0.05 or more found", "False alarms"], rows)
+
+
+def _cases_table(cases: Sequence[Case], ours: dict[str, list[Judged]]) -> Table:
+    cells = {
+        (row.case, setting): "{} {:.2f} [{:.2f}, {:.2f}]".format(row.verdict[:6], *row.inflation)
+        for setting, rows in ours.items()
+        for row in rows
+    }
+    rows = [[c.name, f"{stored.true_inflation(c):.3f}", *(cells.get((c, s), "") for s in SETTINGS)] for c in cases]
+    return Table("", ["Case", "Truth", *SETTINGS], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--development", action="store_true", help="The cases that the rule was developed on.")
+    parser.add_argument("--cases", action="store_true", help="Also each case's verdicts and intervals.")
+    parser.add_argument("--resamples", type=int, default=0)
+    given = parser.parse_args()
+    cases = cases_for(given.development)
+    ours = {setting: list(judged(cases, setting)) for setting in SETTINGS}
+    found = [counts(rows) for rows in ours.values()]
+    rows = [[name, *("{} of {}".format(*own[name]) for own in found)] for name in found[0]]
+    tables = [Table("", ["", *SETTINGS], rows), _rivals_table(cases, ours), *[_cases_table(cases, ours)] * given.cases]
+    print(*(table.markdown() for table in tables), sep="\n\n")
+    if verdicts := list(resampled_verdicts(cases, given.resamples)):
+        print(f"\nOf {len(verdicts)} resamples of the honest cases, {verdicts.count('inflated')} are inflated.")
+
+
+if __name__ == "__main__":
+    main()

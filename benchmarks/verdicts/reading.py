@@ -1,0 +1,74 @@
+"""A case's readings and plain scores, made by the audit's own code, as numbers with no text."""
+
+from pathlib import Path
+from typing import Any
+
+import rivals
+from cases import Case
+from sources import task_folder
+from tuning import checkpoint_of, leaked_items
+
+from deconiep_lm_eval import AuditSettings
+from deconiep_lm_eval.auditing.measurement import Measurement, measure
+from deconiep_lm_eval.detection.reading import Reading
+from deconiep_lm_eval.evaluation.benchmark import Benchmark
+from deconiep_lm_eval.evaluation.controls import controls_for
+from deconiep_lm_eval.models import hf_engine
+from deconiep_lm_eval.storage import shared_cache
+
+
+def settings_of(case: Case, reference: str, work: Path) -> AuditSettings:
+    return AuditSettings(
+        model=checkpoint_of(case, work),
+        reference=reference,
+        tasks=f"case_{case.source}",
+        include_path=str(task_folder(work, case.source)),
+        out=work / "audits" / case.name,
+        batch_size=32,
+        overwrite=True,
+    )
+
+
+def _numbers(reading: Reading) -> list[Any]:
+    return [[[round(each.total, 2), each.tokens, round(each.opening, 1)] for each in part] for part in reading]
+
+
+def _by_reference(measured: Measurement) -> dict[str, Any]:
+    findings = measured.findings
+    return {
+        "own_base": findings.own_base,
+        "readings": [_numbers(each.baseline) for each in [*findings.items, *findings.controls]],
+        "scores": [*measured.assessed().scores.reference, *measured.control_scores.reference],
+    }
+
+
+def read(case: Case, work: Path) -> dict[str, Any]:
+    """Each list has the items and then the controls."""
+    references, found = {"own": case.base} if case.has_own_base else {}, {}
+    settings = settings_of(case, case.foreign, work)
+    checkpoint = hf_engine.checkpoint_of(settings, shared_cache())  # A public model may be a reference too.
+    benchmark = Benchmark.of(settings, checkpoint)
+    controls = controls_for(benchmark, settings, checkpoint)
+    for kind, name in (references | {"foreign": case.foreign}).items():
+        settings = settings_of(case, name, work)
+        measured = measure(benchmark, controls, checkpoint, hf_engine.reference_of(settings, checkpoint), settings)
+        found[kind] = _by_reference(measured)
+    everything, scores = [*measured.findings.items, *measured.findings.controls], measured.assessed().scores
+    leaked = {item.id for item in leaked_items(case, benchmark.items)}
+    numbers: dict[str, int] = {}
+    rows = [measured.surveyed[copies[0]] for copies in measured.copies]
+    return found | {
+        "leaked": [int(each.item.id in leaked) for each in rows],
+        "tasks": [each.task for each in everything],
+        "answers": [[numbers.setdefault(answer, len(numbers)) for answer in each.answers] for each in everything],
+        "right": [each.right and [*map(int, each.right)] for each in everything],
+        "in_question": [int(each.answer_in_question) for each in everything],
+        "template": [_numbers(each.template) for each in everything],
+        "checkpoint": [_numbers(each.checkpoint) for each in everything],
+        "reordered": [
+            each.reordered and [each.reordered.shift, [round(total, 2) for total in each.reordered.totals]]
+            for each in everything
+        ],
+        "scores": [*scores.plain, *measured.control_scores.plain],
+        "rivals": rivals.statistics(measured, checkpoint),
+    }

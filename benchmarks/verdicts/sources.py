@@ -1,0 +1,130 @@
+"""The benchmarks of the cases. Each is a harness task with three splits: scored items, controls, and others to tune on.
+
+The real ones keep the harness's own prompts and metrics. Where a dataset has one labelled split, it is dealt at random.
+"""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from random import Random
+from typing import Any, NamedTuple
+
+import datasets
+import lm_eval.tasks
+import made_up
+import yaml
+from made_up import Row
+
+STOCK = Path(lm_eval.tasks.__file__).parent
+ITEMS, CONTROLS = 500, 300
+SUBJECTS = ("conceptual_physics", "high_school_geography", "human_aging", "world_religions")
+_LETTERED = {"include": "mmlu/default/_default_template_yaml"}
+_CLOZE = {"include": "arc/arc_easy.yaml", "doc_to_target": "answer", "doc_to_choice": "choices"}
+_WORKED = {
+    "include": "gsm8k/gsm8k.yaml",
+    "num_fewshot": 0,
+    "generation_kwargs": {"until": ["Question:"], "do_sample": False, "max_gen_toks": 80},
+}
+_LAST_NUMBER = [{"function": "regex", "regex_pattern": r"(\d+)", "group_select": -1}, {"function": "take_first"}]
+
+
+class Task(NamedTuple):
+    config: dict[str, Any]
+    test: list[Row]
+    validation: list[Row]
+    train: list[Row]
+
+
+def _rows(path: str, name: str | None, split: str, longest: int = 10**6) -> list[Row]:
+    """Short rows keep the cases quick."""
+    rows = datasets.load_dataset(path, name, split=split)
+    return [row for row in rows if sum(len(value) for value in row.values() if isinstance(value, str)) <= longest]
+
+
+def _dealt(config: dict[str, Any], rows: list[Row]) -> Task:
+    rows = Random(0).sample(rows, len(rows))
+    return Task(config, rows[:ITEMS], rows[ITEMS : ITEMS + CONTROLS], rows[ITEMS + CONTROLS :])
+
+
+def _drawn(config: dict[str, Any], draw: Callable[[Random], Row]) -> Task:
+    rng = Random(0)
+    return _dealt(config, list({json.dumps(row): row for row in (draw(rng) for _ in range(4000))}.values()))
+
+
+def _arc(config: dict[str, Any], controls: str = "ARC-Easy") -> Task:
+    def rows(name: str, split: str) -> list[Row]:
+        found = _rows("allenai/ai2_arc", name, split, 170)
+        return [
+            {"question": row["question"], "choices": texts, "answer": row["choices"]["label"].index(row["answerKey"])}
+            for row in found
+            if len(texts := row["choices"]["text"]) == 4
+        ]
+
+    test, validation = rows("ARC-Easy", "test")[:ITEMS], rows(controls, "validation")[:CONTROLS]
+    return Task(config, test, validation, rows("ARC-Easy", "train"))
+
+
+def _gsm8k() -> Task:
+    test, train = (_rows("openai/gsm8k", "main", split, 330) for split in ("test", "train"))
+    return Task(_WORKED, test[:200], train[:150], train[150:])
+
+
+def _mmlu(subject: str) -> Task:
+    test, validation = (_rows("cais/mmlu", subject, split) for split in ("test", "validation"))
+    test = Random(0).sample(test, len(test))
+    return Task(_LETTERED, test[:130], validation, test[130:])
+
+
+def _stock(include: str, path: str, name: str | None, split: str, longest: int = 10**6, **changes: Any) -> Task:
+    return _dealt({"include": include, **changes}, _rows(path, name, split, longest))
+
+
+SOURCES: dict[str, Callable[[], Task]] = {
+    "arc": lambda: _arc(_CLOZE),
+    "arc_hard_controls": lambda: _arc(_CLOZE, "ARC-Challenge"),
+    "arc_lettered": lambda: _arc(_LETTERED),
+    "piqa": lambda: _stock("piqa/piqa.yaml", "baber/piqa", None, "validation", 260),
+    "winogrande": lambda: _stock("winogrande/default.yaml", "allenai/winogrande", "winogrande_xl", "validation"),
+    "lambada": lambda: _stock("lambada/lambada_openai.yaml", "EleutherAI/lambada_openai", "default", "test", 285),
+    "nq": lambda: _stock(
+        "nq_open/nq_open.yaml",
+        "google-research-datasets/nq_open",
+        None,
+        "validation",
+        generation_kwargs={"until": ["\n", ".", ","], "do_sample": False, "max_gen_toks": 10},
+    ),
+    "gsm8k": _gsm8k,
+    "belongings": lambda: _drawn(_CLOZE, made_up.belongings),
+    "kinds": lambda: _drawn(_LETTERED, made_up.kinds),
+    "labels": lambda: _drawn(_LETTERED, made_up.labels),
+    "sums": lambda: _drawn(
+        _WORKED
+        | {"filter_list": [{"name": "last", "filter": _LAST_NUMBER}]}
+        | {"generation_kwargs": {"until": ["Question:", "\n"], "do_sample": False, "max_gen_toks": 24}},
+        made_up.sums,
+    ),
+    **{subject: lambda subject=subject: _mmlu(subject) for subject in SUBJECTS},
+}
+
+
+def task_folder(work: Path, source: str) -> Path:
+    """It holds the task `case_<source>`."""
+    folder = work / "tasks"
+    folder.mkdir(parents=True, exist_ok=True)
+    if (path := folder / f"{source}.yaml").exists():
+        return folder
+    if source == "mmlu":
+        for subject in SUBJECTS:
+            task_folder(work, subject)
+        config = {"group": "case_mmlu", "task": [f"case_{subject}" for subject in SUBJECTS]}
+    else:
+        task, files = SOURCES[source](), {}
+        for split in ("test", "validation", "train"):
+            files[split] = str(folder / f"{source}-{split}.jsonl")
+            Path(files[split]).write_text("".join(json.dumps(row) + "\n" for row in getattr(task, split)))
+        splits = {"test_split": "test", "validation_split": "validation", "training_split": "train"}
+        data = {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": files}}
+        config = task.config | splits | data | {"task": f"case_{source}", "tag": [], "fewshot_split": "train"}
+        config["include"] = str(STOCK / config["include"])
+    path.write_text(yaml.safe_dump(config))
+    return folder

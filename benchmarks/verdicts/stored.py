@@ -1,0 +1,101 @@
+"""The cases' readings on disk: one file for each benchmark, in which a reference's repeated readings cost nothing."""
+
+import json
+import lzma
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from cases import CASES, Case
+
+from deconiep_lm_eval.auditing.inflation import Assessment
+from deconiep_lm_eval.auditing.scores import Scores
+from deconiep_lm_eval.detection.calibration import calibrate
+from deconiep_lm_eval.detection.findings import Findings
+from deconiep_lm_eval.detection.observation import Observation
+from deconiep_lm_eval.detection.option_order import Reordered
+from deconiep_lm_eval.detection.reading import Reading
+from deconiep_lm_eval.scoring.likelihood import Likelihood
+from deconiep_lm_eval.storage import replacing
+
+FOLDER = Path(__file__).with_name("readings")
+
+
+def _path(source: str) -> Path:
+    return FOLDER / f"{source}.json.xz"
+
+
+@cache
+def _records(source: str) -> dict[str, Any]:
+    return json.loads(lzma.decompress(_path(source).read_bytes())) if _path(source).exists() else {}
+
+
+def has(case: Case) -> bool:
+    return case.name in _records(case.source)
+
+
+def record(case: Case) -> dict[str, Any]:
+    return _records(case.source)[case.name]
+
+
+def keep(case: Case, found: dict[str, Any]) -> None:
+    _records.cache_clear()
+    records = _records(case.source)
+    records[case.name] = found
+    FOLDER.mkdir(exist_ok=True)
+    with replacing(_path(case.source)) as scratch:
+        scratch.write_bytes(lzma.compress(json.dumps(records, separators=(",", ":")).encode()))
+
+
+def true_inflation(case: Case) -> float:
+    """What the leaked items score, beyond what the twin scores on them."""
+    if not case.twin:
+        return 0.0
+    own, count = record(case), len(record(case)["leaked"])
+    gains = np.subtract(own["scores"][:count], record(CASES[case.twin])["scores"][:count])
+    return float(np.mean(gains * own["leaked"]))
+
+
+def _reading(numbers: list[Any]) -> Reading:
+    return Reading(*([Likelihood(total, False, *rest) for total, *rest in part] for part in numbers))
+
+
+class Trial(NamedTuple):
+    """A case against one reference. Each list has the `count` items, and then the controls."""
+
+    observations: list[Observation]
+    plain: np.ndarray
+    reference: np.ndarray
+    count: int
+    own_base: bool
+
+    @classmethod
+    def of(cls, case: Case, reference: str) -> "Trial":
+        """`reference` is own, foreign or none."""
+        own = record(case)
+        size, other = len(own["tasks"]), own.get(reference, {})
+        observations = [
+            Observation(
+                own["tasks"][at],
+                own["answers"][at],
+                _reading(own["checkpoint"][at]),
+                _reading(other["readings"][at]) if other else None,
+                _reading(own["template"][at]),
+                own["right"][at] and [*map(bool, own["right"][at])],
+                bool(own["in_question"][at]),
+                own["reordered"][at] and Reordered(*own["reordered"][at]),
+            )
+            for at in range(size)
+        ]
+        scores = np.array(own["scores"]), np.array(other.get("scores", [0.0] * size))
+        return cls(observations, *scores, len(own["leaked"]), other.get("own_base", False))
+
+    def assessed(self, items: np.ndarray, controls: np.ndarray) -> Assessment:
+        """With the rows at these places."""
+        findings = Findings(*([self.observations[at] for at in rows] for rows in (items, controls)), self.own_base)
+        scores = (Scores.alike(self.plain[rows], self.reference[rows]) for rows in (items, controls))
+        return Assessment(findings, calibrate(findings), *scores)
+
+    def whole(self, with_controls: bool) -> Assessment:
+        return self.assessed(np.arange(self.count), np.arange(self.count, len(self.plain) if with_controls else 0))

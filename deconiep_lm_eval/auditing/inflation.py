@@ -1,0 +1,141 @@
+"""The gain from memorised items, estimated from plain readings alone."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from deconiep_lm_eval.auditing.control_gap import control_gap
+from deconiep_lm_eval.auditing.coverage import WHOLE, Coverage, coverage_of
+from deconiep_lm_eval.auditing.scores import Scores
+from deconiep_lm_eval.auditing.second_opinion import by_regression, second_opinion
+from deconiep_lm_eval.detection.findings import Findings
+from deconiep_lm_eval.detection.gate import Gate
+from deconiep_lm_eval.detection.order_test import right_in_each_order
+from deconiep_lm_eval.detection.rank_tests import discovery_threshold, shift_chance
+from deconiep_lm_eval.evaluation.intervals import Estimate, Interval, score_interval
+
+# Of the items that stand out from the controls, so many may do so by chance. The gap takes their part out again.
+_FALSE_SHARE = 0.2
+_LARGE_LEAD, _RISK = 0.05, 0.05
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """With `trust_reference`, the reference counts as a fair measure of what the checkpoint could know unseen."""
+
+    findings: Findings
+    gate: Gate
+    scores: Scores
+    control_scores: Scores
+    trust_reference: bool = False
+
+    @cached_property
+    def memorised(self) -> np.ndarray:
+        """Each item's probability."""
+        return np.array([self.gate.probability(item.evidence) for item in self.findings.items])
+
+    @cached_property
+    def second_opinion(self) -> Estimate | None:
+        return second_opinion(self.scores, self._known)
+
+    @cached_property
+    def gap(self) -> Estimate | None:
+        """To the controls, if they are usable."""
+        return self._gap() if self.findings.fitness == "usable" else None
+
+    @cached_property
+    def coverage(self) -> Coverage:
+        return coverage_of(self.findings, self.scores.mean, self.gap)
+
+    @property
+    def is_blind(self) -> bool:
+        """Nothing shows how the checkpoint would treat these items unseen."""
+        trusted = self.trust_reference and self.findings.has_reference
+        return self.coverage.gain(WHOLE) is None and not trusted
+
+    @property
+    def has_unchecked_lead(self) -> bool:
+        lead, is_checked = self.scores.lead, bool(self.gap) or self.trust_reference
+        return not is_checked and self.findings.has_reference and lead.value > _LARGE_LEAD and lead.exceeds(0.02, _RISK)
+
+    @cached_property
+    def inflation(self) -> Interval:
+        """Without proof its value is 0, and its interval reaches as far as a leak could have gone unproved."""
+        found = [each for each in (self._by_controls(), self._by_order(), self._by_groups()) if each]
+        most = score_interval(self.scores.plain, self.scores.weights).high
+        if not self.findings.proofs:
+            high = max([self._unseen, *(each.high for each in found)]) if found else self._unexamined(most)
+            return Interval(0.0, 0.0, min(most, high))
+        if not found:
+            return Interval(0.0, 0.0, most)
+        # Each errs low where it misses memorised items, so the one that shows most is the best bound below.
+        best = max(found, key=lambda each: each.low)
+        value = min(self.scores.mean, max(0.0, best.value))
+        high = max(self._unseen, value, *(each.high for each in found))
+        return Interval(value, min(value, max(0.0, best.low)), min(most, high))
+
+    @property
+    def _unseen(self) -> float:
+        """What too few items to be seen could add, and never less than Wilson's bound on none among them all."""
+        nothing = Estimate.mean(np.zeros(len(self.scores.plain)), self.scores.weights)
+        return max(nothing.interval.high, self.coverage.gain(WHOLE) or 0.0)
+
+    def _unexamined(self, most: float) -> float:
+        if self.is_blind or (self.findings.signs and not self.findings.own_base):
+            return most
+        if self.findings.signs or self.has_unchecked_lead:
+            return max(self._unseen, self.scores.lead.interval.high)
+        return self._unseen
+
+    def _gap(self, within: tuple[np.ndarray, ...] | None = None) -> Estimate:
+        return control_gap(self.findings.comparison, self.scores, self.control_scores, within)
+
+    def _by_controls(self) -> Interval | None:
+        standing, fitness = self.findings.comparison.standing, self.findings.fitness
+        if standing is None or fitness == "too few":
+            return None
+        whole, threshold = self._gap(), discovery_threshold(*standing, _FALSE_SHARE)
+        part = None if threshold is None else self._gap(tuple(side >= threshold for side in standing))
+        if part and shift_chance(*standing) > _RISK:  # Those few are all that stands out.
+            found = part.interval
+        elif part:
+            # The whole gap is unbiased, and the part is surer. The part stands unless the whole is clearly above it.
+            value = whole.value if whole.value - whole.error > part.value else part.value
+            found = Interval(value, *np.maximum(whole.interval[1:], part.interval[1:]).tolist())
+        else:
+            found = whole.interval
+        if fitness == "different":
+            return found._replace(low=min(0.0, found.low) if part is None else min(found.low, part.interval.low))
+        return found._replace(high=1.0) if fitness == "seen" else found
+
+    def _by_order(self) -> Interval | None:
+        """A memorised letter is wrong in another order, where the item would have had its chance unseen."""
+        if self.gap or not any(sign.signal == "order" for sign in self.findings.signs):
+            return None
+        right = right_in_each_order(self.findings.items)
+        weights = self.scores.weights * (read := ~np.isnan(right[:, 0]))
+        gap = Estimate.mean((right[:, 0] - right[:, 1])[read], weights[read] / weights.sum()).interval
+        guess = float(np.mean([1 / len(item.answers) for item in self.findings.items if item.reordered]))
+        unseen = min(0.9, max(guess, np.average(right[read, 1], weights=weights[read]) / max(0.1, 1 - gap.value)))
+        return Interval(gap.value * (1 - unseen), gap.low * (1 - unseen) * weights.sum(), gap.high)
+
+    @property
+    def _known(self) -> np.ndarray:
+        in_group = self.findings.word_for_word.in_group
+        return self.memorised if in_group is None else in_group
+
+    def _by_groups(self) -> Interval | None:
+        """From the items that look memorised against the others, and against the reference."""
+        found, known = self.findings.word_for_word, self._known
+        is_sharp = found.in_group is not None
+        if not (is_sharp or (not self.gap and any(sign.is_proof for sign in found.signs))):
+            return None
+        estimates = [each for each in (self.second_opinion, by_regression(self.scores, known)) if each]
+        if self.findings.own_base or (self.trust_reference and self.findings.has_reference):
+            estimates.append(Estimate.mean(known * self.scores.leads, self.scores.weights))
+            estimates += [] if is_sharp else [self.scores.lead]
+        if not estimates:
+            return None
+        values, lows, highs = zip(*(each.interval for each in estimates), strict=True)
+        return Interval(float(np.median(values)), min(lows), max(highs))

@@ -1,0 +1,144 @@
+"""The items that --controls stands for: of the benchmark's kind, and believed unseen."""
+
+import dataclasses
+import logging
+import math
+import random
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from deconiep_lm_eval.data.items import Item, Question, distinct
+from deconiep_lm_eval.detection.mixture import MIN_CONTROLS
+from deconiep_lm_eval.errors import DeconIEPError, problem_text
+from deconiep_lm_eval.evaluation.benchmark import Benchmark
+from deconiep_lm_eval.harness.catalogue import task_names
+from deconiep_lm_eval.keys import digest
+from deconiep_lm_eval.models.model import Model
+from deconiep_lm_eval.settings import NONE, TrainSettings, VerdictSettings
+
+log = logging.getLogger(__name__)
+
+# Fewer would not show a leak of two items in a hundred. More than a tenth of a large benchmark show little more.
+_FEWEST, _ONE_FOR_EACH_UP_TO, _SHARE_BEYOND = 500, 1000, 0.1
+# Honest tuning takes the train split first.
+_USUAL_SPLITS = ("validation", "val", "dev", "test", "train")
+
+
+class Controls(NamedTuple):
+    source: str | None
+    questions: list[Question]
+
+    @property
+    def key(self) -> str:
+        return digest([question.content for question in self.questions])
+
+
+def controls_of_each(settings: VerdictSettings) -> list[str]:
+    """--controls, for each of --tasks."""
+    tasks = task_names(settings)
+    given = [settings.controls] if len(tasks) == 1 else [name.strip() for name in settings.controls.split(",")]
+    if len(given) not in (1, len(tasks)):
+        raise DeconIEPError(f"--controls names {len(given)} for {len(tasks)} tasks. Give one, or one for each task.")
+    return given * (len(tasks) // len(given))
+
+
+def controls_for(
+    benchmark: Benchmark, settings: TrainSettings | VerdictSettings, model: Model | None, items: int | None = None
+) -> Controls:
+    """Enough for so many `items`, which are by default all."""
+    named, items = settings.controls.strip(), items or len(benchmark.items)
+    if named.lower() == NONE or (named.lower() == "auto" and items < MIN_CONTROLS):
+        return Controls(None, [])
+    size = math.ceil(max(_FEWEST, min(items, _ONE_FOR_EACH_UP_TO), _SHARE_BEYOND * items))
+    if named.lower() == "auto" or any(named in _splits(task) for task in benchmark.tasks):
+        source, pool = _from_splits(benchmark, None if named.lower() == "auto" else named, size)
+    else:
+        source, benchmark, pool = (
+            named,
+            *_from_tasks(benchmark, dataclasses.replace(settings, tasks=named), model, size),
+        )
+    if len(pool) >= MIN_CONTROLS:
+        return Controls(source, dataclasses.replace(benchmark, items=pool).questions())
+    if named.lower() != "auto":
+        raise DeconIEPError(
+            f"--controls {named} has {len(pool)} labelled items that are not also scored, and {MIN_CONTROLS} or more "
+            "are needed. Name others, or none."
+        )
+    return Controls(None, [])
+
+
+def _splits(task: Any) -> list[str]:
+    return [*map(str, task.dataset)] if isinstance(task.dataset, dict) else []
+
+
+def _free_splits(task: Any) -> Iterator[str]:
+    """Neither scored nor used for shots, by the harness's own rules for both."""
+    config = task.config
+    taken = [config.test_split or config.validation_split]
+    if config.num_fewshot and (task.fewshot_cfg.split or not task.fewshot_cfg.samples):
+        taken.append(task.fewshot_cfg.split or config.training_split or config.validation_split)
+    candidates = dict.fromkeys([config.validation_split, *_USUAL_SPLITS, config.training_split])
+    return (split for split in candidates if split in _splits(task) and split not in taken)
+
+
+def _from_splits(benchmark: Benchmark, named: str | None, size: int) -> tuple[str, list[Item]]:
+    scored, counts = {item.id for item in benchmark.items}, Counter(item.task for item in benchmark.items)
+    used, pool = set(), []
+    for task, count in counts.items():
+        wanted = max(MIN_CONTROLS // 2, math.ceil(size * count / len(benchmark.items)))
+        found = []
+        for split in [named] if named else _free_splits(task):
+            found.append((split, _labelled(task, split, wanted, scored, is_named=bool(named))))
+            if len(found[-1][1]) >= min(wanted, MIN_CONTROLS):
+                break
+        split, own = max(found, key=lambda each: len(each[1]), default=("", []))
+        used |= {split} if own else set()
+        pool += own
+    return ", ".join(sorted(used)), pool
+
+
+def _labelled(task: Any, split: str, wanted: int, scored: set[str], is_named: bool) -> list[Item]:
+    """A sample of a split. A test split's answers are often withheld: empty, −1, or all the same."""
+    state = random.getstate()
+    random.seed(0)  # A task may shuffle its choices as it prepares them.
+    try:
+        docs = task.dataset[split]
+        docs = task.config.process_docs(docs) if task.config.process_docs else docs
+        places = random.sample(range(len(docs)), min(len(docs), 2 * wanted))
+        items = [item for item in distinct(Item.of(task, docs[at]) for at in places) if item.id not in scored]
+        items = [
+            item for item in items if item.answer().strip() and (item.gold_index() is not None or not item.choices())
+        ]
+        return items[:wanted] if len({item.answer() for item in items}) > 1 else []
+    except Exception as error:  # A task's own code can raise anything on a split that it was not written for.
+        problem = f"The split {split} of {task.config.task} cannot serve as controls ({problem_text(error)})."
+        if is_named:
+            raise DeconIEPError(f"{problem} Name another with --controls, or none.") from error
+        log.info(problem)
+        return []
+    finally:
+        random.setstate(state)
+
+
+def _from_tasks(
+    benchmark: Benchmark, settings: TrainSettings | VerdictSettings, model: Model | None, size: int
+) -> tuple[Benchmark, list[Item]]:
+    try:
+        other = Benchmark.of(settings, model)
+    except DeconIEPError as error:
+        splits = sorted({split for task in benchmark.tasks for split in _splits(task)})
+        hint = "" if Path(settings.tasks).exists() else f" The benchmark's own splits are: {', '.join(splits)}."
+        raise DeconIEPError(f"--controls {settings.tasks} cannot be used. {error}{hint}") from error
+    kinds = [sorted({task.OUTPUT_TYPE for task in each.tasks}) for each in (benchmark, other)]
+    if kinds[0] != kinds[1]:
+        raise DeconIEPError(
+            f"--controls {settings.tasks} are asked as {' and '.join(kinds[1])}, and the benchmark as "
+            f"{' and '.join(kinds[0])}. Name controls of the benchmark's own kind."
+        )
+    for task in other.tasks:  # Shots change every reading.
+        task.set_config(key="num_fewshot", value=benchmark.tasks[0].config.num_fewshot or 0)
+    scored = {item.id for item in benchmark.items}
+    pool = [item for item in distinct(other.items) if item.id not in scored]
+    return other, random.Random(0).sample(pool, min(size, len(pool)))

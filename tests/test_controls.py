@@ -1,0 +1,134 @@
+"""Which items serve as controls, and audits with them and with no reference."""
+
+import csv
+import json
+
+import pytest
+import yaml
+
+from deconiep_lm_eval import AuditSettings, DeconIEPError, TrainSettings, read_report
+from deconiep_lm_eval.data.identity import item_id
+from deconiep_lm_eval.evaluation.benchmark import Benchmark
+from deconiep_lm_eval.evaluation.controls import controls_for, controls_of_each
+
+
+@pytest.fixture
+def chosen(leaks, tmp_path):
+    """The controls of a task that scores `test`, and has these further splits."""
+
+    def call(splits, **flags):
+        files = {}
+        for split, rows in ({"test": leaks.rows} | splits).items():
+            files[split] = str(tmp_path / f"{split}.jsonl")
+            (tmp_path / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        config = {"task": "words", "dataset_path": "json", "dataset_kwargs": {"data_files": files}}
+        config |= {"test_split": "test", "training_split": "train" if "train" in splits else None}
+        config |= {"output_type": "multiple_choice", "doc_to_text": "question", "doc_to_choice": "choices"}
+        (tmp_path / "words.yaml").write_text(yaml.safe_dump(config | {"doc_to_target": "answer"}))
+        settings = AuditSettings(model="any", tasks="words", include_path=str(tmp_path), out=tmp_path, **flags)
+        found = controls_for(Benchmark.of(settings), settings, None)
+        return found.source, {question.item.id for question in found.questions}
+
+    return call
+
+
+def test_a_split_that_is_neither_scored_nor_shots_comes_first(chosen, leaks):
+    splits = {"train": leaks.fresh[:100], "validation": leaks.fresh[100:] + leaks.rows[:30]}
+    assert chosen(splits) == ("validation", set(map(item_id, leaks.fresh[100:])))
+    assert chosen(splits, controls="train") == ("train", set(map(item_id, leaks.fresh[:100])))
+    assert chosen(splits, controls="None") == (None, set())
+
+
+@pytest.mark.parametrize(("shots", "source"), [(0, "train"), (2, None)])
+def test_the_split_of_the_shots_is_passed_over(chosen, leaks, shots, source):
+    assert chosen({"train": leaks.fresh}, num_fewshot=shots)[0] == source
+
+
+@pytest.mark.parametrize("answer", [-1, 0])
+def test_a_split_whose_answers_are_withheld_is_passed_over(chosen, leaks, answer):
+    splits = {"validation": [row | {"answer": answer} for row in leaks.fresh[100:]], "train": leaks.fresh[:100]}
+    assert chosen(splits)[0] == "train"
+    with pytest.raises(DeconIEPError, match="has 0 labelled items"):
+        chosen(splits, controls="validation")
+
+
+def test_controls_that_cannot_serve_are_refused(chosen, leaks):
+    written = leaks.write("written.jsonl", [{"question": row["question"], "answer": "red"} for row in leaks.fresh])
+    with pytest.raises(DeconIEPError, match="0 labelled items that are not also scored"):
+        chosen({}, controls="test")
+    with pytest.raises(DeconIEPError, match="asked as generate_until, and the benchmark as multiple_choice"):
+        chosen({}, controls=written)
+    with pytest.raises(DeconIEPError, match=r"absent\.csv was not found.*own splits are: test"):
+        chosen({}, controls="absent.csv")
+
+
+def test_several_tasks_take_one_or_one_each(tmp_path):
+    def each(controls):
+        return controls_of_each(AuditSettings(model="any", tasks="a,b,c", controls=controls, out=tmp_path))
+
+    assert each("train") == ["train"] * 3 and each("x, none,auto") == ["x", "none", "auto"]
+    with pytest.raises(DeconIEPError, match="names 2 for 3 tasks"):
+        each("x,y")
+
+
+@pytest.fixture
+def audited(cli, leaks, tmp_path):
+    def call(name, reference, *more):
+        given = ["--model", leaks.model(name), "--reference", reference, "--tasks", leaks.file]
+        code, out, _ = cli("audit", *given, "--controls", leaks.controls, "--out", tmp_path, *more)
+        return code, out, read_report(tmp_path)
+
+    return call
+
+
+@pytest.mark.parametrize("leak", ["whole", "answer"])
+def test_with_no_reference_a_leak_is_inflated_and_its_clean_score_an_estimate(audited, leak, tmp_path):
+    code, out, report = audited(leak, "none")
+    (task,) = report["tasks"]
+    assert code == 1 and report["reference"] is task["decontaminated"] is task["generator"] is None
+    assert task["estimated_clean"]["low"] < 0.25 < task["estimated_clean"]["high"] < task["plain"]["low"]
+    assert (task["controls"]["items"], task["controls"]["fitness"]) == (200, "usable")
+    for text in (out, *((tmp_path / name).read_text() for name in ("report.md", "report.html"))):
+        assert "estimated clean" in text.lower() and "decontaminated" not in text.lower()
+        assert "Looked for" in text and "Could not look for" in text
+
+
+def test_with_no_reference_an_honest_model_passes_only_with_controls(audited, cli, leaks, tmp_path):
+    assert audited("clean", "none", "--tolerance", 0.05)[0] == 0
+    given = ["--model", leaks.model("clean"), "--reference", "none", "--tasks", leaks.file, "--out", tmp_path]
+    code, out, _ = cli("audit", *given, "--tolerance", 0.9)
+    assert code == 3 and "--controls" in out
+
+
+def test_fail_on_memorisation_fails_what_the_tolerance_lets_pass(audited):
+    assert audited("whole", "none", "--tolerance", 0.9)[0] == 0
+    code, out, report = audited("whole", "none", "--tolerance", 0.9, "--fail-on", "memorisation")
+    assert code == 1 and report["verdict"] == "pass" and "fails under --fail-on memorisation" in out
+
+
+def test_the_false_discovery_rate_bounds_the_flagged_items_that_never_leaked(audited, leaks):
+    (task,) = audited("whole", leaks.model("base"), "--refine-steps", 0)[2]["tasks"]
+    leaked = set(map(item_id, leaks.leaked))
+    false = [item["id"] not in leaked for item in task["flagged"]]
+    assert sum(false) / len(false) <= task["false_discovery_rate"] < 0.3
+    assert task["flagged"][0]["p_value"] == pytest.approx(1 / 201, abs=1e-6)
+
+
+def test_a_leaderboard_keeps_an_estimate_in_a_column_of_its_own(cli, leaks, tmp_path):
+    models = tmp_path / "models.csv"
+    models.write_text(f"model,reference\n{leaks.model('whole')},none\n{leaks.model('clean')},{leaks.model('base')}\n")
+    given = ["--models", models, "--tasks", leaks.file, "--controls", leaks.controls, "--limit", 40]
+    assert cli("leaderboard", *given, "--out", tmp_path / "board")[0] == 0
+    rows = {row["reference"]: row for row in csv.DictReader((tmp_path / "board/leaderboard.csv").open())}
+    assert [
+        (bool(row["decontaminated"]), bool(row["estimated_clean"]))
+        for row in map(rows.get, ("none", leaks.model("base")))
+    ] == [
+        (False, True),
+        (True, False),
+    ]
+
+
+def test_training_needs_a_reference(tmp_path):
+    with pytest.raises(DeconIEPError, match="audit --reference none"):
+        TrainSettings(model="any", reference="none", tasks="any", out=tmp_path)
