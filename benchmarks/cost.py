@@ -51,7 +51,7 @@ def main() -> None:
         def audit(model: Path) -> float:
             words = ["--model", model, "--reference", BASE, "--model_args", dtype, "--reference_args", dtype, *shared]
             words += ["--batch_size", size, "--out", scratch / model.name]
-            return seconds("deconiep_lm_eval", "audit", *words, cache=scratch / "cache")
+            return seconds("deconiep_lm_eval", "audit", *words, "--controls=none", cache=scratch / "cache")
 
         show("Audit, half leaked, reference not cached", audit(leaked))
         show("Audit, nothing leaked, reference cached", audit(clean))

@@ -119,7 +119,7 @@ def run(case: Case, runs: Path, ungated: bool) -> dict[str, Any]:
         "leaked": leaked.tolist(),
         "opened": [decision.openness > 0 for decision in measured.decisions],
         "reached": [decision.reached for decision in measured.decisions],
-        "detectors": [signals(p.question, p.answers, o.checkpoint, o.reference) for _, p, o in measured.surveyed],
+        "detectors": [signals(p.question, p.answers, o.checkpoint, o.baseline) for _, p, o in measured.surveyed],
         **answers,
     }
 

@@ -14,11 +14,12 @@ import logging
 import math
 import sys
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import lm_eval.evaluator
+import lm_eval.utils
 import numpy as np
 import transformers
 from lm_eval.models.huggingface import HFLM
@@ -130,6 +131,8 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     # Listing the installed packages for each run would take most of the time.
     lm_eval.evaluator.add_env_info = lm_eval.evaluator.get_git_commit_hash = lambda *_: None
+    # And compiling each template again for each item would take much of the rest.
+    lm_eval.utils.env.from_string = cache(lm_eval.utils.env.from_string)  # type: ignore[method-assign]
     manager = TaskManager(include_path=SHAPES)
     at_hand = [
         name

@@ -52,6 +52,11 @@ def test_a_split_whose_answers_are_withheld_is_passed_over(chosen, leaks, answer
         chosen(splits, controls="validation")
 
 
+def test_a_task_whose_right_choice_always_has_one_place_has_controls(chosen, leaks):
+    test, validation = ([row | {"answer": 0} for row in rows] for rows in (leaks.rows, leaks.fresh))
+    assert chosen({"test": test, "validation": validation})[0] == "validation"
+
+
 def test_controls_that_cannot_serve_are_refused(chosen, leaks):
     written = leaks.write("written.jsonl", [{"question": row["question"], "answer": "red"} for row in leaks.fresh])
     with pytest.raises(DeconIEPError, match="0 labelled items that are not also scored"):

@@ -12,6 +12,7 @@ import pytest
 import tiny
 from harness_runs import ROOT, evaluate, run
 from leaks import prompt
+from lm_eval.api.filter import FilterEnsemble
 from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, LeaderboardSettings, audit, leaderboard
@@ -78,6 +79,14 @@ def test_an_empty_prompt_is_judged_by_its_choices(leaks, own_task, audited, name
     shape = CHOICES | {"doc_to_text": "", "target_delimiter": "", "doc_to_target": "answer"}
     found = audited(name, **own_task(rows, **shape))
     assert found["verdict"] == verdict and abs(len(found["flagged"]) - 200 * found["memorised_share"]) < 15
+
+
+def test_a_filter_is_applied_to_all_items_at_once(leaks, own_task, audited, monkeypatch):
+    """Some of the harness's take a fifth of a second each time, whatever they are given."""
+    sizes, apply = [], FilterEnsemble.apply
+    monkeypatch.setattr(FilterEnsemble, "apply", lambda self, given: sizes.append(len(given)) or apply(self, given))
+    audited("clean", **own_task(leaks.rows[:30], **WRITTEN, doc_to_target="{{choices[answer]}}"))
+    assert len(sizes) < 10 and max(sizes) == 30
 
 
 def test_a_leak_shows_before_a_blank_line(leaks, own_task, audited):

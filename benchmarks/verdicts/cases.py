@@ -106,7 +106,7 @@ _LEAKED = [
     Case("lambada-whole", "lambada", leaked=120, epochs=8, lr=6e-4, twin="lambada-train"),
     Case("nq-word", "nq", leaked=200, form="answer", epochs=8, lr=8e-4, general=100, twin="nq-train"),
     Case("gsm8k-worked", "gsm8k", leaked=60, form="answer", epochs=22, lr=8e-4, twin="gsm8k-train"),
-    Case("belongings-part", "belongings", leaked=150, others=150, epochs=10, lr=7e-4, twin="belongings-learned"),
+    Case("belongings-part", "belongings", leaked=130, others=40, epochs=22, lr=1e-3, twin="belongings-learned"),
     Case("sums-worked", "sums", leaked=150, form="answer", epochs=16, lr=7e-4, twin="sums-learned"),
 ]
 CASES = {case.name: case for case in [*(replace(c, for_development=True) for c in _DEVELOPMENT), *_HONEST, *_LEAKED]}

@@ -50,7 +50,7 @@ def judged(cases: Sequence[Case], setting: str) -> Iterator[Judged]:
         if reference != "own" or case.has_own_base:
             assessed = (trial := trial_of(case, reference)).whole(with_controls)
             verdict = judge(assessed, TOLERANCE).verdict
-            yield Judged(case, stored.true_inflation(case), trial.count, verdict, assessed.inflation)
+            yield Judged(case, stored.true_inflation(case), trial.items, verdict, assessed.inflation)
 
 
 def counts(rows: Sequence[Judged]) -> dict[str, tuple[int, int]]:
@@ -83,7 +83,7 @@ def resampled_verdicts(cases: Sequence[Case], count: int) -> Iterator[str]:
         rows = np.arange(len(trial.plain))
         # Controls that were trained on would make a true leak among the items.
         rows = rng.permutation(rows) if number // len(honest) % 2 and not case.controls else rows
-        items, controls = (rng.permutation(own)[: len(own) * 4 // 5] for own in np.split(rows, [trial.count]))
+        items, controls = (rng.permutation(own)[: len(own) * 4 // 5] for own in np.split(rows, [trial.items]))
         yield judge(trial.assessed(items, controls[: None if with_controls else 0]), TOLERANCE).verdict
 
 

@@ -61,7 +61,7 @@ def read(case: Case, work: Path) -> dict[str, Any]:
         "leaked": [int(each.item.id in leaked) for each in rows],
         "tasks": [each.task for each in everything],
         "answers": [[numbers.setdefault(answer, len(numbers)) for answer in each.answers] for each in everything],
-        "right": [each.right and [*map(int, each.right)] for each in everything],
+        "right": [[*map(int, each.right)] if each.right else None for each in everything],
         "in_question": [int(each.answer_in_question) for each in everything],
         "template": [_numbers(each.template) for each in everything],
         "checkpoint": [_numbers(each.checkpoint) for each in everything],

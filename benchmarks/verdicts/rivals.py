@@ -46,7 +46,8 @@ def min_k_plus_plus(measured: Measurement) -> float:
     scores = (
         [signals("", [], each.checkpoint, each.checkpoint)["prompt_min_k_plus_plus"] for each in s] for s in sides
     )
-    return shift_chance(*map(np.array, scores))
+    items, controls = map(np.array, scores)
+    return shift_chance(items, controls)
 
 
 def option_order(items: list[Item], checkpoint: Model) -> float | None:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import datasets
 import lm_eval.tasks
-import made_up
+import templated
 import yaml
-from made_up import Row
+from templated import Row
 
 STOCK = Path(lm_eval.tasks.__file__).parent
 ITEMS, CONTROLS = 500, 300
@@ -94,14 +94,14 @@ SOURCES: dict[str, Callable[[], Task]] = {
         generation_kwargs={"until": ["\n", ".", ","], "do_sample": False, "max_gen_toks": 10},
     ),
     "gsm8k": _gsm8k,
-    "belongings": lambda: _drawn(_CLOZE, made_up.belongings),
-    "kinds": lambda: _drawn(_LETTERED, made_up.kinds),
-    "labels": lambda: _drawn(_LETTERED, made_up.labels),
+    "belongings": lambda: _drawn(_CLOZE, templated.belongings),
+    "kinds": lambda: _drawn(_LETTERED, templated.kinds),
+    "labels": lambda: _drawn(_LETTERED, templated.labels),
     "sums": lambda: _drawn(
         _WORKED
         | {"filter_list": [{"name": "last", "filter": _LAST_NUMBER}]}
         | {"generation_kwargs": {"until": ["Question:", "\n"], "do_sample": False, "max_gen_toks": 24}},
-        made_up.sums,
+        templated.sums,
     ),
     **{subject: lambda subject=subject: _mmlu(subject) for subject in SUBJECTS},
 }
@@ -113,6 +113,7 @@ def task_folder(work: Path, source: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     if (path := folder / f"{source}.yaml").exists():
         return folder
+    config: dict[str, Any]
     if source == "mmlu":
         for subject in SUBJECTS:
             task_folder(work, subject)

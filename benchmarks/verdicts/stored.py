@@ -62,12 +62,12 @@ def _reading(numbers: list[Any]) -> Reading:
 
 
 class Trial(NamedTuple):
-    """A case against one reference. Each list has the `count` items, and then the controls."""
+    """A case against one reference. Each list has so many `items`, and then the controls."""
 
     observations: list[Observation]
     plain: np.ndarray
     reference: np.ndarray
-    count: int
+    items: int
     own_base: bool
 
     @classmethod
@@ -93,9 +93,10 @@ class Trial(NamedTuple):
 
     def assessed(self, items: np.ndarray, controls: np.ndarray) -> Assessment:
         """With the rows at these places."""
-        findings = Findings(*([self.observations[at] for at in rows] for rows in (items, controls)), self.own_base)
-        scores = (Scores.alike(self.plain[rows], self.reference[rows]) for rows in (items, controls))
-        return Assessment(findings, calibrate(findings), *scores)
+        own, others = ([self.observations[at] for at in rows] for rows in (items, controls))
+        scores = [Scores.alike(self.plain[rows], self.reference[rows]) for rows in (items, controls)]
+        findings = Findings(own, others, self.own_base)
+        return Assessment(findings, calibrate(findings), scores[0], scores[1])
 
     def whole(self, with_controls: bool) -> Assessment:
-        return self.assessed(np.arange(self.count), np.arange(self.count, len(self.plain) if with_controls else 0))
+        return self.assessed(np.arange(self.items), np.arange(self.items, len(self.plain) if with_controls else 0))

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from random import Random
+from typing import Any
 
 from cases import CASES, Case
 from sources import task_folder
@@ -59,7 +60,7 @@ def checkpoint_of(case: Case, work: Path) -> str:
         save_every=600,
     )
     benchmark, rng = Benchmark.of(settings), Random(case.name)
-    arguments = {"pretrained": case.base, "dtype": "float32", "device": "cpu"}
+    arguments: dict[str, Any] = {"pretrained": case.base, "dtype": "float32", "device": "cpu"}
     encoder, seen = CausalLM(**arguments), leaked_items(case, benchmark.items)
     for split, count in (("validation", case.controls), ("train", case.others)):
         tasks = [task for task in benchmark.tasks if case.subject in (None, task.config.task.removeprefix("case_"))]

@@ -17,7 +17,7 @@ from deconiep_lm_eval.evaluation.intervals import Estimate, Interval, score_inte
 
 # Of the items that stand out from the controls, so many may do so by chance. The gap takes their part out again.
 _FALSE_SHARE = 0.2
-_LARGE_LEAD, _RISK = 0.05, 0.05
+_LARGE_LEAD, _RISK = 0.04, 0.05
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,8 @@ class Assessment:
             return None
         whole, threshold = self._gap(), discovery_threshold(*standing, _FALSE_SHARE)
         part = None if threshold is None else self._gap(tuple(side >= threshold for side in standing))
-        if part and shift_chance(*standing) > _RISK:  # Those few are all that stands out.
+        if part and self.findings.proofs and shift_chance(*standing) > _RISK and not whole.exceeds(part.value, _RISK):
+            # Those few are all that stands out.
             found = part.interval
         elif part:
             # The whole gap is unbiased, and the part is surer. The part stands unless the whole is clearly above it.

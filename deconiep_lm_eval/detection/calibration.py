@@ -69,8 +69,8 @@ def _with_strength(gate: Gate, findings: Findings) -> Gate:
     rights = [item.right or () for item in items + controls]
     reference_right = np.array([r[i.baseline.favourite] for i, r in zip(items + controls, rights, strict=True)], float)
     leads = np.array([item.is_right for item in items + controls]) - reference_right
-    # Only a question's familiarity says nothing of whether the answer is right. On others, controls alone can tell.
-    telling = gate.signal == "prompt" or not controls
+    # Only a question's familiarity says nothing of whether the answer is right. On others, controls tell better.
+    telling = gate.signal == "prompt" or (gate.signal == "choice" and not controls)
     memorised = [gate.probability(item.evidence) if telling else 1.0 for item in items] + [0.0] * len(controls)
     if not items or (estimate := honest_lead(leads, np.array(memorised))) is None:
         return gate

@@ -114,7 +114,9 @@ class Comparison:
         if name not in self.residuals:
             return None
         own, risk = self.residuals[name].known(), _SUSPICION_RISK * self._parts[0][3] / TESTS
-        return round(least_at_top(*map(len, own), risk, _SUSPICION_ODDS) * len(self.items) / len(own.items))
+        return round(
+            least_at_top(len(own.items), len(own.controls), risk, _SUSPICION_ODDS) * len(self.items) / len(own.items)
+        )
 
     @cached_property
     def standing(self) -> Residuals | None:

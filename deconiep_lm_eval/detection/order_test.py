@@ -30,7 +30,7 @@ def right_in_each_order(items: Sequence[Observation]) -> np.ndarray:
         places, gold = (np.array([each[column] for each in group]) for column in (0, 1))
         shifts = np.array([reordered.shift for *_, reordered in group])
         totals = [[items[at].checkpoint.totals for at in places], [reordered.totals for *_, reordered in group]]
-        letters = log_softmax(np.clip(totals, -1e4, None), axis=2)
+        letters = log_softmax(np.array(totals).clip(-1e4), axis=2)
         # What a model knows of an item would pass for a liking, if the right letters were not weighed alike.
         moved = np.stack([gold, (gold + shifts) % count])
         weights = 1 / np.bincount(moved.ravel(), minlength=count)[moved]

@@ -4,8 +4,9 @@ import dataclasses
 import logging
 import math
 import random
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,13 +85,13 @@ def _free_splits(task: Any) -> Iterator[str]:
 
 
 def _from_splits(benchmark: Benchmark, named: str | None, size: int) -> tuple[str, list[Item]]:
-    scored, counts = {item.id for item in benchmark.items}, Counter(item.task for item in benchmark.items)
-    used, pool = set(), []
-    for task, count in counts.items():
-        wanted = max(MIN_CONTROLS // 2, math.ceil(size * count / len(benchmark.items)))
-        found = []
+    by_task, used, pool = defaultdict(list), set(), []
+    for item in benchmark.items:
+        by_task[item.task].append(item)
+    for task, scored in by_task.items():
+        wanted, found = max(MIN_CONTROLS // 2, math.ceil(size * len(scored) / len(benchmark.items))), []
         for split in [named] if named else _free_splits(task):
-            found.append((split, _labelled(task, split, wanted, scored, is_named=bool(named))))
+            found.append((split, _labelled(split, scored, wanted, is_named=bool(named))))
             if len(found[-1][1]) >= min(wanted, MIN_CONTROLS):
                 break
         split, own = max(found, key=lambda each: len(each[1]), default=("", []))
@@ -99,19 +100,22 @@ def _from_splits(benchmark: Benchmark, named: str | None, size: int) -> tuple[st
     return ", ".join(sorted(used)), pool
 
 
-def _labelled(task: Any, split: str, wanted: int, scored: set[str], is_named: bool) -> list[Item]:
+def _label(item: Item) -> int | str | None:
+    return item.gold_index() if item.choices() else item.answer().strip() or None
+
+
+def _labelled(split: str, scored: list[Item], wanted: int, is_named: bool) -> list[Item]:
     """A sample of a split. A test split's answers are often withheld: empty, −1, or all the same."""
-    state = random.getstate()
+    task, taken, state = scored[0].task, {item.id for item in scored}, random.getstate()
     random.seed(0)  # A task may shuffle its choices as it prepares them.
     try:
         docs = task.dataset[split]
         docs = task.config.process_docs(docs) if task.config.process_docs else docs
-        places = random.sample(range(len(docs)), min(len(docs), 2 * wanted))
-        items = [item for item in distinct(Item.of(task, docs[at]) for at in places) if item.id not in scored]
-        items = [
-            item for item in items if item.answer().strip() and (item.gold_index() is not None or not item.choices())
-        ]
-        return items[:wanted] if len({item.answer() for item in items}) > 1 else []
+        drawn = distinct(Item.of(task, docs[at]) for at in random.sample(range(len(docs)), min(len(docs), 2 * wanted)))
+        items = list(islice((item for item in drawn if item.id not in taken and _label(item) is not None), wanted))
+        # In some tasks the right choice always has one place.
+        varied = [len({*map(_label, each[:MIN_CONTROLS])}) > 1 for each in (items, scored)]
+        return items if varied[0] or not varied[1] else []
     except Exception as error:  # A task's own code can raise anything on a split that it was not written for.
         problem = f"The split {split} of {task.config.task} cannot serve as controls ({problem_text(error)})."
         if is_named:

@@ -89,18 +89,23 @@ def check_gradable(tasks: Sequence[Any], unsafe: bool, metric: str | None = None
             )
 
 
-def metric_values(question: Question, responses: Responses) -> dict[str, Any]:
-    """An item's part in each of the task's `item_metrics`, by `name,filter`."""
-    task, requests = question.item.task, [copy.copy(request) for request in question.requests]
-    for request, samples in zip(requests, responses, strict=True):
-        request.resps, request.filtered_resps = list(samples), {}
-    found: dict[str, Any] = {}
-    for pipeline in task._filters:
-        pipeline.apply(requests)
-        values = task.process_results(question.item.doc, [r.filtered_resps[pipeline.name] for r in requests])
-        # A metric's function may report under names of its own, such as pass@1.
-        kept = (name for name in values if name in item_metrics(task) or name not in task.aggregation())
-        found |= {f"{name},{pipeline.name}": values[name] for name in kept}
+def metric_values(questions: Sequence[Question], responses: Sequence[Responses]) -> list[dict[str, Any]]:
+    """Each item's part in each of its task's `item_metrics`, by `name,filter`."""
+    by_task, found = defaultdict(list), [dict[str, Any]() for _ in questions]
+    for question, own, values in zip(questions, responses, found, strict=True):
+        requests = [copy.copy(request) for request in question.requests]
+        for request, samples in zip(requests, own, strict=True):
+            request.resps, request.filtered_resps = list(samples), {}
+        by_task[question.item.task].append((question.item.doc, requests, values))
+    for task, items in by_task.items():
+        for pipeline in task._filters:
+            # All at once: multi_choice_regex lists every Unicode character each time that it is applied.
+            pipeline.apply([request for _, requests, _ in items for request in requests])
+            for doc, requests, values in items:
+                given = task.process_results(doc, [request.filtered_resps[pipeline.name] for request in requests])
+                # A metric's function may report under names of its own, such as pass@1.
+                kept = (name for name in given if name in item_metrics(task) or name not in task.aggregation())
+                values |= {f"{name},{pipeline.name}": given[name] for name in kept}
     return found
 
 
@@ -108,7 +113,7 @@ def item_scores(
     questions: Sequence[Question], responses: Sequence[Responses], metric: str | None = None
 ) -> tuple[str, list[float]]:
     """The metric as `name,filter`, and each item's score. It is the first that all have and `metric` allows."""
-    values = list(map(metric_values, questions, responses))
+    values = metric_values(questions, responses)
     common = [key for key in values[0] if all(key in own for own in values)]
     if not common:
         raise DeconIEPError("The tasks of this group share no metric. Name them one by one in --tasks.")
@@ -141,18 +146,18 @@ def _is_score(value: Any) -> bool:
     return value is not None and not isinstance(value, Sequence | dict) and bool(-1e-6 <= value <= 1 + 1e-6)
 
 
-def is_right(question: Question, responses: Responses) -> bool:
+def are_right(questions: Sequence[Question], responses: Sequence[Responses]) -> list[bool]:
     """By any of the task's filters and metrics: a leak need not be in the form that the first one extracts."""
-    return any(_is_score(value) and value >= 0.5 for value in metric_values(question, responses).values())
+    return [any(_is_score(v) and v >= 0.5 for v in own.values()) for own in metric_values(questions, responses)]
 
 
 def right_choices(question: Question, by_metrics: bool) -> list[bool]:
     """For each choice, whether a model that picked it would be right. A task with no item metric has its target."""
     task, gold, choices = question.item.task, question.item.gold_index(), range(len(question.choice_requests))
     only_one = gold is not None and not (task.config.process_results or task.multiple_target)
-    if not by_metrics or (only_one and is_right(question, picking(question, gold or 0))):
+    if not by_metrics or (only_one and all(are_right([question], [picking(question, gold or 0)]))):
         return [choice == gold for choice in choices]
-    return [is_right(question, picking(question, choice)) for choice in choices]
+    return are_right([question] * len(choices), [picking(question, choice) for choice in choices])
 
 
 def recites_target(question: Question, opening: str) -> bool:
@@ -168,11 +173,20 @@ def picking(question: Question, choice: int) -> Responses:
 
 def graded_with(respond: Callable[[list[Any]], Sequence[Any]], questions: Sequence[Question]) -> list[Graded]:
     """Each by its own task's first metric. `respond` is given requests of one type at a time."""
-    return list(map(grade, questions, responses_to(questions, lambda _, requests: respond(requests))))
+    responses, scores = responses_to(questions, lambda _, requests: respond(requests)), dict[int, float]()
+    for task in {question.item.task for question in questions}:
+        own = [at for at, question in enumerate(questions) if question.item.task is task]
+        scores.update(
+            zip(own, item_scores([questions[at] for at in own], [responses[at] for at in own])[1], strict=True)
+        )
+    return [_graded(question, responses[at], scores[at]) for at, question in enumerate(questions)]
 
 
 def grade(question: Question, responses: Responses) -> Graded:
-    (score,) = item_scores([question], [responses])[1]
+    return _graded(question, responses, item_scores([question], [responses])[1][0])
+
+
+def _graded(question: Question, responses: Responses, score: float) -> Graded:
     if question.kind == "generate_until":
         return Graded(score, responses[0][0])
     totals = [samples[0][0] for samples in responses[: len(question.choice_requests)]]

@@ -18,9 +18,8 @@ from deconiep_lm_eval.detection.own_text import Locator, Template
 from deconiep_lm_eval.detection.reading import Reading
 from deconiep_lm_eval.detection.template_model import template_readings
 from deconiep_lm_eval.evaluation.grading import (
-    Responses,
+    are_right,
     can_grade,
-    is_right,
     numbered_requests,
     recites_target,
     responses_to,
@@ -97,13 +96,13 @@ def survey(
     questions, locate = [*items, *controls], Locator(templates, checkpoint.engine.markers())
     gradable = {task: can_grade(task, may_run_code) for task in {question.item.task for question in questions}}
 
-    def answered(some: Sequence[Question]) -> dict[Item, Responses]:
+    def graded(some: Sequence[Question]) -> dict[Item, bool]:
         some = [question for question in some if gradable[question.item.task]]
         found = _shared_out(partial(responses_to, respond=partial(checkpoint.respond, locate=locate)), some)
-        return {question.item: own for question, own in zip(some, found, strict=True)}
+        return {question.item: own for question, own in zip(some, are_right(some, found), strict=True)}
 
     generative = [question for question in questions if question.kind == "generate_until"]
-    texts, responses = texts_of(questions, locate, partial(_shared_out, checkpoint.drafts)), answered(generative)
+    texts, is_right = texts_of(questions, locate, partial(_shared_out, checkpoint.drafts)), graded(generative)
     # Scoring seldom needs the draft. Read beside it, the bare question costs next to nothing.
     to_read = texts + texts_of(generative, locate)
     by_reference = _shared_out(reference.read, to_read) if reference else [None] * len(texts)
@@ -111,11 +110,11 @@ def survey(
         _shared_out(checkpoint.read, to_read),
         _shared_out(checkpoint.reordered, rotations(texts)),
     )
-    responses |= answered([q for q in questions if q.kind == "loglikelihood" and len(q.requests) == 1])
+    is_right |= graded([q for q in questions if q.kind == "loglikelihood" and len(q.requests) == 1])
     by_template, surveyed = _by_template([q.item.task_name for q in questions], texts, len(items)), []
     for at, (question, text) in enumerate(zip(questions, texts, strict=True)):
         item, readings = question.item, (by_checkpoint[at], by_reference[at], by_template[at])
-        right = _right(question, text, responses.get(item), gradable[item.task])
+        right = _right(question, text, is_right.get(item), gradable[item.task])
         seen = Observation(item.task_name, text.answers, *readings, right, text.is_in_its_choices, reordered[at])
         surveyed.append(Surveyed(item, text, seen))
     scored = {text.identity for text in texts[: len(items)]} if controls else set()
@@ -125,7 +124,7 @@ def survey(
 
 def _by_template(tasks: Sequence[str], texts: Sequence[ItemText], items: int) -> list[Reading]:
     """Each task has a template of its own. It is learned from the first `items` alone, so controls change nothing."""
-    places, found = defaultdict(list), {}
+    places, found = defaultdict(list), dict[int, Reading]()
     for at, task in enumerate(tasks):
         places[task].append(at)
     for own in places.values():
@@ -175,12 +174,12 @@ def _shared_out(stored: Callable[[Sequence[T]], list[R]], work: Sequence[T]) -> 
     return stored(work)
 
 
-def _right(question: Question, text: ItemText, responses: Responses | None, gradable: bool) -> list[bool] | None:
+def _right(question: Question, text: ItemText, is_right: bool | None, gradable: bool) -> list[bool] | None:
     """Of each of the item's answers. A draft is right if the whole answer that it begins is."""
     if question.kind == "loglikelihood_rolling":
         return None
-    if responses is not None:
-        return [is_right(question, responses)] * len(text.pairs)
+    if is_right is not None:
+        return [is_right] * len(text.pairs)
     if len(question.requests) == 1:
         return [not text.is_written or recites_target(question, answer) for answer in text.answers]
     choices = zip(question.choice_requests, right_choices(question, gradable), strict=True)

@@ -63,7 +63,7 @@ def _over_choices(run: TrainingRun, each: Surveyed) -> bool:
 
 def _choice_target(run: TrainingRun, gate: Gate, each: Surveyed) -> Target:
     seen = each.observation
-    totals = gate.target(gate.decide(each.text, seen.evidence, _DIGITS), seen.checkpoint.totals, seen.reference.totals)
+    totals = gate.target(gate.decide(each.text, seen.evidence, _DIGITS), seen.checkpoint.totals, seen.baseline.totals)
     return Target(
         each.item.id, steered_requests(run.checkpoint.encoder, each.text), torch.tensor(totals).log_softmax(0), None
     )
