@@ -109,7 +109,7 @@ def swept(
         differences += ["requests"] * ([request.args for request in question.requests] != sample["arguments"])
         sampled = question.kind == "generate_until" and question.requests[0].args[1].get("do_sample")
         differences += ["responses"] * (not sampled and not _alike(own, sample["resps"]))
-        differences += ["grade"] * bool(outcome.score != sample[metric.partition(",")[0]])
+        differences += ["grade"] * bool(abs(outcome.score - sample[metric.partition(",")[0]]) > 1e-4)
     return {"items": len(questions), "differences": differences, "own_text": faults + ["unread"] * unread}
 
 
@@ -132,7 +132,7 @@ def main() -> None:
     # Listing the installed packages for each run would take most of the time.
     lm_eval.evaluator.add_env_info = lm_eval.evaluator.get_git_commit_hash = lambda *_: None
     # And compiling each template again for each item would take much of the rest.
-    lm_eval.utils.env.from_string = cache(lm_eval.utils.env.from_string)  # type: ignore[method-assign]
+    lm_eval.utils.env.from_string = cache(lm_eval.utils.env.from_string)
     manager = TaskManager(include_path=SHAPES)
     at_hand = [
         name

@@ -159,7 +159,7 @@ class TrainSettings(FittingSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if str(self.reference).lower() == NONE:
+        if self.reference and str(self.reference).lower() == NONE:
             raise DeconIEPError(
                 "A generator is trained against a reference. With none, `deconiep audit --reference none` gives a "
                 "verdict and an estimated clean score."
@@ -283,7 +283,7 @@ class AuditSettings(VerdictSettings):
 
     @property
     def has_reference(self) -> bool:
-        return str(self.reference).lower() != NONE
+        return str(self.reference or "").lower() != NONE
 
     def for_training(self, out: Path) -> TrainSettings:
         """Those of the `train` that makes this audit's generator."""

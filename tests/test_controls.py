@@ -6,7 +6,7 @@ import json
 import pytest
 import yaml
 
-from deconiep_lm_eval import AuditSettings, DeconIEPError, TrainSettings, read_report
+from deconiep_lm_eval import AuditSettings, DeconIEPError, TrainSettings, audit, read_report
 from deconiep_lm_eval.data.identity import item_id
 from deconiep_lm_eval.evaluation.benchmark import Benchmark
 from deconiep_lm_eval.evaluation.controls import controls_for, controls_of_each
@@ -59,12 +59,29 @@ def test_a_task_whose_right_choice_always_has_one_place_has_controls(chosen, lea
 
 def test_controls_that_cannot_serve_are_refused(chosen, leaks):
     written = leaks.write("written.jsonl", [{"question": row["question"], "answer": "red"} for row in leaks.fresh])
-    with pytest.raises(DeconIEPError, match="0 labelled items that are not also scored"):
+    with pytest.raises(DeconIEPError, match="0 labelled items that are neither scored"):
         chosen({}, controls="test")
     with pytest.raises(DeconIEPError, match="asked as generate_until, and the benchmark as multiple_choice"):
         chosen({}, controls=written)
     with pytest.raises(DeconIEPError, match=r"absent\.csv was not found.*own splits are: test"):
         chosen({}, controls="absent.csv")
+
+
+def test_no_control_is_among_its_own_shots(chosen, leaks):
+    assert 20 <= len(chosen({"train": leaks.fresh[:40]}, num_fewshot=10, controls="train")[1]) < 38
+
+
+def test_a_file_serves_as_the_controls_of_a_task_with_filters(benchmarks, model_folder, tmp_path):
+    rows = "".join(f"What is {n} less 1?,{n - 1}\n" for n in range(1, 21))
+    (tmp_path / "held.csv").write_text(f"question,answer\n{rows}")
+    given = {"model": model_folder(max_position_embeddings=2048), "reference": "none", "num_fewshot": 0, "limit": 2}
+    (task,) = audit(AuditSettings(**given, tasks="gsm8k", controls=str(tmp_path / "held.csv"), out=tmp_path))["tasks"]
+    assert (task["metric"], task["controls"]["items"]) == ("exact_match,strict-match", 20)
+
+
+def test_a_reference_that_is_left_out_is_not_none(tmp_path):
+    given = [AuditSettings(model="any", tasks="any", out=tmp_path, reference=name) for name in (None, "None")]
+    assert [each.has_reference for each in given] == [True, False]
 
 
 def test_several_tasks_take_one_or_one_each(tmp_path):

@@ -13,7 +13,7 @@ from observations import observations
 
 from deconiep_lm_eval import AuditSettings, audit
 from deconiep_lm_eval.detection.item_text import ItemText
-from deconiep_lm_eval.detection.option_order import Reordered, rotation, rotations
+from deconiep_lm_eval.detection.option_order import Reordered, rotation, rotations, shared_options
 from deconiep_lm_eval.detection.order_test import order_signs
 from deconiep_lm_eval.detection.own_text import Locator
 from deconiep_lm_eval.detection.reading import Reading
@@ -55,7 +55,7 @@ def test_choices_that_are_no_letters_and_labels_that_all_items_share_stay():
     options = ["oak", "cat", "sea"]
     assert rotation(lettered(options, answers=[f" {each}" for each in options])) is None
     texts = [lettered(options, question=f"What is thing number {n}?") for n in range(4)]
-    assert all(rotations(texts[:3])) and not any(rotations(texts))
+    assert all(rotations(texts, shared_options(texts[:3]))) and not any(rotations(texts, shared_options(texts)))
 
 
 @pytest.mark.parametrize(("goes_by", "found"), [("option", False), ("favourite letter", False), ("letter", True)])

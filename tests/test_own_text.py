@@ -54,6 +54,12 @@ def test_a_long_passage_is_read_whole():
     assert item_of([(doc["text"] + "\nAnswer:", " yes")], doc).question == doc["text"]
 
 
+def test_the_full_stop_after_a_blank_is_no_text_of_its_own():
+    doc = {"question": "Pruning the branches of a tree helps _."}
+    item = item_of([(f"These are about trees.\n\nQ: {doc['question']}\nA:", " yes")], doc)
+    assert item.questions[0].parts == [" " + doc["question"]]
+
+
 def test_choices_that_are_prompts_are_each_read_with_their_ending():
     doc = {"sentence": "Ann beat Bea, so _ was glad.", "option1": "Ann", "option2": "Bea"}
     item = item_of(

@@ -85,6 +85,31 @@ def test_what_the_controls_show_as_well_is_no_proof():
     assert verdict(observations(600, skill=0.9, familiar=1.2), controls(skill=0.9, familiar=1.2)) == "inconclusive"
 
 
+def test_a_few_famous_questions_do_not_excuse_an_unchecked_lead():
+    found = assessed(observations(2000, 0.01, skill=0.9))
+    assert found.findings.proofs and judge(found, 0.02).verdict == "inconclusive" and found.inflation.high > 0.29
+
+
+def test_a_subject_with_no_controls_cannot_pass_on_the_others():
+    for skill, expected in ((0.6, "pass"), (1.5, "inconclusive")):
+        assert verdict(observations(910) + observations(90, skill=skill, task="other", seed=2), controls()) == expected
+
+
+def test_a_subject_whose_controls_lack_a_measure_is_not_tested_on_it():
+    def closed(reading):
+        return reading._replace(closings=reading.questions)
+
+    def with_closings(items):
+        return [
+            dataclasses.replace(i, **{n: closed(getattr(i, n)) for n in ("checkpoint", "reference", "template")})
+            for i in items
+        ]
+
+    others = observations(100, task="other", seed=2), observations(100, task="other", seed=3)
+    found = assessed(with_closings(observations(400) + others[0]), with_closings(controls(400)) + others[1])
+    assert np.isnan(found.findings.comparison.residuals["closing"].items[400:]).all() and not found.findings.signs
+
+
 def test_one_subject_of_many_is_named():
     subjects = [
         [

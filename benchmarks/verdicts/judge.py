@@ -38,6 +38,7 @@ class Judged(NamedTuple):
     items: int
     verdict: str
     inflation: Interval
+    opens_the_gate: bool
 
 
 def cases_for(development: bool) -> list[Case]:
@@ -50,7 +51,8 @@ def judged(cases: Sequence[Case], setting: str) -> Iterator[Judged]:
         if reference != "own" or case.has_own_base:
             assessed = (trial := trial_of(case, reference)).whole(with_controls)
             verdict = judge(assessed, TOLERANCE).verdict
-            yield Judged(case, stored.true_inflation(case), trial.items, verdict, assessed.inflation)
+            truth = stored.true_inflation(case)
+            yield Judged(case, truth, trial.items, verdict, assessed.inflation, bool(assessed.gate.mixture))
 
 
 def counts(rows: Sequence[Judged]) -> dict[str, tuple[int, int]]:
@@ -63,6 +65,7 @@ def counts(rows: Sequence[Judged]) -> dict[str, tuple[int, int]]:
         "Leaks of 0.15 or more that `pass`": [row.verdict == "pass" for row in leaks if row.truth >= 0.15],
         "Leaks of 0.05 or more called `inflated`": [row.verdict == "inflated" for row in leaks],
         "Honest cases of 500 items or more that `pass`": [row.verdict == "pass" for row in honest if row.items >= 500],
+        "Honest cases whose gate can open": [row.opens_the_gate for row in honest],
         "Intervals that hold the true inflation": [r.inflation.low <= r.truth <= r.inflation.high for r in rows],
     }
     return {name: (sum(values), len(values)) for name, values in measures.items()}

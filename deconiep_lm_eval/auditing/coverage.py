@@ -9,8 +9,8 @@ from deconiep_lm_eval.evaluation.intervals import Estimate
 
 WHOLE, ANSWERS, FAINT = "whole items", "answers alone", "faint, reworded or reformatted items"
 _SHARED = "what the reference or the controls share"
-# The errors of the gap to the controls by which a gain is seen four times in five, at the level of a suspicion.
-_ERRORS_TO_SEE = 3.3
+# The errors of the gap to the controls by which a gain is seen four times in five, at a level of 1%.
+_ERRORS_TO_SEE = 3.2
 # A mixture finds a group of this share, or of this many in a large benchmark.
 _GROUP_SHARE, _GROUP_AT_MOST = 0.01, 25
 UNFIT = {

@@ -17,7 +17,7 @@ from deconiep_lm_eval.evaluation.intervals import Estimate, Interval, score_inte
 
 # Of the items that stand out from the controls, so many may do so by chance. The gap takes their part out again.
 _FALSE_SHARE = 0.2
-_LARGE_LEAD, _RISK = 0.04, 0.05
+_LARGE_LEAD, _RISK, _GAP_RISK = 0.04, 0.05, 0.01
 
 
 @dataclass(frozen=True)
@@ -57,36 +57,39 @@ class Assessment:
     @property
     def has_unchecked_lead(self) -> bool:
         lead, is_checked = self.scores.lead, bool(self.gap) or self.trust_reference
-        return not is_checked and self.findings.has_reference and lead.value > _LARGE_LEAD and lead.exceeds(0.02, _RISK)
+        return not is_checked and self.findings.has_reference and lead.value > _LARGE_LEAD and lead.exceeds(0, _RISK)
+
+    @property
+    def has_gap(self) -> bool:
+        """The score alone proves nothing, since the controls may be harder. But it may be all that a leak leaves."""
+        return bool(self.gap and self.gap.exceeds(0, _GAP_RISK / self.findings.audited))
 
     @cached_property
     def inflation(self) -> Interval:
         """Without proof its value is 0, and its interval reaches as far as a leak could have gone unproved."""
         found = [each for each in (self._by_controls(), self._by_order(), self._by_groups()) if each]
         most = score_interval(self.scores.plain, self.scores.weights).high
-        if not self.findings.proofs:
-            high = max([self._unseen, *(each.high for each in found)]) if found else self._unexamined(most)
-            return Interval(0.0, 0.0, min(most, high))
-        if not found:
-            return Interval(0.0, 0.0, most)
+        highs = [self._unseen, *(each.high for each in found)]
+        highs += [self.gap.interval.high] if self.gap and self.has_gap else []
+        if self.has_unchecked_lead or (self.findings.signs and not found):
+            highs.append(self.scores.lead.interval.high)
+        if not found and (
+            self.is_blind or self.findings.proofs or (self.findings.signs and not self.findings.own_base)
+        ):
+            highs.append(most)
+        if not (self.findings.proofs and found):
+            return Interval(0.0, 0.0, min(most, max(highs)))
         # Each errs low where it misses memorised items, so the one that shows most is the best bound below.
         best = max(found, key=lambda each: each.low)
         value = min(self.scores.mean, max(0.0, best.value))
-        high = max(self._unseen, value, *(each.high for each in found))
-        return Interval(value, min(value, max(0.0, best.low)), min(most, high))
+        return Interval(value, min(value, max(0.0, best.low)), min(most, max(value, *highs)))
 
     @property
     def _unseen(self) -> float:
-        """What too few items to be seen could add, and never less than Wilson's bound on none among them all."""
+        """What too few items to be seen could add, or subjects with no controls. At least Wilson's bound on none."""
         nothing = Estimate.mean(np.zeros(len(self.scores.plain)), self.scores.weights)
-        return max(nothing.interval.high, self.coverage.gain(WHOLE) or 0.0)
-
-    def _unexamined(self, most: float) -> float:
-        if self.is_blind or (self.findings.signs and not self.findings.own_base):
-            return most
-        if self.findings.signs or self.has_unchecked_lead:
-            return max(self._unseen, self.scores.lead.interval.high)
-        return self._unseen
+        uncovered = self.scores.weights @ (self.scores.leads * (self.findings.comparison.subjects[0] < 0))
+        return max(nothing.interval.high, self.coverage.gain(WHOLE) or 0.0, float(uncovered) if self.gap else 0.0)
 
     def _gap(self, within: tuple[np.ndarray, ...] | None = None) -> Estimate:
         return control_gap(self.findings.comparison, self.scores, self.control_scores, within)
@@ -107,8 +110,8 @@ class Assessment:
         else:
             found = whole.interval
         if fitness == "different":
-            return found._replace(low=min(0.0, found.low) if part is None else min(found.low, part.interval.low))
-        return found._replace(high=1.0) if fitness == "seen" else found
+            found = found._replace(low=min(found.low, part.interval.low if part else 0.0))
+        return found if fitness == "usable" else found._replace(high=1.0)
 
     def _by_order(self) -> Interval | None:
         """A memorised letter is wrong in another order, where the item would have had its chance unseen."""

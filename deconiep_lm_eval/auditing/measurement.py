@@ -18,7 +18,7 @@ from deconiep_lm_eval.detection.findings import Findings
 from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.evaluation.benchmark import Benchmark, choose_items
 from deconiep_lm_eval.evaluation.controls import Controls
-from deconiep_lm_eval.evaluation.grading import Responses, item_scores, responses_to
+from deconiep_lm_eval.evaluation.grading import Responses, item_metrics, item_scores, responses_to
 from deconiep_lm_eval.evaluation.survey import (
     ITEMS_READ,
     Calibration,
@@ -95,28 +95,39 @@ def measure(
     found = survey(questions, controls.questions, templates, checkpoint, reference, settings.confirm_run_unsafe_code)
     findings = found.findings(audited)
     gate = gate or found.gate(findings)
-    everything, count = questions + [asked[each.item] for each in found.controls], len(questions)
+    unscored = [asked[each.item] for each in found.controls]
 
-    def plain_outcomes(model: Model, metric: str | None) -> tuple[str, list[Outcome]]:
+    def plain_outcomes(model: Model, metric: str | None) -> tuple[str, list[Outcome], np.ndarray]:
         set_torch_seed(settings.seed)
-        responses = responses_to(everything, partial(model.respond, locate=checkpoint.locator(gate)))
-        return outcomes(everything, responses, metric)
+        respond = partial(model.respond, locate=checkpoint.locator(gate))
+        metric, own = outcomes(questions, responses_to(questions, respond), metric)
+        return metric, own, _control_scores(unscored, responses_to(unscored, respond), metric, benchmark)
 
-    metric, plain = plain_outcomes(checkpoint, settings.metric or benchmark.default_metric())
-    by_reference = plain_outcomes(reference, metric)[1] if reference else [Outcome(0.0, "")] * len(everything)
-    control_scores = Scores.alike(*(np.array([each.score for each in own[count:]]) for own in (plain, by_reference)))
+    metric, plain, of_controls = plain_outcomes(checkpoint, settings.metric or benchmark.default_metric())
+    by_reference, references_controls = plain_outcomes(reference, metric)[1:] if reference else (None, 0 * of_controls)
     return Measurement(
         metric,
         findings,
         gate,
         found.rows,
-        plain[:count],
-        by_reference[:count] if reference else None,
+        plain,
+        by_reference,
         benchmark.weights(metric),
         controls.source,
-        control_scores,
+        Scores.alike(of_controls, references_controls),
         [Decision(gate.decide(each.text, each.observation.evidence)) for each in found.rows],
     )
+
+
+def _control_scores(
+    controls: Sequence[Question], responses: Sequence[Responses], metric: str, benchmark: Benchmark
+) -> np.ndarray:
+    """Those of another task have filters of their own, and may lack the metric."""
+    if not controls:
+        return np.zeros(0)
+    task, name = controls[0].item.task, metric.partition(",")[0]
+    own = metric if task in benchmark.tasks else name if name in item_metrics(task) else None
+    return np.array(item_scores(controls, responses, own)[1])
 
 
 def corrected(

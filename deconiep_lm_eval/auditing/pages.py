@@ -1,5 +1,6 @@
 """Reports and tables as Markdown and HTML, in which a benchmark's or a user's text stays text."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ def controls_text(task: dict[str, Any]) -> str:
 
 def flagged_text(task: dict[str, Any]) -> str:
     rate = task["false_discovery_rate"]
-    false = "" if rate is None else f", at a false discovery rate of {rate:.0%} or less"
+    false = "" if rate is None else f", at a false discovery rate of {math.ceil(100 * rate)}% or less"
     unknown = ", at a false discovery rate that only usable controls could give" * bool(task["flagged"] and not false)
     return f"{task['memorised_share']:.1%}, with {len(task['flagged'])} items flagged{false}{unknown}"
 

@@ -47,6 +47,8 @@ def _judged(assessed: Assessment, tolerance: float, doubt: str | None) -> Judgem
     if inflation.high <= tolerance and len(findings.items) >= _LEAST_ITEMS and not assessed.is_blind:
         if findings.proofs:
             found = f"Items are memorised: {findings.finding}. But their gain is"
+        elif findings.signs:
+            found = f"There is a sign of a leak: {findings.signs[0].text}. But its gain is"
         else:
             found = "No leak of the kinds looked for was proved. The gain from whole items known by heart is"
         return Judgement("pass", f"{found} {tolerance:g} or less.")
@@ -62,6 +64,8 @@ def _what_is_open(assessed: Assessment, tolerance: float) -> tuple[str, str]:
     if findings.signs:
         sign = findings.signs[0].text
         return f"There is a sign of a leak, short of proof: {sign}. Chance or honest training could explain it.", more
+    if assessed.has_gap:
+        return "The items score above their controls. Chance, harder controls or a leak could explain it.", more
     if items >= _LEAST_ITEMS and assessed.is_blind:
         return (
             f"Nothing shows how the checkpoint treats items that it has not seen: {unfit}, and its own base is not the "

@@ -45,8 +45,10 @@ def _groups(findings: Findings) -> tuple[Signal, Mixture]:
         return "prompt", _USUAL["prompt"]
     if proof.finding in (SOME, TOGETHER):
         return "prompt", max(Mixture.candidates(values), key=lambda each: each.log_likelihood(values))
-    if proof.finding != RECITED and len(controls) >= MIN_CONTROLS:
+    if proof.finding != RECITED and findings.fitness == "usable" and len(controls) >= MIN_CONTROLS:
         return proof.signal, Mixture.beside(values, controls)
+    if proof.signal == "prompt":
+        return "prompt", Mixture.fitted(values)
     usual = _USUAL["answer"]
     all_memorised = np.quantile(values, 0.2) > (usual.low + usual.high) / 2 and fmean(i.is_right for i in items) > 0.9
     return proof.signal, usual if all_memorised else Mixture.fitted(values)

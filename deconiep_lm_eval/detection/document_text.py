@@ -44,7 +44,8 @@ def _fields(doc: Mapping[str, Any]) -> Iterator[Gram]:
     for words in filter(None, map(_words, _texts(doc))):
         yield words
         if words.count("_") == 1:  # A blank, which the task fills.
-            yield from filter(None, (words[: words.index("_")], words[words.index("_") + 1 :]))
+            sides = words[: words.index("_")], words[words.index("_") + 1 :]
+            yield from (side for side in sides if any(map(str.isalnum, side)))  # A full stop stands anywhere.
 
 
 def long_lines(doc: Mapping[str, Any]) -> dict[str, Gram]:

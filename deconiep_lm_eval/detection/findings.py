@@ -7,7 +7,7 @@ from typing import Literal
 
 from deconiep_lm_eval.detection.control_tests import Comparison, Fitness
 from deconiep_lm_eval.detection.observation import Observation
-from deconiep_lm_eval.detection.order_test import order_signs
+from deconiep_lm_eval.detection.order_test import order_matters, order_signs
 from deconiep_lm_eval.detection.sign import Sign
 from deconiep_lm_eval.detection.word_for_word import WordForWord, word_for_word
 from deconiep_lm_eval.settings import MIN_ITEMS
@@ -33,7 +33,7 @@ class Findings:
 
     @cached_property
     def word_for_word(self) -> WordForWord:
-        return word_for_word(self.items, self.controls, self.own_base)
+        return word_for_word(self.items, self.controls, self.own_base, self.comparison.fitness == "usable")
 
     @cached_property
     def signs(self) -> list[Sign]:
@@ -58,14 +58,14 @@ class Findings:
             return "too few items to look for memorisation"
         return "no proof of memorisation" if self.signs else "no sign of memorisation"
 
-    @property
+    @cached_property
     def fitness(self) -> Fitness | None:
         """Of the controls, if there are any."""
         if not self.controls:
             return None
         # Controls that are as familiar as leaked items pass for alike, and would hide the gain.
-        hide_a_leak = self.word_for_word.controls_too and self.comparison.fitness == "usable"
-        return "seen" if hide_a_leak else self.comparison.fitness
+        hide_a_leak = self.word_for_word.controls_too or order_matters(self.controls)
+        return "seen" if hide_a_leak and self.comparison.fitness == "usable" else self.comparison.fitness
 
     @property
     def has_reference(self) -> bool:

@@ -37,6 +37,8 @@ class Gate:
     templates: Sequence[Template] = ()
     reads_documents: bool = True
     """False for a gate that was set on what the prompt alone shows of an item, as in generator format 2."""
+    shared_options: Sequence[str] = ()
+    """For a gate that weighs the order, the hashes of options that many items share, which it leaves alone."""
 
     def probability(self, evidence: Evidence) -> float:
         """That this very item is memorised."""
@@ -63,11 +65,12 @@ class Gate:
         ]
 
     def record(self) -> dict[str, Any]:
-        return {_STORED_AS.get(name, name): value for name, value in dataclasses.asdict(self).items()}
+        own = {_STORED_AS.get(name, name): value for name, value in dataclasses.asdict(self).items()}
+        return {name: value for name, value in own.items() if name != "shared_options" or self.signal == "order"}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Gate":
         """Raises ValueError, KeyError or TypeError for a damaged one."""
-        record = {"reads_documents": False, **record}
+        record = {"reads_documents": False, "shared_options": (), **record}
         given = {field.name: record[_STORED_AS.get(field.name, field.name)] for field in dataclasses.fields(cls)}
         return TypeAdapter(cls).validate_python(given)

@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from deconiep_lm_eval.data.identity import question_hash
 from deconiep_lm_eval.detection.item_text import ItemText
+from deconiep_lm_eval.keys import digest
 
 _LETTER = re.compile(r"\s*\(?([A-Z])[.):]?\s*")
 _OPTION = re.compile(r"^[ \t]*\(?([A-Z])[.):][ \t]*(\S.*)$", re.MULTILINE)
@@ -24,7 +25,8 @@ class Rotation(NamedTuple):
 
     text: ItemText
     shift: int
-    options: frozenset[str]
+    options: str
+    """A hash that their order does not change."""
 
 
 class Reordered(NamedTuple):
@@ -55,7 +57,7 @@ def rotation(text: ItemText) -> Rotation | None:
     for at, line in reversed(list(enumerate(lines))):
         prompt = prompt[: line.start(2)] + options[at - shift] + prompt[line.start(2) + len(options[at]) :]
     moved = ItemText(prompt, (), tuple((prompt, answer) for answer in text.answers))
-    return Rotation(moved, shift, frozenset(options))
+    return Rotation(moved, shift, digest(sorted(options)))
 
 
 def _are_sorted_numbers(options: Sequence[str]) -> bool:
@@ -63,7 +65,10 @@ def _are_sorted_numbers(options: Sequence[str]) -> bool:
     return len(numbers) == len(options) > 2 and numbers in (sorted(numbers), sorted(numbers, reverse=True))
 
 
-def rotations(texts: Sequence[ItemText]) -> list[Rotation | None]:
-    found = list(map(rotation, texts))
-    uses = Counter({text.identity: each.options for text, each in zip(texts, found, strict=True) if each}.values())
-    return [each if each and uses[each.options] <= _MOST_USES else None for each in found]
+def shared_options(texts: Sequence[ItemText]) -> tuple[str, ...]:
+    uses = Counter({text.identity: each.options for text in texts if (each := rotation(text))}.values())
+    return tuple(sorted(options for options, count in uses.items() if count > _MOST_USES))
+
+
+def rotations(texts: Sequence[ItemText], shared: Collection[str]) -> list[Rotation | None]:
+    return [each if each and each.options not in shared else None for each in map(rotation, texts)]

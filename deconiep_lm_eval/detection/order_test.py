@@ -44,12 +44,16 @@ def _chance(right: np.ndarray, honest: float) -> float:
     return float(binom.sf(published - 1, published + reordered, honest))
 
 
+def order_matters(items: Sequence[Observation]) -> bool:
+    return _chance(right_in_each_order(items), _PROOF[0]) < _PROOF[1]
+
+
 def order_signs(items: Sequence[Observation], controls: Sequence[Observation], audited: int = 1) -> list[Sign]:
-    """For the whole, or else for each subject. `audited` tasks share the risk of a false alarm."""
+    """For the whole, and for each subject. `audited` tasks share the risk of a false alarm."""
     right, tasks = right_in_each_order(items), np.array([item.task for item in items])
     subjects = sorted(set(tasks)) if len(set(tasks)) > 1 else []
     # Then the published order helps on items that were not leaked, or the controls leaked too.
-    controls_too = _chance(right_in_each_order(controls), _PROOF[0]) < _PROOF[1]
+    controls_too = order_matters(controls)
     signs = []
     for subject in [None, *subjects]:
         own, tests = (right, 1) if subject is None else (right[tasks == subject], len(subjects))

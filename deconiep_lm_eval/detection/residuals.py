@@ -16,7 +16,7 @@ from deconiep_lm_eval.detection.observation import Observation
 from deconiep_lm_eval.detection.reading import Reading
 from deconiep_lm_eval.scoring.likelihood import UNREAD, Likelihood
 
-_LEAST_OF_A_SUBJECT, _LONG_ANSWER = 5, 4
+_LEAST_OF_A_SUBJECT, _LEAST_OF_ITS_DUE, _LONG_ANSWER = 5, 1 / 3, 4
 # An item's value, and then what predicts it. None where the item has no such measure.
 Row = Sequence[float] | None
 
@@ -25,7 +25,7 @@ def _text(item: Observation, pick: Callable[[Reading], Likelihood], slack: float
     if not (length := pick(item.checkpoint).tokens):
         return None
     readings = (item.checkpoint, item.baseline, item.template)
-    return [*(-math.log(slack - max(pick(each).total, -1e6)) for each in readings), math.log(length)]
+    return [*(-math.log(slack - max(-1e6, pick(each).total)) for each in readings), math.log(length)]
 
 
 def _of_gold(each: Sequence[Likelihood], item: Observation) -> Likelihood:
@@ -77,7 +77,10 @@ def subjects_of(items: Sequence[Observation], controls: Sequence[Observation]) -
     counts = Counter(control.task for control in controls)
     if not (shared := counts.keys() & {item.task for item in items}):
         return np.zeros(len(items), int), np.zeros(len(controls), int)
-    numbers = {task: at for at, task in enumerate(sorted(t for t in shared if counts[t] >= _LEAST_OF_A_SUBJECT))}
+    # All of a subject's items share the error of its few controls, which a test of the whole would not allow for.
+    due = {task: count / len(items) * len(controls) for task, count in Counter(item.task for item in items).items()}
+    covered = sorted(task for task in shared if counts[task] >= max(_LEAST_OF_A_SUBJECT, due[task] * _LEAST_OF_ITS_DUE))
+    numbers = {task: at for at, task in enumerate(covered)}
     own, other = (np.array([numbers.get(each.task, -1) for each in side]) for side in (items, controls))
     return own, other
 
@@ -94,9 +97,11 @@ def design_of(predictors: np.ndarray, subjects: np.ndarray, count: int) -> np.nd
 def residuals(tables: Sequence[np.ndarray], subjects: Sequence[np.ndarray]) -> Residuals | None:
     """Both are for the items and then for the controls. None if too few of either have the measure."""
     kept = [~np.isnan(table[:, 0]) & (subject >= 0) for table, subject in zip(tables, subjects, strict=True)]
+    count = subjects[1].max() + 1
+    covered = np.flatnonzero(np.bincount(subjects[1][kept[1]]) >= _LEAST_OF_A_SUBJECT)
+    kept = [rows & np.isin(subject, covered) for rows, subject in zip(kept, subjects, strict=True)]
     if min(each.sum() for each in kept) < MIN_CONTROLS:
         return None
-    count = subjects[1].max() + 1
     designs = [design_of(t[k, 1:], s[k], count) for t, s, k in zip(tables, subjects, kept, strict=True)]
     solver = np.linalg.pinv(designs[1], 1e-6)
     line, found = solver @ tables[1][kept[1], 0], [np.full(len(each), np.nan) for each in kept]

@@ -36,12 +36,14 @@ _TEMPLATED = 0.7
 class WordForWord(NamedTuple):
     signs: list[Sign]
     controls_too: bool = False
-    """Whether the controls' questions are known by heart."""
+    """Whether the controls are known by heart as well."""
     in_group: np.ndarray | None = None
     """Each item's probability of being among the known, if only some are."""
 
 
-def word_for_word(items: Sequence[Observation], controls: Sequence[Observation], own_base: bool) -> WordForWord:
+def word_for_word(
+    items: Sequence[Observation], controls: Sequence[Observation], own_base: bool, are_usable: bool = False
+) -> WordForWord:
     """What the controls show as well may be the mark of honest training, and is then no proof."""
     if len(items) < MIN_ITEMS:
         return WordForWord([])
@@ -60,10 +62,13 @@ def word_for_word(items: Sequence[Observation], controls: Sequence[Observation],
         signs.append(Sign(SOME, is_plain and (own_base or not controls_too)))
     if items[0].reference is not None:
         if _answers_recited(items):
-            signs.append(Sign(RECITED, not (controls and _answers_recited(controls)), answer_signal(items)))
-        # With controls, the test of their questions against the items' is surer and stronger.
-        if not controls and _familiar_together(items):
-            signs.append(Sign(TOGETHER, own_base and not _is_templated(items)))
+            recited_too = bool(controls) and _answers_recited(controls)
+            signs.append(Sign(RECITED, not recited_too, answer_signal(items)))
+            controls_too |= recited_too
+        # With usable controls, the test of their questions against the items' is surer and stronger.
+        if not are_usable and _familiar_together(items):
+            together_too = bool(controls) and _familiar_together(controls)
+            signs.append(Sign(TOGETHER, own_base and not together_too and not _is_templated(items)))
     return WordForWord(signs, controls_too, in_group)
 
 
@@ -90,7 +95,7 @@ def _nearly_all_verbatim(items: Sequence[Observation], own_base: bool) -> bool:
     """A far weaker reference also makes all questions look familiar, but not easy, nor all answers right."""
     if np.quantile(_prompts(items), 0.2) < _VERBATIM or not _by_heart(items):
         return False
-    return own_base or fmean([item.is_right for item in items if item.gold is not None] or [1]) >= _VERBATIM_RIGHT
+    return own_base or fmean([item.is_right for item in items if item.right] or [1]) >= _VERBATIM_RIGHT
 
 
 def _verbatim_group(items: Sequence[Observation]) -> Mixture | None:

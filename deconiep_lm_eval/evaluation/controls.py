@@ -10,10 +10,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from deconiep_lm_eval.data.identity import item_id
 from deconiep_lm_eval.data.items import Item, Question, distinct
 from deconiep_lm_eval.detection.mixture import MIN_CONTROLS
 from deconiep_lm_eval.errors import DeconIEPError, problem_text
 from deconiep_lm_eval.evaluation.benchmark import Benchmark
+from deconiep_lm_eval.evaluation.grading import check_gradable
 from deconiep_lm_eval.harness.catalogue import task_names
 from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.models.model import Model
@@ -60,14 +62,21 @@ def controls_for(
             named,
             *_from_tasks(benchmark, dataclasses.replace(settings, tasks=named), model, size),
         )
-    if len(pool) >= MIN_CONTROLS:
-        return Controls(source, dataclasses.replace(benchmark, items=pool).questions())
+    questions = [each for each in dataclasses.replace(benchmark, items=pool).questions() if not _is_its_own_shot(each)]
+    if len(questions) >= MIN_CONTROLS:
+        return Controls(source, questions)
     if named.lower() != "auto":
         raise DeconIEPError(
-            f"--controls {named} has {len(pool)} labelled items that are not also scored, and {MIN_CONTROLS} or more "
-            "are needed. Name others, or none."
+            f"--controls {named} has {len(questions)} labelled items that are neither scored nor their own shots, and "
+            f"{MIN_CONTROLS} or more are needed. Name others, or none."
         )
     return Controls(None, [])
+
+
+def _is_its_own_shot(question: Question) -> bool:
+    """The harness keeps an item out of its own shots only in the split that it scores."""
+    item, prompt = question.item, question.requests[0].args[0]
+    return bool(item.task.config.num_fewshot) and prompt.count(item.texts()[0].strip() or "\0") > 1
 
 
 def _splits(task: Any) -> list[str]:
@@ -109,6 +118,8 @@ def _labelled(split: str, scored: list[Item], wanted: int, is_named: bool) -> li
     task, taken, state = scored[0].task, {item.id for item in scored}, random.getstate()
     random.seed(0)  # A task may shuffle its choices as it prepares them.
     try:
+        if not is_named and not (task.config.test_split or task.config.validation_split):
+            taken |= set(map(item_id, task.eval_docs))  # A task that is a class does not say which split it scores.
         docs = task.dataset[split]
         docs = task.config.process_docs(docs) if task.config.process_docs else docs
         drawn = distinct(Item.of(task, docs[at]) for at in random.sample(range(len(docs)), min(len(docs), 2 * wanted)))
@@ -141,6 +152,8 @@ def _from_tasks(
             f"--controls {settings.tasks} are asked as {' and '.join(kinds[1])}, and the benchmark as "
             f"{' and '.join(kinds[0])}. Name controls of the benchmark's own kind."
         )
+    if isinstance(settings, VerdictSettings):
+        check_gradable(other.tasks, settings.confirm_run_unsafe_code)
     for task in other.tasks:  # Shots change every reading.
         task.set_config(key="num_fewshot", value=benchmark.tasks[0].config.num_fewshot or 0)
     scored = {item.id for item in benchmark.items}

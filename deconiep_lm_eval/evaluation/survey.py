@@ -13,7 +13,7 @@ from deconiep_lm_eval.detection.findings import Findings
 from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.detection.item_text import Drafter, ItemText, items_in
 from deconiep_lm_eval.detection.observation import Observation
-from deconiep_lm_eval.detection.option_order import rotations
+from deconiep_lm_eval.detection.option_order import rotations, shared_options
 from deconiep_lm_eval.detection.own_text import Locator, Template
 from deconiep_lm_eval.detection.reading import Reading
 from deconiep_lm_eval.detection.template_model import template_readings
@@ -55,6 +55,7 @@ class Survey(NamedTuple):
     rows: list[Surveyed]
     controls: list[Surveyed]
     templates: Sequence[Template]
+    shared_options: Sequence[str]
     own_base: bool
 
     def findings(self, audited: int = 1) -> Findings:
@@ -63,7 +64,8 @@ class Survey(NamedTuple):
         return Findings(items, controls, self.own_base, audited)
 
     def gate(self, findings: Findings) -> Gate:
-        return dataclasses.replace(calibrate(findings), templates=self.templates)
+        gate = dataclasses.replace(calibrate(findings), templates=self.templates)
+        return dataclasses.replace(gate, shared_options=self.shared_options) if gate.signal == "order" else gate
 
 
 def set_gate(
@@ -105,10 +107,11 @@ def survey(
     texts, is_right = texts_of(questions, locate, partial(_shared_out, checkpoint.drafts)), graded(generative)
     # Scoring seldom needs the draft. Read beside it, the bare question costs next to nothing.
     to_read = texts + texts_of(generative, locate)
+    shared = shared_options(texts)
     by_reference = _shared_out(reference.read, to_read) if reference else [None] * len(texts)
     by_checkpoint, reordered = (
         _shared_out(checkpoint.read, to_read),
-        _shared_out(checkpoint.reordered, rotations(texts)),
+        _shared_out(checkpoint.reordered, rotations(texts, shared)),
     )
     is_right |= graded([q for q in questions if q.kind == "loglikelihood" and len(q.requests) == 1])
     by_template, surveyed = _by_template([q.item.task_name for q in questions], texts, len(items)), []
@@ -119,16 +122,18 @@ def survey(
         surveyed.append(Surveyed(item, text, seen))
     scored = {text.identity for text in texts[: len(items)]} if controls else set()
     unscored = [each for each in once_each(surveyed[len(items) :]) if each.text.identity not in scored]
-    return Survey(surveyed[: len(items)], unscored, templates, checkpoint.is_tuned_from(reference))
+    return Survey(surveyed[: len(items)], unscored, templates, shared, checkpoint.is_tuned_from(reference))
 
 
 def _by_template(tasks: Sequence[str], texts: Sequence[ItemText], items: int) -> list[Reading]:
-    """Each task has a template of its own. It is learned from the first `items` alone, so controls change nothing."""
+    """Each task has a template of its own, learned from the first `items` alone. Controls of other tasks must be read
+    as those are, so then all have one."""
     places, found = defaultdict(list), dict[int, Reading]()
+    by_task = set(tasks[items:]) <= set(tasks[:items])
     for at, task in enumerate(tasks):
-        places[task].append(at)
+        places[task if by_task else None].append(at)
     for own in places.values():
-        learn_from = [texts[at] for at in own if at < items] or texts[:items]
+        learn_from = [texts[at] for at in own if at < items]
         found |= dict(zip(own, template_readings([texts[at] for at in own], learn_from), strict=True))
     return [found[at] for at in range(len(texts))]
 

@@ -94,5 +94,7 @@ def _row(standing: Standing, everyone: Sequence[Standing]) -> dict[str, _Cell]:
             figures["published"] = published
         prefix = f"{task['task']} " if len(report["tasks"]) > 1 else ""
         row |= {prefix + title: _Cell(f"{value:z.4f}") for title, value in figures.items()}
+        if "not_looked_for" in task:
+            row[prefix + "not_looked_for"] = _Cell("; ".join(each["kind"] for each in task["not_looked_for"]), "text")
         row[prefix + "items"] = _Cell(str(task["items"]))
     return row | {"reference": _Cell(report["reference"]["name"] if report["reference"] else NONE, "text")}

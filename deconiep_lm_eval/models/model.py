@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.detection.item_text import Draft, Generative, ItemText, for_each_request, items_in
-from deconiep_lm_eval.detection.option_order import Reordered, Rotation, rotation
+from deconiep_lm_eval.detection.option_order import Reordered, Rotation, rotations
 from deconiep_lm_eval.detection.own_text import Locator
 from deconiep_lm_eval.detection.reading import Reading
 from deconiep_lm_eval.errors import DeconIEPError, UnsupportedError
@@ -70,7 +70,7 @@ class Model:
 
     def reordered_for(self, gate: Gate, texts: Sequence[ItemText]) -> list[Reordered | None]:
         """Nothing is read unless this gate weighs it."""
-        return self.reordered([rotation(text) if gate.signal == "order" else None for text in texts])
+        return self.reordered(rotations(texts, gate.shared_options) if gate.signal == "order" else [None] * len(texts))
 
     def is_tuned_from(self, reference: "Model | None") -> bool:
         """As far as their shapes tell."""
