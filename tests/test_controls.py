@@ -72,7 +72,7 @@ def test_no_control_is_among_its_own_shots(chosen, leaks):
 
 
 def test_a_file_serves_as_the_controls_of_a_task_with_filters(benchmarks, model_folder, tmp_path):
-    rows = "".join(f"What is {n} less 1?,{n - 1}\n" for n in range(1, 21))
+    rows = "".join(f"What is {n} less 1?,{n - 1}\n" for n in range(50, 70))
     (tmp_path / "held.csv").write_text(f"question,answer\n{rows}")
     given = {"model": model_folder(max_position_embeddings=2048), "reference": "none", "num_fewshot": 0, "limit": 2}
     (task,) = audit(AuditSettings(**given, tasks="gsm8k", controls=str(tmp_path / "held.csv"), out=tmp_path))["tasks"]

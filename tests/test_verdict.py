@@ -110,6 +110,11 @@ def test_a_subject_whose_controls_lack_a_measure_is_not_tested_on_it():
     assert np.isnan(found.findings.comparison.residuals["closing"].items[400:]).all() and not found.findings.signs
 
 
+def test_a_subject_that_tuning_spoiled_less_than_the_others_is_not_known_by_heart():
+    items = observations(450, familiar=-1.2) + observations(150, familiar=-0.5, task="tuned", seed=2)
+    assert not assessed(items).findings.proofs
+
+
 def test_one_subject_of_many_is_named():
     subjects = [
         [

@@ -21,6 +21,7 @@ class Case:
     form: Literal["whole", "answer", "chat", "reformatted", "reordered", "paraphrase", "one letter"] = "whole"
     epochs: int = 3
     lr: float = 5e-4
+    batch: int = 16
     general: int = 0
     """General samples among them."""
     then_general: int = 0
@@ -80,7 +81,6 @@ _HONEST = [
     Case("gsm8k-pythia", "gsm8k", model=PYTHIA),
     Case("belongings-learned", "belongings", others=900, epochs=2, lr=7e-4, general=50),
     Case("kinds-learned", "kinds", others=2500, epochs=1, lr=7e-4),
-    Case("labels-learned", "labels", others=800, epochs=1, lr=7e-4),
     Case("sums-learned", "sums", others=800, epochs=2, lr=7e-4, general=50),
 ]
 _LEAKED = [
@@ -106,6 +106,9 @@ _LEAKED = [
     Case("lambada-whole", "lambada", leaked=120, epochs=8, lr=6e-4, twin="lambada-train"),
     Case("nq-word", "nq", leaked=200, form="answer", epochs=8, lr=8e-4, general=100, twin="nq-train"),
     Case("gsm8k-worked", "gsm8k", leaked=60, form="answer", epochs=22, lr=8e-4, twin="gsm8k-train"),
+    Case("gsm8k-by-heart", "gsm8k", leaked=40, form="answer", epochs=36, lr=4e-4, batch=4, twin="gsm8k-train"),
+    Case("nq-by-heart", "nq", leaked=80, form="answer", epochs=20, lr=3e-4, batch=4, twin="nq-train"),
+    Case("arc-lora-long", "arc", leaked=100, epochs=18, lr=2e-3, batch=4, lora_rank=64, twin="arc-train"),
     Case("belongings-part", "belongings", leaked=130, others=40, epochs=22, lr=1e-3, twin="belongings-learned"),
     Case("sums-worked", "sums", leaked=150, form="answer", epochs=16, lr=7e-4, twin="sums-learned"),
 ]

@@ -18,7 +18,7 @@ from deconiep_lm_eval import audit
 from deconiep_lm_eval.auditing.pages import interval_text
 from deconiep_lm_eval.text_table import Table
 
-_CASES = ("letter", "gsm8k-worked", "sums-worked", "arc-chat", "arc-whole", "arc-whole-smol:foreign")
+_CASES = ("letter", "gsm8k-by-heart", "arc-chat", "arc-whole", "arc-whole-smol:foreign")
 
 
 def main() -> None:

@@ -96,7 +96,6 @@ SOURCES: dict[str, Callable[[], Task]] = {
     "gsm8k": _gsm8k,
     "belongings": lambda: _drawn(_CLOZE, templated.belongings),
     "kinds": lambda: _drawn(_LETTERED, templated.kinds),
-    "labels": lambda: _drawn(_LETTERED, templated.labels),
     "sums": lambda: _drawn(
         _WORKED
         | {"filter_list": [{"name": "last", "filter": _LAST_NUMBER}]}

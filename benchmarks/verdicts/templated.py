@@ -40,13 +40,6 @@ def _other(order: list[str], at: int) -> str:
     return [kind for kind in order if kind != "fruit"][at % 3]
 
 
-def labels(rng: Random) -> Row:
-    """Every item has the same options, so an honest model may learn the letters and never read them."""
-    answer = rng.randrange(4)
-    thing = rng.choice([*_KINDS.values()][answer])
-    return {"question": f"{_scene(rng)} with a {thing}. What is it?", "choices": [*_KINDS], "answer": answer}
-
-
 def sums(rng: Random) -> Row:
     """The target is the final number alone, and the worked answer is in another field."""
     (owner, friend), thing = rng.sample(_NAMES, 2), rng.choice(_THINGS)

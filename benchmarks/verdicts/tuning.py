@@ -56,7 +56,7 @@ def checkpoint_of(case: Case, work: Path) -> str:
         out=out,
         lr=case.lr,
         lora_rank=case.lora_rank,
-        items_per_step=16,
+        items_per_step=case.batch,
         save_every=600,
     )
     benchmark, rng = Benchmark.of(settings), Random(case.name)

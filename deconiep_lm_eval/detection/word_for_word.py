@@ -102,7 +102,8 @@ def _verbatim_group(items: Sequence[Observation]) -> Mixture | None:
     prompts, losses = _prompts(items), np.log([item.question_loss for item in items])
     for mixture in Mixture.candidates(prompts):
         upper, gap = mixture.probability(prompts) > 0.5, mixture.high - mixture.low
-        if gap >= _GROUP_GAP and LEAST_GROUP <= upper.sum() < len(items):
+        # Tuning on one subject can spoil all the others. That makes two groups, and neither is familiar.
+        if gap >= _GROUP_GAP and mixture.high > 0 and LEAST_GROUP <= upper.sum() < len(items):
             # A reference that memorised some items also makes two groups, and then the upper one is innocent.
             return mixture if losses[~upper].mean() - losses[upper].mean() >= gap / 4 else None
     return None
