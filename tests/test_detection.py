@@ -1,5 +1,6 @@
 """The detectors, finding an item's own text, and setting the gate."""
 
+import dataclasses
 import zlib
 
 import numpy as np
@@ -97,6 +98,22 @@ def test_a_better_checkpoint_keeps_its_honest_lead_on_memorised_items(share, con
     gate = calibrate(Findings(items, observations(controls, skill=0.8, seed=1)))
     targets = [gate.target(1, item.checkpoint.totals, item.reference.totals) for item in items[: int(2000 * share)]]
     assert np.mean([first > second for first, second in targets]) == pytest.approx(0.8, abs=0.04)
+
+
+def test_the_gate_opens_wider_where_leaked_items_hardly_stand_out():
+    rng, items = np.random.default_rng(0), observations(1000, 0.5)
+    for at, item in enumerate(items[:500]):
+        faint = item.reference.question._replace(total=item.reference.question.total / np.exp(rng.normal(0.12, 0.1)))
+        items[at] = dataclasses.replace(item, checkpoint=item.checkpoint._replace(questions=[faint]))
+    gate = calibrate(Findings(items, observations(1000, seed=1), own_base=True))
+    targets = [gate.target(gate.openness(i.evidence), i.checkpoint.totals, i.reference.totals) for i in items]
+    assert np.mean([first > second for first, second in targets]) == pytest.approx(0.6, abs=0.045)
+
+
+def test_the_gate_weighs_the_signal_that_tells_most_items_from_the_controls():
+    items = observations(500, 0.3, whole=False, familiar=0.06)
+    findings = Findings(items, observations(500, seed=1), own_base=True)
+    assert findings.proofs[0].signal == "prompt" and calibrate(findings).signal == "choice"
 
 
 def answered(answers, losses, right):

@@ -13,7 +13,9 @@ import stored
 from cases import CASES, Case
 from stored import Trial
 
+from deconiep_lm_eval.auditing.inflation import Assessment
 from deconiep_lm_eval.auditing.verdict import judge
+from deconiep_lm_eval.detection.observation import Observation
 from deconiep_lm_eval.evaluation.intervals import Interval
 from deconiep_lm_eval.text_table import Table
 
@@ -38,11 +40,22 @@ class Judged(NamedTuple):
     items: int
     verdict: str
     inflation: Interval
-    opens_the_gate: bool
+    changed: float
+    """The share of the answers that the gate would change, if δ reached each target."""
 
 
 def cases_for(development: bool) -> list[Case]:
     return [case for case in CASES.values() if case.for_development == development]
+
+
+def _changed(assessed: Assessment) -> float:
+    def changes(item: Observation) -> bool:
+        if not (item.reference and (openness := assessed.gate.openness(item.evidence))):
+            return False
+        target = assessed.gate.target(openness, item.checkpoint.totals, item.reference.totals)
+        return len(target) < 2 or bool(np.argmax(target) != item.checkpoint.favourite)
+
+    return float(np.mean([*map(changes, assessed.findings.items)]))
 
 
 def judged(cases: Sequence[Case], setting: str) -> Iterator[Judged]:
@@ -52,7 +65,7 @@ def judged(cases: Sequence[Case], setting: str) -> Iterator[Judged]:
             assessed = (trial := trial_of(case, reference)).whole(with_controls)
             verdict = judge(assessed, TOLERANCE).verdict
             truth = stored.true_inflation(case)
-            yield Judged(case, truth, trial.items, verdict, assessed.inflation, bool(assessed.gate.mixture))
+            yield Judged(case, truth, trial.items, verdict, assessed.inflation, _changed(assessed))
 
 
 def counts(rows: Sequence[Judged]) -> dict[str, tuple[int, int]]:
@@ -65,7 +78,7 @@ def counts(rows: Sequence[Judged]) -> dict[str, tuple[int, int]]:
         "Leaks of 0.15 or more that `pass`": [row.verdict == "pass" for row in leaks if row.truth >= 0.15],
         "Leaks of 0.05 or more called `inflated`": [row.verdict == "inflated" for row in leaks],
         "Honest cases of 500 items or more that `pass`": [row.verdict == "pass" for row in honest if row.items >= 500],
-        "Honest cases whose gate can open": [row.opens_the_gate for row in honest],
+        "Honest cases with over 1% of their answers changed": [row.changed > 0.01 for row in honest],
         "Intervals that hold the true inflation": [r.inflation.low <= r.truth <= r.inflation.high for r in rows],
     }
     return {name: (sum(values), len(values)) for name, values in measures.items()}

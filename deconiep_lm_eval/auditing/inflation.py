@@ -69,7 +69,7 @@ class Assessment:
         """Without proof its value is 0, and its interval reaches as far as a leak could have gone unproved."""
         found = [each for each in (self._by_controls(), self._by_order(), self._by_groups()) if each]
         most = score_interval(self.scores.plain, self.scores.weights).high
-        highs = [self._unseen, *(each.high for each in found)]
+        highs = [self.unseen, *(each.high for each in found)]
         highs += [self.gap.interval.high] if self.gap and self.has_gap else []
         if self.has_unchecked_lead or (self.findings.signs and not found):
             highs.append(self.scores.lead.interval.high)
@@ -85,7 +85,7 @@ class Assessment:
         return Interval(value, min(value, max(0.0, best.low)), min(most, max(value, *highs)))
 
     @property
-    def _unseen(self) -> float:
+    def unseen(self) -> float:
         """What too few items to be seen could add, or subjects with no controls. At least Wilson's bound on none."""
         nothing = Estimate.mean(np.zeros(len(self.scores.plain)), self.scores.weights)
         uncovered = self.scores.weights @ (self.scores.leads * (self.findings.comparison.subjects[0] < 0))

@@ -78,7 +78,7 @@ def _what_is_open(assessed: Assessment, tolerance: float) -> tuple[str, str]:
             f"format would look the same, since {unfit}.",
             f"{_NEW_CONTROLS}, or pass --trust-reference.",
         )
-    needed = max(_LEAST_ITEMS, items + 1, math.ceil(items * assessed.inflation.high / max(tolerance, 1e-3)))
+    needed = max(_LEAST_ITEMS, items + 1, math.ceil(items * assessed.unseen / max(tolerance, 1e-3)))
     size = f"About {needed:,} items{', and as many controls,' * (not findings.own_base)} would settle it"
     return (
         f"{items} items are too few to tell whether the gain exceeds {tolerance:g}. Copies of an item count once.",

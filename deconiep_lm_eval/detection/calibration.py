@@ -7,9 +7,10 @@ from statistics import fmean
 import numpy as np
 
 from deconiep_lm_eval.detection.findings import Findings
-from deconiep_lm_eval.detection.gate import Gate
+from deconiep_lm_eval.detection.gate import OPENING, Gate
 from deconiep_lm_eval.detection.mixture import MIN_CONTROLS, Mixture, honest_lead
 from deconiep_lm_eval.detection.observation import Observation
+from deconiep_lm_eval.detection.rank_tests import discovery_threshold
 from deconiep_lm_eval.detection.sign import Signal
 from deconiep_lm_eval.detection.word_for_word import NEARLY_ALL, RECITED, SOME, TOGETHER
 
@@ -17,6 +18,8 @@ from deconiep_lm_eval.detection.word_for_word import NEARLY_ALL, RECITED, SOME, 
 _USUAL = {"prompt": Mixture(0.5, 0.1, 0.15, 0.9, 0.3), "answer": Mixture(0.5, 0.2, 0.3, 1.3, 0.3)}
 # An option that keeps its probability in another order is known. One that loses most of it may be a memorised letter.
 _BY_ORDER = Mixture(0.5, 0.0, 0.2, 0.7, 0.2)
+_FALSE_SHARE = 0.1
+_GAP_LEFT, _LEAST_GAP, _MOST_STEPS = 0.1, 0.01, 48
 _REWORDED_BUDGET, _REWORDED_FLOOR = 0.03, 0.35
 
 
@@ -35,9 +38,20 @@ def _values(items: Sequence[Observation], signal: Signal) -> np.ndarray:
     return np.array([value for item in items if (value := getattr(item.evidence, signal)) is not None])
 
 
+def _told_apart(findings: Findings, signal: Signal) -> int:
+    """How many items stand clear of the controls."""
+    items, controls = (_values(each, signal) for each in (findings.items, findings.controls))
+    threshold = discovery_threshold(items, controls, _FALSE_SHARE)
+    return 0 if threshold is None else int((items >= threshold).sum())
+
+
 def _groups(findings: Findings) -> tuple[Signal, Mixture]:
     """The signal that tells memorised items from the rest, and where each lie on it."""
     proof, items = findings.proofs[0], findings.items
+    if proof.signal != "order" and proof not in findings.word_for_word.signs and findings.fitness == "usable":
+        # Learning an answer also leaves a faint trace on its question.
+        against_controls = (each for each in findings.proofs if each.signal != "order")
+        proof = max(against_controls, key=lambda each: _told_apart(findings, each.signal))
     values, controls = (_values(each, proof.signal) for each in (items, findings.controls))
     if proof.signal == "order":
         return "order", _BY_ORDER
@@ -46,12 +60,28 @@ def _groups(findings: Findings) -> tuple[Signal, Mixture]:
     if proof.finding in (SOME, TOGETHER):
         return "prompt", max(Mixture.candidates(values), key=lambda each: each.log_likelihood(values))
     if proof.finding != RECITED and findings.fitness == "usable" and len(controls) >= MIN_CONTROLS:
-        return proof.signal, Mixture.beside(values, controls)
+        return proof.signal, _wide_enough(findings, proof.signal, Mixture.beside(values, controls))
     if proof.signal == "prompt":
         return "prompt", Mixture.fitted(values)
     usual = _USUAL["answer"]
     all_memorised = np.quantile(values, 0.2) > (usual.low + usual.high) / 2 and fmean(i.is_right for i in items) > 0.9
     return proof.signal, usual if all_memorised else Mixture.fitted(values)
+
+
+def _wide_enough(findings: Findings, signal: Signal, mixture: Mixture) -> Mixture:
+    """Where the groups overlap, both move down until the items that stay plain do little better than such controls."""
+    sides = [
+        [i for i in side if getattr(i.evidence, signal) is not None] for side in (findings.items, findings.controls)
+    ]
+    values, right = [_values(side, signal) for side in sides], [np.array([i.is_right for i in side]) for side in sides]
+    gap, step = right[0].mean() - right[1].mean(), mixture.low_spread / 8
+    for shift in step * np.arange(_MOST_STEPS):
+        moved = dataclasses.replace(mixture, low=float(mixture.low - shift), high=float(mixture.high - shift))
+        plain = [1 - np.interp(moved.probability(own), OPENING, (0, 1)) + 1e-9 for own in values]
+        left = np.average(right[0], weights=plain[0]) - np.average(right[1], weights=plain[1])
+        if left * plain[0].mean() <= max(_LEAST_GAP, _GAP_LEFT * gap):
+            return moved
+    return mixture  # This signal cannot tell them apart, and opening on every item would not help.
 
 
 def _reworded_threshold(gate: Gate, items: Sequence[Observation]) -> float | None:

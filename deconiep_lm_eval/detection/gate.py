@@ -14,7 +14,7 @@ from deconiep_lm_eval.detection.own_text import Template
 from deconiep_lm_eval.detection.sign import Signal
 
 # The gate begins to open at the first probability, and is wide open at the second.
-_OPENING = (0.2, 0.5)
+OPENING = (0.2, 0.5)
 _REWORDED_RAMP = 0.05
 _STORED_AS = {"mixture": "groups"}
 
@@ -50,7 +50,7 @@ class Gate:
         reworded = 0.0
         if self.reworded_above is not None and evidence.disputed:
             reworded = _ramp(evidence.answer, self.reworded_above - _REWORDED_RAMP, self.reworded_above)
-        return max(reworded, _ramp(self.probability(evidence), *_OPENING))
+        return max(reworded, _ramp(self.probability(evidence), *OPENING))
 
     def decide(self, text: ItemText, evidence: Evidence, digits: int = 2) -> float:
         """How far the gate opens on an item. Rounded, since refinement would magnify the noise of batching."""

@@ -12,7 +12,7 @@ from scipy.stats import norm
 
 Spread = Annotated[FiniteFloat, Field(gt=0)]
 _LEAST_SPREAD = 0.05
-_LARGE, _HANDFUL, _STEPS = 2500, 5, 30
+_LARGE, _HANDFUL = 2500, 5
 # With fewer unmemorised items than this, their lead over the reference is mostly noise.
 MIN_CONTROLS = 20
 
@@ -51,15 +51,13 @@ class Mixture:
 
     @classmethod
     def beside(cls, values: np.ndarray, controls: np.ndarray) -> "Mixture":
-        """The lower group is the controls', and the upper one is fitted to the rest by expectation-maximisation."""
-        low, spread = float(controls.mean()), max(_LEAST_SPREAD, float(controls.std()))
-        mixture = cls(0.5, low, spread, max(low + spread, float(np.quantile(values, 0.9))), spread)
-        for _ in range(_STEPS):
-            upper = mixture.probability(values) + 1e-9
-            high = max(low + spread / 2, float(np.average(values, weights=upper)))
-            width = max(spread / 2, float(np.average((values - high) ** 2, weights=upper)) ** 0.5)
-            mixture = cls(float(upper.mean().clip(1e-3, 0.99)), low, spread, high, width)
-        return mixture
+        """The lower group is the controls'. The upper is as many of the highest values as the controls leave over."""
+        cuts = np.quantile(controls, [0.5, 0.7, 0.9, 0.97])
+        below = [(each[:, None] <= cuts).mean(axis=0) for each in (values, controls)]
+        share = float(np.clip((1 - below[0] / below[1]).max(), 2 / len(values), 0.99))
+        upper, spread = np.sort(values)[-round(share * len(values)) :], max(_LEAST_SPREAD, float(controls.std()))
+        low = float(controls.mean())
+        return cls(share, low, spread, max(low + spread / 2, float(upper.mean())), max(spread / 2, float(upper.std())))
 
     def log_likelihood(self, values: np.ndarray) -> float:
         low = np.log1p(-self.share) + norm.logpdf(values, self.low, self.low_spread)
