@@ -18,8 +18,8 @@ from deconiep_lm_eval.cli.main import main
 body, sys.argv[1:] = sys.argv[1], "audit --model m --tasks t --out out".split()
 def audit(settings):
     exec(body)
-    return {"verdict": "inflated", "tasks": []}
-for name, holds in (("audit", {"audit": audit}), ("verdict", {"EXIT_CODES": {"inflated": 1}})):
+    return {"verdict": "inflated", "fail_on": "inflation", "tasks": []}
+for name, holds in (("audit", {"audit": audit}), ("verdict", {"exit_code": lambda report: 1})):
     sys.modules[f"deconiep_lm_eval.auditing.{name}"] = types.SimpleNamespace(**holds)
 main()
 """
