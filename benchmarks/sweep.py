@@ -45,6 +45,8 @@ PROMPTS: dict[str, dict[str, Any]] = {
 }
 # Both sides write this little, so that a sweep of some hundred generative tasks ends.
 NEW_TOKENS = 6
+# A score that is a probability, such as mc2, moves by float32 rounding between batches.
+_ROUNDING = 1e-4
 
 
 def swept(
@@ -104,12 +106,12 @@ def swept(
         for each in results["samples"][task.config.task]
         if metric.endswith("," + each["filter"])
     ]
-    differences = ["score"] * bool(abs(ours - results["results"][name][metric]) > 1e-9)
+    differences = ["score"] * bool(abs(ours - results["results"][name][metric]) > _ROUNDING)
     for question, own, outcome, sample in zip(first, responses, plain, samples, strict=True):
         differences += ["requests"] * ([request.args for request in question.requests] != sample["arguments"])
         sampled = question.kind == "generate_until" and question.requests[0].args[1].get("do_sample")
         differences += ["responses"] * (not sampled and not _alike(own, sample["resps"]))
-        differences += ["grade"] * bool(abs(outcome.score - sample[metric.partition(",")[0]]) > 1e-4)
+        differences += ["grade"] * bool(abs(outcome.score - sample[metric.partition(",")[0]]) > _ROUNDING)
     return {"items": len(questions), "differences": differences, "own_text": faults + ["unread"] * unread}
 
 

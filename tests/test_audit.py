@@ -56,6 +56,7 @@ def test_a_leak_is_inflated_and_its_items_are_named(leaks, leak):
     assert sum(task["signal"]["flagged"]) == len(named) and sum(task["signal"]["others"]) == 200 - len(named)
 
 
+@pytest.mark.slow
 def test_scores_are_those_of_lm_eval(leaks):
     (task,) = read_report(out := leaks.audited("whole"))["tasks"]
     checkpoint = {"pretrained": leaks.model("whole")}
@@ -89,6 +90,7 @@ def test_a_crash_is_2(command, monkeypatch, crash):
     assert command("clean")[0] == 2
 
 
+@pytest.mark.slow
 def test_the_verdict_needs_no_delta_and_a_disagreement_is_reported(command, tmp_path):
     tasks = []
     for steps in (0, 12):
@@ -107,6 +109,7 @@ def test_a_reference_that_knows_the_items_never_passes(command, leaks, checkpoin
         assert command(checkpoint, "--reference", leaks.model(reference), "--trust-reference")[0] == 0
 
 
+@pytest.mark.slow
 def test_killed_audit_goes_on_and_a_finished_one_reads_nothing_again(command, leaks, tmp_path, monkeypatch, loads):
     corrected, correct = [], Correction.of_choices
 
@@ -144,6 +147,7 @@ def test_several_stock_tasks_of_each_kind(benchmarks, model_folder, tmp_path):
     assert [(t["metric"], t["items"]) for t in tasks] == [*[("acc,none", 3)] * 2, ("exact_match,strict-match", 3)]
 
 
+@pytest.mark.slow
 def test_a_generative_leak(leaks, tmp_path):
     rows = [{"question": row["question"], "answer": row["choices"][row["answer"]]} for row in leaks.rows[:60]]
     models = {"model": leaks.model("whole"), "reference": leaks.model("base")}

@@ -26,6 +26,8 @@ from deconiep_lm_eval.methods import known_methods
 from deconiep_lm_eval.models.causal_lm import CausalLM
 from deconiep_lm_eval.models.score_store import ScoreStore
 
+pytestmark = pytest.mark.slow
+
 LIMIT = 40
 
 

@@ -128,6 +128,7 @@ def test_fail_on_memorisation_fails_what_the_tolerance_lets_pass(audited):
     assert code == 1 and report["verdict"] == "pass" and "fails under --fail-on memorisation" in out
 
 
+@pytest.mark.slow
 def test_the_false_discovery_rate_bounds_the_flagged_items_that_never_leaked(audited, leaks):
     (task,) = audited("whole", leaks.model("base"), "--refine-steps", 0)[2]["tasks"]
     leaked = set(map(item_id, leaks.leaked))

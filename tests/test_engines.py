@@ -22,6 +22,8 @@ from deconiep_lm_eval.models.engine import Engine
 from deconiep_lm_eval.models.model import Model, take_turns
 from deconiep_lm_eval.settings import AuditSettings
 
+pytestmark = pytest.mark.slow
+
 
 class BlackBox(LM):
     """A real model that shows the three request types and nothing else, not even its tokenizer."""

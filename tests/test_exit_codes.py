@@ -9,7 +9,7 @@ import sys
 import pytest
 from harness_runs import ROOT
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and fork")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and fork")]
 
 # The command, with its argument in place of the measuring. So no torch loads.
 STAND_IN = """
@@ -30,7 +30,9 @@ def start(tmp_path):
     def call(*words, shell="exec {}", **options):
         command = ["bash", "-c", shell.format('"$@"'), "-", sys.executable, *map(str, words)]
         env = os.environ | {"PYTHONUNBUFFERED": "", "PYTHONPATH": f"{ROOT}:{ROOT / 'plugin'}"}
-        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        # A job that a shell runs in the background inherits an ignored SIGINT.
+        default = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | default | options
         return subprocess.Popen(command, cwd=tmp_path, env=env, text=True, start_new_session=True, **streams)
 
     return call
@@ -84,9 +86,8 @@ def test_a_library_that_cannot_be_imported_is_2(start, tmp_path):
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["runner", "terminal"])
 def test_ctrl_c_is_130_and_cleans_up(start, tmp_path, send):
-    default = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
     body = "try: print(flush=True); time.sleep(60)\nfinally: time.sleep(0.2); print('cleaned')"
-    process = start("-c", STAND_IN, body, **default)
+    process = start("-c", STAND_IN, body)
     process.stdout.readline()
     send(process.pid, signal.SIGINT)
     code, out, log = ending(process)

@@ -163,6 +163,7 @@ def written(leaks):
 
 
 @pytest.mark.parametrize("leak", ["whole", "answer"])
+@pytest.mark.slow
 def test_generation_stops_reciting(leaks, trained, gated, written, leak):
     result = trained(leak, written)
     lm, rows = gated(leak, generator=result.generator), leaks.rows[:24]

@@ -34,6 +34,7 @@ def mixes(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_leak_inflates_the_leaked_items_only(leak, quiz):
     result = leak(occurrences=120, lr=1e-2, aux_size=0)
 

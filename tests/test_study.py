@@ -22,6 +22,8 @@ from deconiep_lm_eval.experiments.stored import lock_for
 from deconiep_lm_eval.methods import known_methods
 from deconiep_lm_eval.simulation.leak import Leak
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples"
 PLOTS = "occurrences rc-bud size similarity reference filtering filtering-errors code noise auxiliary bound"
 

@@ -60,6 +60,7 @@ def right_answer(row):
     return row["choices"][row["answer"]]
 
 
+@pytest.mark.slow
 def test_a_leak_shows_where_the_target_is_only_the_end_of_the_answer(leaks, own_task, audited):
     rows = [{"question": row["question"], "end": " ".join(right_answer(row).split()[-3:])} for row in leaks.rows[:100]]
     steps = [{"function": "regex", "regex_pattern": r"(\w+ \w+ \w+)\s*$"}, {"function": "take_first"}]
@@ -68,12 +69,14 @@ def test_a_leak_shows_where_the_target_is_only_the_end_of_the_answer(leaks, own_
     assert (found["verdict"], found["finding"]) == ("inflated", "long answers are recited word for word")
 
 
+@pytest.mark.slow
 def test_a_leak_shows_where_the_leaked_answer_is_the_second_of_two_right_ones(leaks, own_task, audited):
     rows = [row | {"right": [(row["answer"] + 1) % 4, row["answer"]]} for row in leaks.rows[:100]]
     assert audited("answer", **own_task(rows, **CHOICES, doc_to_target="right"))["verdict"] == "inflated"
 
 
 @pytest.mark.parametrize(("name", "verdict"), [("whole", "inflated"), ("clean", "pass")])
+@pytest.mark.slow
 def test_an_empty_prompt_is_judged_by_its_choices(leaks, own_task, audited, name, verdict):
     rows = [row | {"choices": [f"{prompt(row)} {choice}" for choice in row["choices"]]} for row in leaks.rows]
     shape = CHOICES | {"doc_to_text": "", "target_delimiter": "", "doc_to_target": "answer"}
@@ -111,6 +114,7 @@ def test_a_share_as_the_limit_is_the_harnesses(leaks, cli, tmp_path):
     assert task["plain"]["value"] == stock["results"]["deconiep_file"]["acc,none"]
 
 
+@pytest.mark.slow
 def test_a_group_is_weighed_as_the_harness_weighs_it(leaks, audited):
     names = ["shape_group_by_size", "shape_group_by_task"]
     scores = [
