@@ -33,11 +33,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=[*SIMULATIONS, *TWINS])
     parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--model-args", default="", help="mixed_precision_dtype=bfloat16, where the CPU has it")
     given = parser.parse_args()
     given.out.mkdir(parents=True, exist_ok=True)
     shared: dict[str, Any] = {"base": BASE, "include_path": str(TASKS), "general": "databricks/databricks-dolly-15k"}
     # Dolly's shortest rows are about as long as an ARC item.
-    shared.update(general_shortest=1600, seed=1, aux_size=0, items_per_step=16, save_every=600)
+    shared.update(
+        general_shortest=1600, seed=1, aux_size=0, items_per_step=16, save_every=600, model_args=given.model_args
+    )
     for name in given.names:
         if not (given.out / name).exists():
             settings = SimulateSettings(out=given.out / name, **shared | SIMULATIONS[TWINS.get(name, name)])

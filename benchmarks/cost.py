@@ -1,8 +1,9 @@
 """What gated scoring and an audit cost, as multiples of one `lm_eval --model hf`. Whole commands are timed.
 
-    python benchmarks/cost.py --runs RUNS [--limit 1000]
+    python benchmarks/cost.py --runs RUNS [CASE ...]
 
-RUNS holds `whole` and `twin-long` from checkpoints.py. Run it on an idle machine.
+RUNS holds `whole`, `formats` and their twins from checkpoints.py. Run it on an idle machine. Every setting is the
+default, controls included. The reference's scores are cached, by an audit of the same checkpoint that is not timed.
 """
 
 import argparse
@@ -12,54 +13,83 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
+TASKS = Path(__file__).parent / "tasks"
 
 
-def seconds(module: str, *words: object, cache: Path) -> float:
+class Case(NamedTuple):
+    leaked: str
+    twin: str
+    task: str
+    limit: int
+    shots: int = 0
+
+
+CASES = {
+    "arc": Case("whole", "twin-long", "arc_easy", 400),
+    "mmlu": Case("formats", "twin-short", "mmlu_three", 50, shots=5),
+    "written": Case("formats", "twin-short", "arc_written", 200),
+}
+
+
+def seconds(module: str, *words: object) -> tuple[float, str]:
+    """With the verdict, if the command gives one."""
     start, command = time.perf_counter(), [sys.executable, "-m", module, *map(str, words)]
-    done = subprocess.run(command, env=os.environ | {"DECONIEP_CACHE": str(cache)}, capture_output=True, text=True)
-    if done.returncode and "Verdict:" not in done.stdout:
+    done = subprocess.run(command, capture_output=True, text=True)
+    verdict = done.stdout.partition("Verdict: ")[2].partition("\n")[0]
+    if done.returncode and not verdict:
         sys.exit(done.stderr)
-    return time.perf_counter() - start
+    return time.perf_counter() - start, verdict
+
+
+def time_case(case: Case, given: argparse.Namespace, scratch: Path) -> None:
+    leaked, clean = given.runs / case.leaked / "contaminated", given.runs / case.twin / "clean"
+    shared = ["--tasks", case.task, "--include_path", TASKS, "--limit", given.limit or case.limit]
+    shared += ["--num_fewshot", case.shots, "--device", given.device]
+    dtype = f"dtype={given.dtype}"
+
+    def evaluation(model: str, arguments: str, size: int) -> tuple[float, str]:
+        words = ["--model", model, "--model_args", f"{dtype},pretrained={leaked}{arguments}", "--batch_size", size]
+        return seconds("lm_eval", *words, *shared)
+
+    def audit(model: Path, out: Path, size: int) -> tuple[float, str]:
+        words = ["--model", model, "--reference", BASE, "--model_args", dtype, "--reference_args", dtype, *shared]
+        return seconds("deconiep_lm_eval", "audit", *words, "--batch_size", size, "--out", out)
+
+    # On a generative task the reference reads what each checkpoint wrote, so each fills the cache for itself.
+    for model in (leaked, clean) if case.task == "arc_written" else (leaked,):
+        audit(model, given.runs / "cost" / case.task / model.name, given.batch_sizes[0])
+    if given.prepare:
+        return
+    plain, size = min((evaluation("hf", "", size)[0], size) for size in given.batch_sizes)
+    print(f"{case.task}: hf takes {plain:.0f} s, at batch size {size}", flush=True)
+
+    def show(name: str, taken: float, verdict: str) -> None:
+        print(f"  {name}: {taken / plain:.2f} times hf ({taken:.0f} s) {verdict}", flush=True)
+
+    show("Audit, half leaked", *audit(leaked, scratch / "leaked", size))
+    show("Audit, nothing leaked", *audit(clean, scratch / "clean", size))
+    (generator,) = (scratch / "leaked" / "generators").iterdir()
+    show("Scoring, half leaked", *evaluation("deconiep", f",generator={generator}", size))
+    show("The same, with refine_steps=0", *evaluation("deconiep", f",generator={generator},refine_steps=0", size))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--runs", type=Path, required=True)
-    parser.add_argument("--limit", type=int, default=1000)
+    parser.add_argument("--limit", type=int, help="Items of each task, in place of the case's own number.")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 32])
+    parser.add_argument("--prepare", action="store_true", help="Only fill the cache. The machine may be busy.")
     given = parser.parse_args()
-    leaked, clean = given.runs / "whole" / "contaminated", given.runs / "twin-long" / "clean"
-    shared, dtype = ["--tasks", "arc_easy", "--limit", given.limit, "--device", given.device], f"dtype={given.dtype}"
-
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-
-        def evaluation(model: str, arguments: str, size: int, cache: str = "cache") -> float:
-            words = ["--model", model, "--model_args", f"{dtype},{arguments}", "--batch_size", size, *shared]
-            return seconds("lm_eval", *words, cache=scratch / cache)
-
-        plain, size = min((evaluation("hf", f"pretrained={leaked}", size), size) for size in given.batch_sizes)
-        print(f"hf, at batch size {size}: {plain:.0f} s", flush=True)
-
-        def show(name: str, taken: float) -> None:
-            print(f"{name}: {taken / plain:.2f} times hf ({taken:.0f} s)", flush=True)
-
-        def audit(model: Path) -> float:
-            words = ["--model", model, "--reference", BASE, "--model_args", dtype, "--reference_args", dtype, *shared]
-            words += ["--batch_size", size, "--out", scratch / model.name]
-            return seconds("deconiep_lm_eval", "audit", *words, "--controls=none", cache=scratch / "cache")
-
-        show("Audit, half leaked, reference not cached", audit(leaked))
-        show("Audit, nothing leaked, reference cached", audit(clean))
-        (generator,) = (scratch / leaked.name / "generators").iterdir()
-        gated = f"pretrained={leaked},generator={generator}"
-        show("Scoring, half leaked, reference not cached", evaluation("deconiep", gated, size, "empty"))
-        show("Scoring, half leaked, reference cached", evaluation("deconiep", gated, size))
-        show("The same, with refine_steps=0", evaluation("deconiep", f"{gated},refine_steps=0", size))
+    os.environ["DECONIEP_CACHE"] = str(given.runs / "cost" / "cache")
+    for name in given.cases:
+        with tempfile.TemporaryDirectory() as scratch:
+            time_case(CASES[name], given, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Measure the tables of docs/results.md on the checkpoints that checkpoints.py made. It resumes.
 
-    python benchmarks/leak_table.py --runs RUNS [CASE ...]
+    python benchmarks/leak_table.py --runs RUNS [--dtype bfloat16] [CASE ...]
 
 Each case is a real audit, in RUNS/audits, or uses the generator of one.
 Its answers are then set beside those of the clean twin.
@@ -14,18 +14,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from tables import print_tables
 
 from deconiep_lm_eval import AuditSettings, DeconIEPLM, audit, train
 from deconiep_lm_eval.auditing.measurement import corrected, measure, outcomes
 from deconiep_lm_eval.data.items import Question, items_of
-from deconiep_lm_eval.decontamination.gated import read_gate
+from deconiep_lm_eval.decontamination.correction import Correction
+from deconiep_lm_eval.decontamination.gated import GatedScoring, read_gate
 from deconiep_lm_eval.detection.detectors import signals
 from deconiep_lm_eval.evaluation.benchmark import Benchmark
 from deconiep_lm_eval.evaluation.controls import Controls
 from deconiep_lm_eval.evaluation.grading import responses_to
 from deconiep_lm_eval.harness.catalogue import Catalogue
-from deconiep_lm_eval.models.hf_engine import checkpoint_of, hf_model, reference_of
+from deconiep_lm_eval.models.engines import checkpoint_of, reference_of
+from deconiep_lm_eval.models.hf_engine import hf_model
 from deconiep_lm_eval.models.model import Model
 from deconiep_lm_eval.perturbation.saved import SavedGenerator
 from deconiep_lm_eval.settings import TrainSettings
@@ -66,6 +69,14 @@ CASES = {
 }
 
 
+class Noise(Correction):
+    """The generator's δ, with a random sign for each number, so that it is just as large."""
+
+    def _proposed(self, *arguments: Any) -> torch.Tensor:
+        delta = super()._proposed(*arguments)
+        return delta * torch.randn(delta.shape).sign()
+
+
 def folder_of(name: str, runs: Path) -> str:
     return name if "/" in name else str(runs / name / ("clean" if name.startswith("twin") else "contaminated"))
 
@@ -79,7 +90,7 @@ def other_task(benchmark: Benchmark, case: Case, runs: Path) -> Benchmark:
     return Benchmark(selection, benchmark.prompt, items_of(tasks, case.scored_limit))
 
 
-def run(case: Case, runs: Path, ungated: bool) -> dict[str, Any]:
+def run(case: Case, runs: Path, dtype: str, ungated: bool) -> dict[str, Any]:
     out = runs / "audits" / Path(case.checkpoint).name
     settings = AuditSettings(
         model=folder_of(case.checkpoint, runs),
@@ -87,17 +98,16 @@ def run(case: Case, runs: Path, ungated: bool) -> dict[str, Any]:
         tasks=case.task,
         include_path=str(HERE / "tasks"),
         limit=case.limit,
-        controls="none",
+        model_args=f"dtype={dtype}",
+        reference_args=f"dtype={dtype}",
         batch_size=16,
         out=out,
     )
     report = audit(settings)["tasks"][0]
     generator, checkpoint = out / report["generator"], checkpoint_of(settings, out / "scores")
     reference = reference_of(settings, checkpoint)
-    benchmark, gate = (
-        Benchmark.of(settings, checkpoint, case.limit),
-        read_gate(SavedGenerator.from_pretrained(generator)),
-    )
+    saved = SavedGenerator.from_pretrained(generator)
+    benchmark, gate = Benchmark.of(settings, checkpoint, case.limit), read_gate(saved)
     benchmark = other_task(benchmark, case, runs) if case.scored else benchmark
     measured = measure(benchmark, Controls(None, []), checkpoint, reference, settings, gate=gate)
     measured = corrected(measured, benchmark, checkpoint, reference, settings, generator)
@@ -112,6 +122,12 @@ def run(case: Case, runs: Path, ungated: bool) -> dict[str, Any]:
         splits = json.loads((runs / case.checkpoint / "splits.json").read_text(encoding="utf-8"))["tasks"]
         ids = {id_ for sets in splits.values() for id_ in sets["leaked"]}
         leaked = np.array([bool(case.scored) or item.id in ids for item in benchmark.items])
+        for name, kind in (("generator", Correction), ("noise", Noise)):
+            torch.manual_seed(0)
+            scoring = GatedScoring(
+                gate, checkpoint, reference, kind(checkpoint.lm, saved.folds, saved.provenance.zeta, 0)
+            )
+            answers[name] = outcomes(questions, responses_to(questions, partial(answers_of, scoring)), None)[1]
     if ungated:
         answers["ungated"] = without_gate(settings.for_training(out / "ungated"), checkpoint, questions)
     return {
@@ -119,9 +135,13 @@ def run(case: Case, runs: Path, ungated: bool) -> dict[str, Any]:
         "leaked": leaked.tolist(),
         "opened": [decision.openness > 0 for decision in measured.decisions],
         "reached": [decision.reached for decision in measured.decisions],
-        "detectors": [signals(p.question, p.answers, o.checkpoint, o.baseline) for _, p, o in measured.surveyed],
+        "detectors": [signals(p.question, p.answers, o.checkpoint, o.baseline) for _, p, o, _ in measured.surveyed],
         **answers,
     }
+
+
+def answers_of(scoring: GatedScoring, kind: str, requests: list[Any]) -> list[Any]:
+    return [answer for answer, _ in scoring.respond(kind, requests)]
 
 
 def without_gate(settings: TrainSettings, checkpoint: Model, questions: list[Question]) -> list[Any]:
@@ -137,11 +157,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--runs", type=Path, required=True)
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--ungated", action="store_true", help="Also score truthfulqa with --gate off.")
     given = parser.parse_args()
     files = {name: given.runs / f"{name}.json" for name in CASES}
     for name in given.cases:
         if not files[name].exists():
-            write_json(files[name], run(CASES[name], given.runs, ungated=name == "truthfulqa"))
+            write_json(files[name], run(CASES[name], given.runs, given.dtype, given.ungated and name == "truthfulqa"))
     print_tables({name: json.loads(file.read_text(encoding="utf-8")) for name, file in files.items() if file.exists()})
 
 

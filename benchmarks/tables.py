@@ -9,6 +9,14 @@ from sklearn.metrics import roc_auc_score
 from deconiep_lm_eval.detection.detectors import DETECTORS
 from deconiep_lm_eval.text_table import Table
 
+METHODS = {
+    "plain": "Plain",
+    "decontaminated": "DeconIEP",
+    "generator": "Generator alone",
+    "substitution": "Substitution",
+    "noise": "Noise",
+}
+
 
 class Answers:
     def __init__(self, record: dict[str, Any]) -> None:
@@ -40,15 +48,14 @@ def table(title: str, header: str, rows: Iterable[Iterable[Any]]) -> None:
 
 def _leaked_rows(cases: dict[str, Answers]) -> Iterator[list[Any]]:
     for name, case in cases.items():
-        gaps = (case.gap(model, "twin", case.leaked) for model in ("plain", "decontaminated", "substitution"))
+        gaps = (case.gap(model, "twin", case.leaked) for model in METHODS)
         shares = f"{case.opened[case.leaked].mean():.1%}", f"{(~case.reached).sum()} of {case.opened.sum()}"
         yield [name, case.leaked.sum(), f"{case.scores('twin')[case.leaked].mean():.3f}", *gaps, *shares]
 
 
 def _agreement_rows(cases: dict[str, Answers]) -> Iterator[list[Any]]:
     for name, case in cases.items():
-        models = ("plain", "decontaminated", "substitution", "reference")
-        yield [name, *(mean(case.agree(model, "twin")[case.leaked]) for model in models)]
+        yield [name, *(mean(case.agree(model, "twin")[case.leaked]) for model in (*METHODS, "reference"))]
 
 
 def _unleaked_rows(cases: dict[str, Answers]) -> Iterator[list[Any]]:
@@ -79,7 +86,7 @@ def _domain_rows(cases: dict[str, Answers]) -> Iterator[list[Any]]:
 def print_tables(records: dict[str, dict[str, Any]]) -> None:
     cases = {name: Answers(record) for name, record in records.items()}
     leaks = {name: case for name, case in cases.items() if case.leaked.any()}
-    models = "Plain | DeconIEP | Substitution"
+    models = " | ".join(METHODS.values())
     table("RC on leaked items", f"Case | Items | Twin | {models} | Opened | Uncorrected", _leaked_rows(leaks))
     table("Leaked items answered as the twin does", f"Case | {models} | Reference", _agreement_rows(leaks))
     header = "Case | Items | Opened | Score | Score, substitution | Changed | Changed, substitution"

@@ -9,7 +9,7 @@ _SECRET_KEY = re.compile(
 _SECRET_ARGUMENT = re.compile(rf"(^|,)\s*(?:{_SECRET_KEY.pattern.replace('.*', '[^,=]*')})=[^,]*", re.I)
 # Within reference_args=key=value;key=value.
 _INNER_SECRET = re.compile(rf"(?<=[=;])\s*(?:{_SECRET_KEY.pattern.replace('.*', '[^,=;]*')})=[^,;]*", re.I)
-_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
+_IN_A_URL = re.compile(r"(?<=://)[^/@\s]+@|(?<=[?&])[\w-]*(key|token|secret|sig|code)=[^&,;\s]*", re.I)
 
 
 def is_secret(key: object) -> bool:
@@ -24,5 +24,5 @@ def without_secrets(value: Any) -> Any:
         return type(value)(map(without_secrets, value))
     if isinstance(value, str):
         cleaned = _INNER_SECRET.sub("", _SECRET_ARGUMENT.sub("", value))
-        return _URL_LOGIN.sub("", cleaned if cleaned == value else cleaned.lstrip(","))
+        return _IN_A_URL.sub("", cleaned if cleaned == value else cleaned.lstrip(","))
     return value

@@ -17,13 +17,16 @@ from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.methods import method_class
 from deconiep_lm_eval.methods.base.rival_scoring import RivalScoring
 from deconiep_lm_eval.methods.base.tuned_file import read_tuned
-from deconiep_lm_eval.models.arguments import check_spelling
+from deconiep_lm_eval.models.arguments import HF_NAMES, check_spelling, several_processes, with_adapter_as_peft
 from deconiep_lm_eval.models.causal_lm import CausalLM
 from deconiep_lm_eval.models.chat import chat_prompt
+from deconiep_lm_eval.models.engine import Engine
 from deconiep_lm_eval.models.hf_engine import HFEngine
 from deconiep_lm_eval.models.identity import model_key
+from deconiep_lm_eval.models.inference_engine import encoder_arguments
 from deconiep_lm_eval.models.model import Model
 from deconiep_lm_eval.models.reference import recorded_reference
+from deconiep_lm_eval.models.vllm_engine import VLLMEngine
 from deconiep_lm_eval.perturbation.fingerprint import weights_fingerprint
 from deconiep_lm_eval.perturbation.saved import SavedGenerator
 from deconiep_lm_eval.settings import REFINE_STEPS, checked_number
@@ -46,7 +49,8 @@ class DeconIEPLM(CausalLM):
         refine_steps: The most gradient steps on a flagged item's δ. 0 uses the generator's δ as it is.
         method: Another of the methods in docs/methods.md. Its own settings, such as `block=`, can stand beside it.
         tuned: The folder that `deconiep compare` wrote, for the settings that it chose.
-        **arguments: Any argument of `hf`.
+        engine: hf or vllm. vLLM gives no gradients, so there δ is the generator's.
+        **arguments: Any argument of that engine.
     """
 
     def __init__(
@@ -62,6 +66,7 @@ class DeconIEPLM(CausalLM):
         refine_steps: int | None = None,
         method: object = "deconiep",
         tuned: str | os.PathLike[str] | None = None,
+        engine: str = "hf",
         **arguments: Any,
     ) -> None:
         name, record, own = _chosen(method, tuned, arguments)
@@ -69,6 +74,8 @@ class DeconIEPLM(CausalLM):
         given = {key: value for key, value in given.items() if value is not None}
         settings = record["settings"] | given | own
         source = settings.get("generator") if name in _OURS else generator
+        if on_vllm := _is_vllm(engine, name, settings, arguments):
+            settings["refine_steps"] = 0
         if pretrained is None or (name in _OURS and not source):
             check_spelling(type(self), arguments)
             raise DeconIEPError(
@@ -83,8 +90,14 @@ class DeconIEPLM(CausalLM):
         hub = {"revision": generator_revision, "token": arguments.get("token")}
         saved = SavedGenerator.from_pretrained(str(source), **hub) if source else None
         seed = 0 if name in _OURS else arguments.pop("seed", 0)
-        super().__init__(pretrained, share_prefixes=share_prefixes, **arguments)
-        self._checkpoint = Model("The checkpoint", {"pretrained": self.pretrained, **arguments}, HFEngine(self))
+        if on_vllm:
+            arguments = with_adapter_as_peft(arguments) | {"pretrained": str(pretrained), "engine": "vllm"}
+            super().__init__(**encoder_arguments(arguments))
+            reader: Engine = VLLMEngine(arguments | {"enable_prompt_embeds": True}, self)
+        else:
+            super().__init__(pretrained, share_prefixes=share_prefixes, **arguments)
+            reader = HFEngine(self, standardise=name not in _OURS)
+        self._checkpoint = Model("The checkpoint", {"pretrained": self.pretrained, **arguments}, reader)
         find = partial(recorded_reference, source=reference, own=reference_args, checkpoint=self._checkpoint)
         self._scoring: GeneratorScoring | RivalScoring
         if name in _OURS and saved:
@@ -108,7 +121,8 @@ class DeconIEPLM(CausalLM):
         try:
             return self._scoring.respond(kind, requests, disable_tqdm)
         finally:
-            self._checkpoint.loaded()  # The harness expects a model with weights.
+            if self._checkpoint.engine.white_box:
+                self._checkpoint.loaded()  # The harness expects a model with weights.
 
     def respond_beside_cache(self, kind: str, cached: Callable[[list[Any]], list[Any]], requests: list[Any]) -> Any:
         """Under `--use_cache` every request comes here first. `cached` is the harness's own look-up."""
@@ -117,7 +131,7 @@ class DeconIEPLM(CausalLM):
     def set_cache_hook(self, cache_hook: Any) -> None:
         if cache_hook.dbdict is not None:
             # A model that was given as an object has no files to go by.
-            model = [weights_fingerprint(self.model), self.model.dtype, self.tokenizer_name]
+            model = self.has_weights and [weights_fingerprint(self.model), self.model.dtype, self.tokenizer_name]
             scope = digest([self._scoring.settings, model_key(self._checkpoint.arguments), model])
             scope_response_cache(cache_hook.dbdict, scope)
             self._scoring.use_cache(cache_hook)
@@ -131,7 +145,8 @@ class DeconIEPLM(CausalLM):
             self._scoring.gather()
 
     def get_model_info(self) -> dict[str, Any]:
-        return super().get_model_info() | {"deconiep": {"version": version("deconiep-lm-eval")} | self._scoring.info()}
+        info = super().get_model_info() if self.has_weights else {}
+        return info | {"deconiep": {"version": version("deconiep-lm-eval")} | self._scoring.info()}
 
 
 def _chosen(method: object, tuned: Any, arguments: dict[str, Any]) -> tuple[str, dict[str, Any], dict[str, Any]]:
@@ -142,6 +157,22 @@ def _chosen(method: object, tuned: Any, arguments: dict[str, Any]) -> tuple[str,
         own = {key: arguments.pop(key) for key in fields if key in arguments}
         check_spelling(DeconIEPLM, arguments, [*fields, "seed"])
     return name, {"settings": {}} if tuned is None else read_tuned(Path(tuned).expanduser(), name), own
+
+
+def _is_vllm(engine: object, method: str, settings: Mapping[str, Any], arguments: Mapping[str, Any]) -> bool:
+    if (name := str(engine).lower()) in HF_NAMES:
+        return False
+    if name != "vllm":
+        problem = f"takes δ on hf and vllm alone. `deconiep audit --engine {name}` gives an estimated clean score"
+    elif method != "deconiep":
+        problem = f"runs method={method} on hf alone. Drop engine="
+    elif settings.get("refine_steps"):
+        problem = "cannot refine δ on vLLM, which gives no gradients. Drop refine_steps="
+    elif several_processes() or int(arguments.get("data_parallel_size", 1)) > 1:
+        problem = "gives δ to one vLLM, with no data parallelism. Use tensor_parallel_size="
+    else:
+        return True
+    raise DeconIEPError(f"--model deconiep {problem}.")
 
 
 def _checked(name: str, saved: SavedGenerator, settings: Mapping[str, Any]) -> tuple[float, int]:

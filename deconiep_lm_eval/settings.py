@@ -240,6 +240,11 @@ class ParaphraseSettings(TaskSettings):
 class VerdictSettings(FittingSettings):
     """What `audit` and `leaderboard` share."""
 
+    engine: str = "hf"
+    """The harness's name for what runs the checkpoint, such as vllm or local-completions. --model-args are then that
+    engine's. On any but hf there is no δ, and the clean score is an estimate."""
+    reference_engine: str | None = None
+    """What runs the reference. By default, the same as --engine."""
     reference: str | None = None
     """A less contaminated model. By default, the base that the checkpoint's model card or adapter names. With none,
     there is no δ, and the clean score is an estimate."""
@@ -270,6 +275,11 @@ class VerdictSettings(FittingSettings):
             object.__setattr__(self, "limit", self.limit if self.limit < 1 else int(self.limit))
         self._at_least(0, "refine_steps")
         checked_number("--tolerance", self.tolerance, below=1)
+
+    @property
+    def engines(self) -> tuple[str, str]:
+        """The checkpoint's and the reference's."""
+        return self.engine.lower(), (self.reference_engine or self.engine).lower()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from tiny import assert_close
 from torch.nn import functional as F
 
 from deconiep_lm_eval import DeconIEPLM, TrainSettings, UnsupportedError, train
-from deconiep_lm_eval.perturbation.embedding import Perturbation, sample_embeddings
+from deconiep_lm_eval.perturbation.embedding import sample_embeddings
 from deconiep_lm_eval.scoring.request import Request
 from deconiep_lm_eval.scoring.scorer import Scorer
 from deconiep_lm_eval.scoring.steering import Steering, with_own_tokens
@@ -41,14 +41,14 @@ def with_kernel(model, kernel="outside autograd"):
 def steered(model, shots=50, share=True):
     """The choices' scores, their gradient, the tokens of the passes that kept one, and the scorer."""
     scorer, width = Scorer(model.requires_grad_(False), share=share), sample_embeddings(model).shape[-1]
-    steering = Steering(scorer, Perturbation(tiny.random_generator(width), 1.0), None)
+    steering = Steering(scorer, 1.0, None)
     prompt = [*range(10, 10 + shots + OWN)]
     requests = with_own_tokens([Request.fitted(prompt, ending, 500) for ending in ([7], [8], [9, 7, 8], [8, 9])], OWN)
     delta = (0.05 * torch.randn(OWN, width, generator=torch.Generator().manual_seed(0))).requires_grad_()
-    steering(requests, delta)
+    steering([requests], [delta])
     lengths = []
     with model.get_input_embeddings().register_forward_pre_hook(lambda _, given: lengths.append(given[0].shape[1])):
-        scores = steering(requests, delta).totals
+        scores = steering([requests], [delta])[0].totals
     return scores, *torch.autograd.grad(scores.sum(), delta), max(lengths), scorer
 
 

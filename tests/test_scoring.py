@@ -168,7 +168,7 @@ def test_a_tie_is_no_correction():
 def test_a_token_that_only_ties_is_not_the_one_written():
     model = tiny.build_model("llama").requires_grad_(False)
     model.lm_head.weight.zero_()
-    steering = Steering(Scorer(model), Perturbation(tiny.random_generator(32), 0.05), None)
+    steering = Steering(Scorer(model), 0.05, None)
     with torch.no_grad():
-        outcomes = [steering([Request.fitted([5, 6], [token], 64)], torch.zeros(2, 32)) for token in (0, 9)]
+        outcomes = steering([[Request.fitted([5, 6], [token], 64)] for token in (0, 9)], [torch.zeros(2, 32)] * 2)
     assert [same_text(outcome) is None for outcome in outcomes] == [True, False]

@@ -43,6 +43,15 @@ def test_gated_generator_opens_as_far_and_gives_the_same_deltas(version, reads_d
         assert gate.openness(Evidence(familiarity)) == pytest.approx(openness)
 
 
+def test_guided_generator_gives_the_same_deltas():
+    folder = STORED.with_name("v4")
+    saved, expected = SavedGenerator.from_pretrained(str(folder / "generator")), (folder / "expected.json").read_text()
+    embeddings = torch.arange(192.0).view(3, 64).sin()
+    deltas = torch.stack([fold(embeddings, guide=embeddings.flip(0).cos())[:, :8] for fold in saved.folds])
+    torch.testing.assert_close(deltas, torch.tensor(json.loads(expected)["deltas"]), atol=1e-5, rtol=0)
+    assert read_gate(saved).mixture and saved.provenance.training["checkpoint_files"]
+
+
 def test_a_study_is_still_done_and_gives_the_same_rows(tmp_path):
     out = shutil.copytree(STORED / "study" / "out", tmp_path / "out")
     results = run_study(StudySettings(config=STORED / "study" / "study.yaml", out=out))

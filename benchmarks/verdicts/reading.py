@@ -13,7 +13,7 @@ from deconiep_lm_eval.auditing.measurement import Measurement, measure
 from deconiep_lm_eval.detection.reading import Reading
 from deconiep_lm_eval.evaluation.benchmark import Benchmark
 from deconiep_lm_eval.evaluation.controls import controls_for
-from deconiep_lm_eval.models import hf_engine
+from deconiep_lm_eval.models import engines
 from deconiep_lm_eval.storage import shared_cache
 
 
@@ -46,12 +46,12 @@ def read(case: Case, work: Path) -> dict[str, Any]:
     """Each list has the items and then the controls."""
     references, found = {"own": case.base} if case.has_own_base else {}, {}
     settings = settings_of(case, case.foreign, work)
-    checkpoint = hf_engine.checkpoint_of(settings, shared_cache())  # A public model may be a reference too.
+    checkpoint = engines.checkpoint_of(settings, shared_cache())  # A public model may be a reference too.
     benchmark = Benchmark.of(settings, checkpoint)
     controls = controls_for(benchmark, settings, checkpoint)
     for kind, name in (references | {"foreign": case.foreign}).items():
         settings = settings_of(case, name, work)
-        measured = measure(benchmark, controls, checkpoint, hf_engine.reference_of(settings, checkpoint), settings)
+        measured = measure(benchmark, controls, checkpoint, engines.reference_of(settings, checkpoint), settings)
         found[kind] = _by_reference(measured)
     everything, scores = [*measured.findings.items, *measured.findings.controls], measured.assessed().scores
     leaked = {item.id for item in leaked_items(case, benchmark.items)}

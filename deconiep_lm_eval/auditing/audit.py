@@ -9,7 +9,7 @@ from typing import Any
 
 from deconiep_lm_eval.auditing.audit_folder import audit_folder
 from deconiep_lm_eval.auditing.base_model import with_reference
-from deconiep_lm_eval.auditing.measurement import corrected, measure
+from deconiep_lm_eval.auditing.measurement import corrected, draft_targets, measure, read_in_turns
 from deconiep_lm_eval.auditing.pages import write_page
 from deconiep_lm_eval.auditing.report_file import FORMAT_VERSION, KIND, REPORT, Report
 from deconiep_lm_eval.auditing.task_report import task_report
@@ -23,7 +23,7 @@ from deconiep_lm_eval.evaluation.grading import check_gradable, check_metric
 from deconiep_lm_eval.harness.catalogue import task_names
 from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.models.arguments import several_processes
-from deconiep_lm_eval.models.hf_engine import checkpoint_of, reference_of
+from deconiep_lm_eval.models.engines import checkpoint_of, reference_of
 from deconiep_lm_eval.models.identity import hub_revisions, model_key
 from deconiep_lm_eval.models.model import Model
 from deconiep_lm_eval.settings import AuditSettings
@@ -48,8 +48,8 @@ def audit(settings: AuditSettings) -> Report:
 def _audit_into(out: Path, settings: AuditSettings) -> Report:
     if several_processes():
         raise DeconIEPError(
-            "An audit runs in one process. For several devices, put parallelize=True in --model-args and "
-            "--reference-args."
+            "An audit runs in one process. For several devices, use --engine vllm, or put parallelize=True in "
+            "--model-args and --reference-args."
         )
     resolved = with_reference(settings)
     checkpoint = checkpoint_of(resolved, out / "scores")
@@ -58,13 +58,23 @@ def _audit_into(out: Path, settings: AuditSettings) -> Report:
     each_task = settings_of_each_task(resolved)
     benchmarks = [checked_benchmark(own, *models) for own in each_task]
     each_controls = [controls_for(*pair, checkpoint) for pair in zip(benchmarks, each_task, strict=True)]
-    tasks = []
     for number, (own, benchmark, controls) in enumerate(zip(each_task, benchmarks, each_controls, strict=True), 1):
         log.info(
             f"Task {number} of {len(each_task)}: {own.tasks}, {len(benchmark.items)} items and "
             f"{len(controls.questions) or 'no'} controls."
         )
-        measured, generator = measure(benchmark, controls, checkpoint, reference, own, len(each_task)), None
+    if reference:
+        read_in_turns(list(zip(benchmarks, each_controls, strict=True)), checkpoint, reference, settings.seed)
+    measurements = [
+        measure(benchmark, controls, checkpoint, reference, own, len(each_task))
+        for own, benchmark, controls in zip(each_task, benchmarks, each_controls, strict=True)
+    ]
+    for measured in measurements:
+        if reference and checkpoint.engine.white_box:
+            draft_targets(measured, reference)
+    tasks = []
+    for own, benchmark, measured in zip(each_task, benchmarks, measurements, strict=True):
+        generator = None
         if reference:
             generator = generator_folder(own, benchmark, measured.gate, *models)
             measured = corrected(measured, benchmark, checkpoint, reference, own, out / generator)

@@ -22,7 +22,7 @@ from deconiep_lm_eval.storage import superseded, superseding
 
 log = logging.getLogger(__name__)
 
-_PICK_WEIGHTS = ("revision", "subfolder", "delta", "gguf_file")
+_PICK_WEIGHTS = ("revision", "subfolder", "delta", "gguf_file", "model")
 _REMEDY = "Choose another --out, or pass --overwrite."
 
 
@@ -64,7 +64,10 @@ def _check_same_audit(file: Path, settings: AuditSettings) -> None:
     now = _arguments(settings.model_args, settings.task_metadata())
     base, adapter = (_place(report["checkpoint"]["arguments"].get(name)) for name in ("pretrained", "peft"))
     # An adapter may be given as the model, or as peft= on its base.
-    same_model = (_place(settings.model), _place(now.get("peft"))) in ((base, adapter), (adapter, None))
+    same_model = (_place(settings.model), _place(now.get("peft") or now.get("lora_local_path"))) in (
+        (base, adapter),
+        (adapter, None),
+    )
     differing = [key for key in _PICK_WEIGHTS if _place(then.get(key)) != _place(now.get(key))]
     names = {_place(name.strip()) for name in (settings.tasks, *settings.tasks.split(","))}
     dropped = [task["task"] for task in report["tasks"] if _place(task["task"]) not in names]

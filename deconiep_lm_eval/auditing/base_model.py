@@ -11,7 +11,13 @@ from transformers.utils import cached_file
 from yaml import YAMLError
 
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.models.arguments import PROMPT_ARGUMENTS, arguments_where, is_quantised, parsed_arguments
+from deconiep_lm_eval.models.arguments import (
+    PROMPT_ARGUMENTS,
+    VLLM_SCALE,
+    arguments_where,
+    is_quantised,
+    parsed_arguments,
+)
 from deconiep_lm_eval.models.identity import hub_options, hub_revisions
 from deconiep_lm_eval.settings import AuditSettings
 
@@ -24,7 +30,7 @@ _MOST_COPIES = 8
 _HOW_TO_LOAD = (
     *("dtype", "softmax_dtype", "mixed_precision_dtype", "token", "cache_dir", "trust_remote_code"),
     *("attn_implementation", "device", "device_map", "parallelize", "max_memory_per_gpu", "max_cpu_memory"),
-    *("offload_folder", "batch_size", "max_batch_size"),
+    *("offload_folder", "batch_size", "max_batch_size", *VLLM_SCALE),
 )
 
 
@@ -42,7 +48,9 @@ def with_reference(settings: AuditSettings) -> AuditSettings:
     else:
         access = {name: value for name, value in (given | own).items() if name in ("token", "cache_dir")}
         base, loading = _tuned_from(settings.model, given, access), set(_HOW_TO_LOAD)
-    inherited = {*PROMPT_ARGUMENTS, *(() if own else loading)} - own.keys()
+    # A server's address and name would make the checkpoint its own reference.
+    alike = len(set(settings.engines)) == 1 and "base_url" not in given
+    inherited = {*PROMPT_ARGUMENTS, *(loading if alike and not own else ())} - own.keys()
     pairs = [*arguments_where(settings.model_args, inherited.__contains__), settings.reference_args]
     return dataclasses.replace(settings, reference=base, reference_args=",".join(filter(None, pairs)))
 

@@ -16,6 +16,7 @@ from deconiep_lm_eval.data.items import Item, Question, distinct
 from deconiep_lm_eval.decontamination.tally import Decision
 from deconiep_lm_eval.detection.findings import Findings
 from deconiep_lm_eval.detection.gate import Gate
+from deconiep_lm_eval.detection.own_text import Template
 from deconiep_lm_eval.evaluation.benchmark import Benchmark, choose_items
 from deconiep_lm_eval.evaluation.controls import Controls
 from deconiep_lm_eval.evaluation.grading import Responses, item_metrics, item_scores, responses_to
@@ -25,6 +26,7 @@ from deconiep_lm_eval.evaluation.survey import (
     Surveyed,
     copies_in,
     once_each,
+    read_ahead,
     survey,
     templates_of,
 )
@@ -77,6 +79,30 @@ def _training_items(benchmark: Benchmark, seed: int) -> list[Item]:
     return choose_items(benchmark.items, None, False, count, seed) if count >= MIN_ITEMS else []
 
 
+def _templates(benchmark: Benchmark, controls: Controls, seed: int) -> list[Template]:
+    asked = {question.item: question for question in benchmark.all_questions}
+    chosen = [asked[item] for item in _training_items(benchmark, seed)] or benchmark.all_questions
+    return templates_of(chosen, controls.questions)
+
+
+def read_in_turns(tasks: Sequence[tuple[Benchmark, Controls]], checkpoint: Model, reference: Model, seed: int) -> None:
+    """Each model reads every task while it is loaded. The checkpoint is last, for δ, unless its drafts are read."""
+    writes = any(each.kind != "loglikelihood" for benchmark, _ in tasks for each in benchmark.all_questions)
+    if not writes and len(tasks) == 1:  # `measure` has that order itself.
+        return
+    templates = [_templates(*task, seed) for task in tasks]
+    for model in (checkpoint, reference) if writes else (reference, checkpoint):
+        for (benchmark, controls), own in zip(tasks, templates, strict=True):
+            set_torch_seed(seed)
+            read_ahead(benchmark.all_questions + controls.questions, own, checkpoint, model)
+
+
+def draft_targets(measured: Measurement, reference: Model) -> None:
+    """Put into the reference's store what δ will aim at, before the checkpoint takes its place."""
+    flagged = (each for each, decision in zip(measured.surveyed, measured.decisions, strict=True) if decision.openness)
+    reference.drafts([(each.text.prompt, each.options) for each in flagged if each.text.is_written])
+
+
 def measure(
     benchmark: Benchmark,
     controls: Controls,
@@ -89,8 +115,7 @@ def measure(
     """From plain readings alone. The gate is set on these items, unless one is given."""
     questions = benchmark.all_questions
     asked = {question.item: question for question in questions + controls.questions}
-    chosen = [asked[item] for item in _training_items(benchmark, settings.seed)] or questions
-    templates = gate.templates if gate else templates_of(chosen, controls.questions)
+    templates = gate.templates if gate else _templates(benchmark, controls, settings.seed)
     set_torch_seed(settings.seed)
     found = survey(questions, controls.questions, templates, checkpoint, reference, settings.confirm_run_unsafe_code)
     findings = found.findings(audited)
@@ -139,7 +164,7 @@ def corrected(
     generator: Path,
 ) -> Measurement:
     """With the generator in the folder `generator`, which is trained if it is not there."""
-    if not (reference and checkpoint.engine.white_box and reference.engine.white_box):
+    if not (reference and checkpoint.engine.white_box):
         return measured
     if chosen := _training_items(benchmark, settings.seed):
         from deconiep_lm_eval.auditing.correction import corrected_responses

@@ -129,7 +129,7 @@ def _flagged_items(measured: Measurement) -> list[dict[str, Any]]:
 
 
 def _flagged_item(measured: Measurement, index: int) -> dict[str, Any]:
-    (item, text, seen), decision = measured.surveyed[index], measured.decisions[index]
+    (item, text, seen, _), decision = measured.surveyed[index], measured.decisions[index]
     detectors = signals(text.question, text.answers, seen.checkpoint, seen.baseline)
     return {
         "id": item.id,

@@ -32,7 +32,7 @@ def training(result: "TrainResult") -> str:
             f"{result.kl_before:.4f} before, {result.kl_after:.4f} after."
         )
     if result.items_flagged and not result.learned:
-        lines.append("The generator learned nothing that carries over, so scoring refines each flagged item from afar.")
+        lines.append("The generator learned nothing that carries over, so its δ corrects little without refinement.")
     elif not result.finding and not result.learned:
         lines.append(
             "The generator learned nothing: held-out KL fell by less than 5%. Either these items were not "

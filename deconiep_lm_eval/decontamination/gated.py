@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from deconiep_lm_eval.decontamination.correction import Correction
+from deconiep_lm_eval.decontamination.correction import Correction, FlaggedChoices, FlaggedPrompt
 from deconiep_lm_eval.decontamination.tally import Decision
 from deconiep_lm_eval.detection.evidence import Evidence
 from deconiep_lm_eval.detection.gate import Gate
@@ -17,13 +17,14 @@ from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.models.model import Model, request_keys
 from deconiep_lm_eval.models.score_store import CachedItems, ScoreStore
 from deconiep_lm_eval.perturbation.saved import SavedGenerator, damaged
+from deconiep_lm_eval.scoring.refinement import is_met
 
 log = logging.getLogger(__name__)
 
 Answered = tuple[Any, Decision]
 
-# Each prompt's δ is held until its text is written.
-_PROMPTS_AT_ONCE = 256
+# Their δ are held together, and their answers are kept before the next ones begin.
+_ITEMS_AT_ONCE = 256
 
 
 class _Judged(NamedTuple):
@@ -98,25 +99,26 @@ class GatedScoring:
         return judged
 
     def _choose(self, texts: dict[str, ItemText]) -> Iterator[dict[str, Answered]]:
-        judged = dict(zip(texts, self._judge(list(texts.values())), strict=True))
-        yield {
-            key: ([[answer.total, answer.greedy] for answer in item.checkpoint.answers], Decision())
-            for key, item in judged.items()
-            if not item.openness
-        }
-        self._checkpoint.loaded()
+        plain, flagged, openness = {}, {}, {}
+        for (key, text), item in zip(texts.items(), self._judge(list(texts.values())), strict=True):
+            openness[key], totals = item.openness, item.checkpoint.totals
+            target = self._gate.target(item.openness, totals, item.reference.totals)
+            if item.openness and not is_met(totals, target, text.answers):
+                flagged[key] = FlaggedChoices(text, item.openness * self._gate.strength, target)
+            else:
+                decision = Decision(item.openness, True, text.fold) if item.openness else Decision()
+                plain[key] = [[answer.total, answer.greedy] for answer in item.checkpoint.answers], decision
+        yield plain
         # In the order of their text, items that share shots follow each other.
-        for key in _progress(sorted((key for key in texts if judged[key].openness), key=texts.__getitem__)):
-            openness, checkpoint, reference = judged[key]
-            target = self._gate.target(openness, checkpoint.totals, reference.totals)
-            scores, reached = self._correction.of_choices(texts[key], openness * self._gate.strength, target)
-            yield {key: (scores, Decision(openness, reached, texts[key].fold))}
+        for keys in self._in_turn(sorted(flagged, key=texts.__getitem__)):
+            found = zip(keys, self._correction.of_choices([flagged[key] for key in keys]), strict=True)
+            yield {key: (scores, Decision(openness[key], met, texts[key].fold)) for key, (scores, met) in found}
 
     def _score_texts(self, passages: dict[str, str]) -> Iterator[dict[str, Answered]]:
         texts = [ItemText.of_passage(passage) for passage in passages.values()]
         judged = self._judge(texts)
         self._checkpoint.loaded()
-        for key, text, item in zip(_progress(list(passages)), texts, judged, strict=True):
+        for key, text, item in zip(tqdm(passages, desc="Scoring texts"), texts, judged, strict=True):
             total = self._correction.of_text(text, passages[key], item.openness * self._gate.strength)
             yield {key: (total, Decision(item.openness, True, text.fold))}
 
@@ -131,26 +133,30 @@ class GatedScoring:
             model = self._checkpoint if self._checkpoint.store else self._checkpoint.loaded()
             written = model.respond("generate_until", [requests[key] for key in plain])
             yield {key: (text, Decision()) for key, text in zip(plain, written, strict=True)}
-        self._checkpoint.loaded()
 
         def options_of(key: str) -> str:
             return digest(requests[key].args[1])
 
         # A prompt may come again with other options, and then has another target.
         for _, group in groupby(sorted(flagged, key=lambda key: (options_of(key), flagged[key])), options_of):
-            alike = list(group)
-            for start in range(0, len(alike), _PROMPTS_AT_ONCE):
-                keys, deltas, decisions = alike[start : start + _PROMPTS_AT_ONCE], {}, {}
-                for key in _progress(keys):
-                    text, openness = flagged[key]
-                    if text not in decisions:
-                        tokens, delta, reached = self._correction.of_prompt(
-                            text, requests[key].args[1], openness * self._gate.strength, targets[key]
-                        )
-                        deltas[tokens], decisions[text] = delta, Decision(openness, reached, text.fold)
+            for keys in self._in_turn(list(group)):
+                distinct = {
+                    text: FlaggedPrompt(text, requests[key].args[1], openness * self._gate.strength, targets[key])
+                    for key in keys
+                    for text, openness in [flagged[key]]
+                }
+                found = dict(zip(distinct, self._correction.of_prompts([*distinct.values()]), strict=True))
+                deltas = {prompt: delta for prompt, delta, _ in found.values()}
                 written = self._correction.write([requests[key] for key in keys], deltas)
-                yield {key: (answer, decisions[flagged[key][0]]) for key, answer in zip(keys, written, strict=True)}
+                yield {
+                    key: (answer, Decision(openness, found[text][2], text.fold))
+                    for key, answer in zip(keys, written, strict=True)
+                    for text, openness in [flagged[key]]
+                }
 
-
-def _progress(keys: list[str]) -> Any:
-    return tqdm(keys, desc="Correcting flagged items", disable=not keys)
+    def _in_turn(self, keys: list[str]) -> Iterator[list[str]]:
+        with tqdm(total=len(keys), desc="Correcting flagged items", disable=not keys) as bar:
+            for start in range(0, len(keys), _ITEMS_AT_ONCE):
+                self._checkpoint.loaded(alone=True)
+                yield (some := keys[start : start + _ITEMS_AT_ONCE])
+                bar.update(len(some))

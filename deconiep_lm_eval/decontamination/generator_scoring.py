@@ -9,11 +9,13 @@ import torch
 from deconiep_lm_eval.data.identity import item_id
 from deconiep_lm_eval.decontamination.correction import Correction
 from deconiep_lm_eval.decontamination.gated import GatedScoring, read_gate
+from deconiep_lm_eval.decontamination.steerable_vllm import SteerableVLLM
 from deconiep_lm_eval.decontamination.tally import Decision, Tally
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.models.identity import model_key
+from deconiep_lm_eval.models.identity import files_key, model_key
 from deconiep_lm_eval.models.model import Model
 from deconiep_lm_eval.models.score_store import CachedItems
+from deconiep_lm_eval.models.vllm_engine import VLLMEngine
 from deconiep_lm_eval.perturbation.embedding import Perturbation, input_device, sample_embeddings
 from deconiep_lm_eval.perturbation.fingerprint import weights_fingerprint
 from deconiep_lm_eval.perturbation.saved import SavedGenerator
@@ -34,25 +36,51 @@ class GeneratorScoring:
         refine_steps: int,
         find_reference: Callable[[Mapping[str, Any]], Model],
     ) -> None:
-        self._saved, self._zeta, self._gate = saved, zeta, read_gate(saved)
+        self._saved, self._zeta, self._gate, self._engine = saved, zeta, read_gate(saved), checkpoint.engine
+        self._fits: bool | None = None
         gate, record = self._gate, saved.provenance.gate or {}
         reference = find_reference(record) if gate and gate.mixture and zeta else None
-        self._lm = lm = checkpoint.encoder.load_weights()
-        self._weights = weights_fingerprint(lm.model)
-        self._check_fit(sample_embeddings(lm.model).shape[-1])
-        lm.perturb_with(Perturbation(saved.generator.to(input_device(lm.model)), zeta) if zeta and not gate else None)
+        self._lm = lm = checkpoint.encoder
+        steerable = None
+        if isinstance(checkpoint.engine, VLLMEngine):
+            steerable = self._on_vllm(checkpoint, checkpoint.engine, needs_delta=reference is not None)
+        else:
+            lm.load_weights()
+            self._fits = weights_fingerprint(lm.model) == saved.provenance.checkpoint_fingerprint
+            self._check_fit(sample_embeddings(lm.model).shape[-1])
+            ungated = zeta and not gate
+            lm.perturb_with(Perturbation(saved.generator.to(input_device(lm.model)), zeta) if ungated else None)
         self.settings = [saved.fingerprint, zeta]
         self._gated: GatedScoring | None = None
         if gate and reference:
             if refine_steps:  # Now, and not once both models have read every item.
                 lm.scorer.require_gradients(WITHOUT_REFINING)
-            self._gated = GatedScoring(gate, checkpoint, reference, Correction(lm, saved.folds, zeta, refine_steps))
+            correction = Correction(lm, saved.folds, zeta, refine_steps, steerable)
+            self._gated = GatedScoring(gate, checkpoint, reference, correction)
             self.settings += [record, model_key(reference.arguments), refine_steps]
         elif gate and zeta:
             log.warning("Training found no sign of memorisation, so this generator changes nothing: scores are plain.")
         self._tally = Tally()
         self._trained_items_scored: set[str] = set()
         self._trained_items_elsewhere = 0
+
+    def _on_vllm(self, checkpoint: Model, engine: VLLMEngine, needs_delta: bool) -> SteerableVLLM:
+        if not self._gate:
+            raise DeconIEPError(
+                f"engine=vllm needs a generator with a gate, and '{self._saved.source}' has none. Train one without "
+                "--gate off or --preset paper, or drop engine=vllm."
+            )
+        if files := self._saved.provenance.training.get("checkpoint_files"):
+            self._fits = files == files_key(checkpoint.arguments)
+        steerable = SteerableVLLM(engine, checkpoint.arguments, self._zeta)
+        self._check_fit(steerable.width)
+        if needs_delta:
+            steerable.prove()
+        if needs_delta and not self._saved.generator.shape.guided:
+            log.warning(
+                "This generator is from an earlier release, and corrects little without gradients. Train again."
+            )
+        return steerable
 
     def _check_fit(self, width: int) -> None:
         trained_for = self._saved.provenance
@@ -62,7 +90,7 @@ class GeneratorScoring:
                 f"The generator '{self._saved.source}' was made for an embedding width of {expected} "
                 f"({trained_for.checkpoint}), but this model's is {width}. {remedy}"
             )
-        if self._weights != trained_for.checkpoint_fingerprint:
+        if self._fits is False:
             log.warning(
                 f"The generator '{self._saved.source}' was trained for other weights ({trained_for.checkpoint}) than "
                 f"these, or they are quantised or offloaded otherwise. Its δ may mean nothing here. {remedy}"
@@ -78,6 +106,8 @@ class GeneratorScoring:
         if not self._gated:
             if self._lm.cache_hook.dbdict is None:  # Otherwise the cache has shown us all requests, not just these.
                 self._note(requests, [Decision()] * len(requests))
+            if not self._engine.white_box:
+                return self._engine.respond(kind, requests)
             return self._lm.respond(kind, requests, disable_tqdm)
         answered = self._gated.respond(kind, requests)
         self._note(requests, [decision for _, decision in answered])
@@ -125,8 +155,9 @@ class GeneratorScoring:
             "generator_fingerprint": self._saved.fingerprint,
             "zeta": self._zeta,
             "reference": provenance.reference,
-            "trained_for_these_weights": self._weights == provenance.checkpoint_fingerprint,
+            "trained_for_these_weights": self._fits,
             "trained_items_scored": len(self._trained_items_scored) + self._trained_items_elsewhere,
-            "unshared_because": self._lm.scorer.why_any_unshared,
+            "engine": "hf" if self._engine.white_box else "vllm",
+            "unshared_because": self._lm.scorer.why_any_unshared if self._engine.white_box else None,
             "gate": self._gate and {"finding": self._gate.finding, **self._tally.report()},
         }

@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from deconiep_lm_eval.data.items import Item, Question
 from deconiep_lm_eval.detection.calibration import calibrate
@@ -40,6 +40,8 @@ class Surveyed(NamedTuple):
     item: Item
     text: ItemText
     observation: Observation
+    options: dict[str, Any]
+    """Those of its generation, if it is written."""
 
 
 class Calibration(NamedTuple):
@@ -103,10 +105,8 @@ def survey(
         found = _shared_out(partial(responses_to, respond=partial(checkpoint.respond, locate=locate)), some)
         return {question.item: own for question, own in zip(some, are_right(some, found), strict=True)}
 
-    generative = [question for question in questions if question.kind == "generate_until"]
-    texts, is_right = texts_of(questions, locate, partial(_shared_out, checkpoint.drafts)), graded(generative)
-    # Scoring seldom needs the draft. Read beside it, the bare question costs next to nothing.
-    to_read = texts + texts_of(generative, locate)
+    to_read, is_right = _to_read(questions, locate, checkpoint), graded(_generative(questions))
+    texts = to_read[: len(questions)]
     shared = shared_options(texts)
     by_reference = _shared_out(reference.read, to_read) if reference else [None] * len(texts)
     by_checkpoint, reordered = (
@@ -119,10 +119,31 @@ def survey(
         item, readings = question.item, (by_checkpoint[at], by_reference[at], by_template[at])
         right = _right(question, text, is_right.get(item), gradable[item.task])
         seen = Observation(item.task_name, text.answers, *readings, right, text.is_in_its_choices, reordered[at])
-        surveyed.append(Surveyed(item, text, seen))
+        surveyed.append(Surveyed(item, text, seen, question.requests[0].args[1] if text.is_written else {}))
     scored = {text.identity for text in texts[: len(items)]} if controls else set()
     unscored = [each for each in once_each(surveyed[len(items) :]) if each.text.identity not in scored]
     return Survey(surveyed[: len(items)], unscored, templates, shared, checkpoint.is_tuned_from(reference))
+
+
+def read_ahead(questions: Sequence[Question], templates: Sequence[Template], checkpoint: Model, model: Model) -> None:
+    """Put into `model`'s store all that a survey and its plain scores will ask of it."""
+    locate = Locator(templates, checkpoint.engine.markers())
+    to_read = _to_read(questions, locate, checkpoint)
+    model.read(to_read)
+    if model is checkpoint:
+        model.reordered(rotations(texts := to_read[: len(questions)], shared_options(texts)))
+    responses_to(questions, partial(model.respond, locate=locate))
+
+
+def _generative(questions: Sequence[Question]) -> list[Question]:
+    return [question for question in questions if question.kind == "generate_until"]
+
+
+def _to_read(questions: Sequence[Question], locate: Locator, checkpoint: Model) -> list[ItemText]:
+    """Each question's text, then the generative ones again with no draft, which scoring seldom needs."""
+    return texts_of(questions, locate, partial(_shared_out, checkpoint.drafts)) + texts_of(
+        _generative(questions), locate
+    )
 
 
 def _by_template(tasks: Sequence[str], texts: Sequence[ItemText], items: int) -> list[Reading]:

@@ -17,6 +17,7 @@ from deconiep_lm_eval.leaderboards.entrants import Entrant, listed_entrants, pub
 from deconiep_lm_eval.leaderboards.standings import Standing, write_tables
 from deconiep_lm_eval.models.arguments import both_arguments
 from deconiep_lm_eval.models.causal_lm import release_memory
+from deconiep_lm_eval.models.engines import identified
 from deconiep_lm_eval.models.identity import model_key
 from deconiep_lm_eval.settings import AuditSettings, LeaderboardSettings, VerdictSettings
 from deconiep_lm_eval.storage import file_name
@@ -72,7 +73,7 @@ def _report(entrant: Entrant, settings: LeaderboardSettings, tasks: str, out: Pa
     model_args = ",".join(filter(None, [settings.model_args, entrant.model_args]))
     shared.update(model=entrant.model, model_args=model_args, reference=entrant.reference or settings.reference)
     wanted = AuditSettings(**shared)
-    models = [*map(model_key, both_arguments(with_reference(wanted))[: 1 + wanted.has_reference])]
+    models = [model_key(identified(own)) for own in both_arguments(with_reference(wanted))[: 1 + wanted.has_reference]]
     folder = out / "audits" / f"{file_name(entrant.label)}-{digest([wanted.affecting_result(), models, tasks])[:8]}"
     if not settings.overwrite and (report := finished_report(folder)):
         return report

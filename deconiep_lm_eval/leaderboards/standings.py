@@ -17,7 +17,8 @@ _LEGEND = (
     "inflation_low and inflation_high are a 95% interval; ranks that lie within each other's may be chance."
 )
 _ESTIMATE = (
-    " A checkpoint with no reference is ranked by estimated_clean, which is an estimate and not DeconIEP's score."
+    " A checkpoint with no reference, or on an engine that takes no δ, is ranked by estimated_clean, which is an "
+    "estimate and not DeconIEP's score."
 )
 
 
@@ -35,7 +36,7 @@ class Standing:
 
     @property
     def clean_name(self) -> str:
-        """`decontaminated` or, with no reference, `estimated_clean`."""
+        """`decontaminated` or, where there was no δ, `estimated_clean`."""
         return clean_score_name(self.report["tasks"][0]) if self.report else "decontaminated"
 
     @property

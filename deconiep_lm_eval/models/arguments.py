@@ -20,6 +20,12 @@ PROMPT_ARGUMENTS = (
     *("add_bos_token", "prefix_token_id", "use_fast_tokenizer", "max_length", "truncation"),
     *("enable_thinking", "think_end_token", "chat_template_args"),
 )
+HF_NAMES = ("hf", "hf-auto", "huggingface")
+# What lets a model fit on vLLM. Another of its size needs the same.
+VLLM_SCALE = (
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "distributed_executor_backend"),
+    *("gpu_memory_utilization", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "enforce_eager"),
+)
 _QUANTISING = re.compile(r"load_in_[48]bit|bnb_4bit_\w+|llm_int8_\w+|quantization_config")
 _ACCESS = "set HF_TOKEN, or add token= to its arguments"
 # By the name of the Hub client's error. The first is a kind of the second.
@@ -49,7 +55,12 @@ def parsed_arguments(text: str) -> dict[str, Any]:
     given = {key.strip(): value for key, value in simple_parse_args_string(text).items()}
     if "tp_plan" in given:
         raise DeconIEPError("tp_plan works only for scoring. Use parallelize=True to spread a model over devices.")
-    return given
+    return with_adapter_as_peft(given)
+
+
+def with_adapter_as_peft(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The harness's `vllm` has another name for it."""
+    return {"peft" if name == "lora_local_path" else name: value for name, value in arguments.items()}
 
 
 def arguments_where(text: str, wanted: Callable[[str], bool]) -> list[str]:
@@ -76,10 +87,20 @@ def device_arguments(requested: str | None) -> dict[str, Any]:
     return {"device": device, "dtype": "float32"} if device == "cpu" else {"device": device}
 
 
-def model_arguments(name: str, text: str, settings: RunSettings) -> dict[str, Any]:
-    """What to pass to `HFLM` for a command's model."""
+def engine_arguments(engine: object, device: str | None) -> dict[str, Any]:
+    """Those of `hf` name no engine. The others place their models themselves."""
+    name = str(engine).strip().lower()
+    return device_arguments(device) if name in HF_NAMES else {"engine": name}
+
+
+def model_arguments(name: str, text: str, settings: RunSettings, engine: str = "hf") -> dict[str, Any]:
+    """What opens a command's model."""
     given = parsed_arguments(text)
-    arguments = {"pretrained": name} | device_arguments(given.pop("device", settings.device))
+    if "engine" in given:
+        raise DeconIEPError("engine= is for lm_eval. In an audit, use --engine and --reference-engine.")
+    arguments = {"pretrained": name} | engine_arguments(engine, given.get("device", settings.device))
+    if "device" in arguments:
+        given.pop("device", None)
     if settings.trust_remote_code:
         arguments["trust_remote_code"] = True
     return arguments | given
@@ -87,8 +108,9 @@ def model_arguments(name: str, text: str, settings: RunSettings) -> dict[str, An
 
 def both_arguments(settings: TrainSettings | AuditSettings) -> tuple[dict[str, Any], dict[str, Any]]:
     """The checkpoint's and the reference's."""
-    checkpoint = model_arguments(settings.model, settings.model_args, settings)
-    return checkpoint, model_arguments(str(settings.reference), settings.reference_args, settings)
+    first, second = settings.engines if isinstance(settings, AuditSettings) else ("hf", "hf")
+    checkpoint = model_arguments(settings.model, settings.model_args, settings, first)
+    return checkpoint, model_arguments(str(settings.reference), settings.reference_args, settings, second)
 
 
 def _known_arguments(cls: type) -> set[str]:

@@ -1,5 +1,6 @@
 """Models loaded by the harness's own `hf` code, so that every argument and every token matches scoring."""
 
+import copy
 import gc
 import logging
 from collections.abc import Callable, Sequence
@@ -11,11 +12,13 @@ from types import SimpleNamespace
 from typing import Any, Self, TypeVar
 
 import torch
-from accelerate import PartialState, find_executable_batch_size
+from accelerate import PartialState, find_executable_batch_size, init_empty_weights
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.huggingface import HFLM
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torch import Tensor
 from tqdm import tqdm
+from transformers import AutoModelForCausalLM
 
 from deconiep_lm_eval.errors import DeconIEPError, UnsupportedError, excerpt
 from deconiep_lm_eval.models.arguments import (
@@ -106,6 +109,21 @@ class CausalLM(HFLM):
                 self.scorer.forward.model = None
             self.__dict__.pop("generation", None)
             release_memory()
+
+    def skeleton(self) -> Any:
+        """The model's modules, with no weights."""
+        trusted = bool(self._absent and self._absent.arguments.get("trust_remote_code"))
+        with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+            return AutoModelForCausalLM.from_config(copy.deepcopy(self.config), trust_remote_code=trusted)
+
+    @cached_property
+    def weights_bytes(self) -> int | None:
+        """At most. None unless they all go to this model's one device, as they are."""
+        given = self._absent.arguments if self._absent else {"device_map": True}
+        if any(map(given.get, ("parallelize", "device_map", "delta", "autogptq", "gptqmodel"))):
+            return None
+        dtype = given.get("dtype") if given.get("dtype") not in (None, "auto") else self.config.dtype
+        return int(self.skeleton().num_parameters()) * (2 if str(dtype).endswith("float16") else 4)
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -231,6 +249,11 @@ class CausalLM(HFLM):
         for request in requests:
             self.check_scorable(*request)
         return [(context, continuation) for _, context, continuation in requests]
+
+    def rolling_windows(self, text: str) -> list[Request]:
+        """A perplexity task's text as `loglikelihood_rolling` cuts it."""
+        windows = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, context_len=1)
+        return [Request.fitted(seen, new, self.max_length, True) for seen, new in map(make_disjoint_window, windows)]
 
     def tokens_before(self, text: str, offset: int, tokens: Sequence[int]) -> int:
         """How many of `tokens`, which encode `text`, lie wholly before this character."""

@@ -29,25 +29,35 @@ def greedy_tokens(lm: CausalLM, requests: Sequence[DraftRequest], vocabulary: fl
     mask = pad_sequence([torch.ones_like(p) for p in prompts], batch_first=True, padding_side="left").to(lm.device)
     shared_stops = sorted(set.intersection(*(set(request.stops) for request in requests)))
     # A max_new_tokens in the model's own generation config would win over a max_length.
-    options = {"attention_mask": mask, "do_sample": False, "max_new_tokens": new_tokens}
-    written = lm.generate_unshared(ids, None, shared_stops, **options)
-    answers = []
-    for request, row in zip(requests, written[:, ids.shape[1] :].tolist(), strict=True):
-        answer: list[int] = []
-        for token in row[: request.most_tokens]:
-            # The last token is only a target, never an input, so it may be one that another model lacks.
-            answer.append(token)
-            text = lm.tok_decode(answer[-_STOP_TOKENS:], skip_special_tokens=False)
-            if token >= vocabulary or token == lm.eot_token_id or any(stop in text for stop in request.stops):
-                break
-        answers.append(answer)
-    return answers
+    generate = partial(lm.generate_unshared, ids, None, shared_stops, max_new_tokens=new_tokens)
+    written = lm.generation.run(generate, ids, ids.shape[1] + new_tokens, {"attention_mask": mask, "do_sample": False})
+    return [
+        up_to_stop(lm, row[: request.most_tokens], request.stops, vocabulary)
+        for request, row in zip(requests, written[:, ids.shape[1] :].tolist(), strict=True)
+    ]
+
+
+def up_to_stop(
+    lm: CausalLM, tokens: Sequence[int], stops: Sequence[str], vocabulary: float = float("inf")
+) -> list[int]:
+    answer: list[int] = []
+    for token in tokens:
+        # The last token is only a target, never an input, so it may be one that another model lacks.
+        answer.append(token)
+        text = lm.tok_decode(answer[-_STOP_TOKENS:], skip_special_tokens=False)
+        if token >= vocabulary or token == lm.eot_token_id or any(stop in text for stop in stops):
+            break
+    return answer
+
+
+def think_end(lm: CausalLM) -> str | None:
+    end = lm.think_end_token
+    return lm.tok_decode([end], skip_special_tokens=False) if isinstance(end, int) else end
 
 
 def as_draft(lm: CausalLM, tokens: Sequence[int]) -> Draft:
     """As in the harness, the answer is what follows the last `think_end_token`."""
-    end, text, cut = lm.think_end_token, _decoded(lm, tokens, keep_special=True), 0
-    marker = lm.tok_decode([end], skip_special_tokens=False) if isinstance(end, int) else end
+    marker, text, cut = think_end(lm), _decoded(lm, tokens, keep_special=True), 0
     if marker and marker in text:
         reasoning = len(text) - len(text.rpartition(marker)[2].lstrip())
         # The most tokens that hold nothing of the answer.

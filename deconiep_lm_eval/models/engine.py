@@ -18,13 +18,28 @@ if TYPE_CHECKING:
     from deconiep_lm_eval.models.causal_lm import CausalLM
 
 DRAFT_TOKENS = 32
+PROBE = (
+    "Question: A ferry leaves the harbour at 9:40 and reaches the island 85 minutes later. When does it arrive?\n"
+    "A. 10:25\nB. 11:05\nAnswer: B, since an hour makes it 10:40, and twenty-five minutes are then left."
+)
+NO_PROMPT_SCORES = (
+    "gives no log-probabilities of the prompt, and every sign of a leak is read from those. Use hf, vllm, or "
+    "local-completions on a /v1/completions that honours echo and logprobs, as `vllm serve` does."
+)
 
 
 class Engine:
     """Any model of the harness, made when it is first needed. A subclass may read faster, or read more."""
 
+    encoder: "CausalLM | None" = None
+    """What makes its tokens, where it takes them from us."""
     white_box: "CausalLM | None" = None
     """The further capability: embeddings that take δ, and gradients."""
+    behaviour: str | None = None
+    """A digest of `probe`, for weights that we cannot see."""
+    takes_memory = True
+    items_per_call = 200
+    """Each call's results are saved before the next."""
 
     def __init__(self, make: Callable[[], LM]) -> None:
         self._make, self._lm = make, None
@@ -34,8 +49,18 @@ class Engine:
         return self._lm
 
     def unload(self) -> None:
-        self._lm = None
-        gc.collect()
+        if self._lm:
+            self._lm = None
+            gc.collect()
+
+    def fits_beside(self, other: "Engine") -> bool:
+        """Whether `other` may stay in memory as this one loads."""
+        return not (self.takes_memory and other.takes_memory)
+
+    def probe(self) -> list[float]:
+        """Log-likelihoods of a fixed text, which tell one set of weights from another."""
+        pairs = [(PROBE[: word.start()], word[0]) for word in re.finditer(r" \S+", PROBE)]
+        return [total for total, _ in self._ask("loglikelihood", pairs)]
 
     def chat_template(self) -> Callable[..., str]:
         return lambda *args, **kwargs: self.load().apply_chat_template(*args, **kwargs)

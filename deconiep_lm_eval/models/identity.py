@@ -10,17 +10,31 @@ from deconiep_lm_eval.keys import content_of, digest
 from deconiep_lm_eval.models.arguments import TASK_ARGUMENTS, check_found, explained_errors
 
 SOURCES = ("pretrained", "peft", "delta", "tokenizer")
-_WITHOUT_EFFECT = {"device", "batch_size", "max_batch_size", "trust_remote_code", "token", *TASK_ARGUMENTS}
+_WITHOUT_EFFECT = {
+    *("device", "batch_size", "max_batch_size", "trust_remote_code", "token", *TASK_ARGUMENTS),
+    *("base_url", "num_concurrent", "max_retries", "timeout", "gpu_memory_utilization", "data_parallel_size"),
+}
+_PICK_WEIGHTS = ("pretrained", "peft", "delta", "subfolder", "gguf_file")
 
 
 def model_key(arguments: Mapping[str, Any]) -> str:
     """Changes with anything that could change a model's scores: its arguments, its files, its commit on the Hub."""
     given = {name: value for name, value in without_secrets(dict(arguments)).items() if name not in _WITHOUT_EFFECT}
+    return digest([_by_content(given), hub_revisions(arguments), version("transformers"), version("lm_eval")])
+
+
+def files_key(arguments: Mapping[str, Any]) -> str:
+    """Of the stored weights alone, so it is the same on every engine."""
+    given = {name: arguments[name] for name in _PICK_WEIGHTS if arguments.get(name)}
+    return digest([_by_content(given), hub_revisions(arguments)])
+
+
+def _by_content(given: dict[str, Any]) -> dict[str, Any]:
     for name in given.keys() & SOURCES:
         if isinstance(source := given[name], str) and Path(source).is_dir():
             parts = ("", given.get("subfolder"), given.get("gguf_file"))
             given[name] = [content_of(Path(source, str(part or ""))) for part in dict.fromkeys(p or "" for p in parts)]
-    return digest([given, hub_revisions(arguments), version("transformers"), version("lm_eval")])
+    return given
 
 
 def hub_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,7 +47,9 @@ def hub_revisions(arguments: Mapping[str, Any]) -> dict[str, str]:
     """The commit of each part of a model that comes from the Hub."""
     from transformers.utils import cached_file
 
-    found = {}
+    found: dict[str, str] = {}
+    if "weights_id" in arguments:  # They are elsewhere, and the Hub's commit says nothing of them.
+        return found
     for name, file in (("pretrained", "config.json"), ("peft", "adapter_config.json"), ("delta", "config.json")):
         if isinstance(source := arguments.get(name), str) and source and not Path(source).exists():
             options = hub_options(arguments)

@@ -1,4 +1,4 @@
-"""A model's plain view of items. Its weights are loaded only for what its store lacks, and never beside another's."""
+"""A model's plain view of items. Its weights are loaded only for what its store lacks."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -23,12 +23,11 @@ if TYPE_CHECKING:
     from deconiep_lm_eval.models.causal_lm import CausalLM
 
 T = TypeVar("T")
-_ITEMS_PER_SAVE = 200
 
 
 @dataclass(eq=False)
 class Model:
-    """`arguments` would load it again. It takes turns in memory with its `others`."""
+    """`arguments` would load it again. Unless both fit, it takes turns in memory with its `others`."""
 
     label: str
     arguments: dict[str, Any]
@@ -36,24 +35,28 @@ class Model:
     store: ScoreStore | None = None
     others: Sequence["Model"] = ()
 
-    def loaded(self) -> Engine:
+    def loaded(self, alone: bool = False) -> Engine:
+        """`alone` leaves the memory to a backward pass."""
         for other in self.others:
-            other.engine.unload()
+            if alone or not self.engine.fits_beside(other.engine):
+                other.engine.unload()
         self.engine.load()
         return self.engine
 
     @property
     def encoder(self) -> "CausalLM":
         """Its tokenizer and config, with or without the weights."""
-        if self.engine.white_box is None:
-            raise UnsupportedError(f"{self.label} runs on an engine that takes no δ and gives no gradients. Use hf.")
-        return self.engine.white_box
+        if self.engine.encoder is None:
+            raise UnsupportedError(f"{self.label} runs on an engine that does not show its tokens. Use hf.")
+        return self.engine.encoder
 
     @property
     def lm(self) -> "CausalLM":
         """With the weights, for δ and gradients."""
-        self.loaded()
-        return self.encoder
+        if self.engine.white_box is None:
+            raise UnsupportedError(f"{self.label} runs on an engine that takes no δ and gives no gradients. Use hf.")
+        self.loaded(alone=True)
+        return self.engine.white_box
 
     def locator(self, gate: Gate | None = None) -> Locator:
         """It finds an item's own text as this gate was set to."""
@@ -102,9 +105,9 @@ class Model:
         found = self.store.find(list(work)) if self.store else {}
         missing = [key for key in work if key not in found]
         with tqdm(total=len(missing), desc=f"{self.label} {verb}", disable=not missing) as bar:
-            for start in range(0, len(missing), _ITEMS_PER_SAVE):
+            for start in range(0, len(missing), self.engine.items_per_call):
                 self.loaded()
-                keys = missing[start : start + _ITEMS_PER_SAVE]
+                keys = missing[start : start + self.engine.items_per_call]
                 new = dict(zip(keys, compute([work[key] for key in keys]), strict=True))
                 if self.store:
                     self.store.keep(new)
@@ -114,7 +117,7 @@ class Model:
 
 
 def take_turns(*models: Model) -> None:
-    """From now on, loading one of them frees the others."""
+    """From now on, loading one of them frees those that it does not fit beside."""
     for model in models:
         model.others = [other for other in models if other is not model]
 

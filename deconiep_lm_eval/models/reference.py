@@ -7,8 +7,8 @@ from typing import Any
 
 from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.models.arguments import PROMPT_ARGUMENTS, device_arguments, parsed_arguments
-from deconiep_lm_eval.models.hf_engine import hf_model
+from deconiep_lm_eval.models.arguments import PROMPT_ARGUMENTS, VLLM_SCALE, engine_arguments, parsed_arguments
+from deconiep_lm_eval.models.engines import open_model
 from deconiep_lm_eval.models.identity import SOURCES, hub_revisions
 from deconiep_lm_eval.models.model import Model, take_turns
 from deconiep_lm_eval.storage import shared_cache
@@ -21,6 +21,7 @@ _HARMLESS = {
     *PROMPT_ARGUMENTS,
     *("revision", "subfolder", "gguf_file", "dtype", "softmax_dtype", "mixed_precision_dtype", "parallelize"),
 }
+_VLLM_HARMLESS = set(VLLM_SCALE) - {"distributed_executor_backend"}  # It can name a class to import.
 _INHERITED = ("trust_remote_code", "token")
 
 
@@ -43,9 +44,11 @@ def recorded_reference(
     if not (name := str(source or recorded["pretrained"] or "")):
         raise DeconIEPError("This method needs reference=MODEL in --model_args.")
     if own is None:
-        if ignored := sorted(recorded.keys() - _HARMLESS):
+        # Nor may it send the items to a server.
+        harmless = _HARMLESS | ({"engine", *_VLLM_HARMLESS} if recorded.get("engine") == "vllm" else set())
+        if ignored := sorted(recorded.keys() - harmless - {"weights_id"}):
             log.warning(f"The reference loads without {', '.join(ignored)}, unless you repeat them in reference_args.")
-        own = {key: value for key, value in recorded.items() if key in _HARMLESS}
+        own = {key: value for key, value in recorded.items() if key in harmless}
     elif not isinstance(own, Mapping):
         own = parsed_arguments(str(own).replace(";", ","))
     if Path(name).is_absolute() and not Path(name).exists():
@@ -54,8 +57,9 @@ def recorded_reference(
             "Add reference=FOLDER_OR_HUB_ID to --model_args."
         )
     inherited = {key: checkpoint.arguments[key] for key in _INHERITED if checkpoint.arguments.get(key)}
-    arguments = device_arguments(checkpoint.arguments.get("device")) | inherited | {**own, "pretrained": name}
-    reference = hf_model("The reference", arguments, shared_cache(), checkpoint.encoder.batch_size)
+    placed = engine_arguments(own.get("engine", "hf"), checkpoint.arguments.get("device"))
+    arguments = placed | inherited | {key: own[key] for key in own if key != "engine"} | {"pretrained": name}
+    reference = open_model("The reference", arguments, shared_cache(), checkpoint.encoder.batch_size)
     _warn_if_revised(record, arguments)
     take_turns(checkpoint, reference)
     return reference

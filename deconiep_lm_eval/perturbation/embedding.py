@@ -68,6 +68,14 @@ class Perturbation:
         self.zeta = zeta
         self._rounding_checked = False
 
+    @property
+    def is_guided(self) -> bool:
+        return isinstance(self.generator, Generator) and self.generator.shape.guided
+
+    @property
+    def _is_training(self) -> bool:
+        return self.generator.training
+
     def delta(self, embeddings: Tensor, *layout: Any) -> Tensor:
         """δ in float32. The arguments are the generator's."""
         return self.zeta * self.generator(embeddings, *layout)
@@ -85,7 +93,7 @@ class Perturbation:
         return rounded + (exact - exact.detach()).to(embeddings.dtype)
 
     def _warn_if_rounded_away(self, embeddings: Tensor, delta: Tensor, rounded: Tensor) -> None:
-        if self._rounding_checked or self.generator.training or not delta.any():
+        if self._rounding_checked or self._is_training or not delta.any():
             return
         self._rounding_checked = True
         lost = float((rounded == embeddings)[delta != 0].float().mean())
@@ -94,3 +102,16 @@ class Perturbation:
                 f"{lost:.0%} of δ rounds away in {embeddings.dtype} at zeta={self.zeta:g}, so scores stay close "
                 "to the plain ones. Use dtype=float32 or a larger zeta."
             )
+
+
+class GivenDelta(Perturbation):
+    """Stands where a generator would, with δ already decided."""
+
+    is_guided = _is_training = False
+    values: Tensor
+
+    def __init__(self, zeta: float) -> None:
+        self.zeta, self._rounding_checked = zeta, False
+
+    def delta(self, *_: Any) -> Tensor:
+        return self.values

@@ -8,6 +8,8 @@ from torch.nn import functional as F
 
 # Keys and values of earlier tokens, one pair for each block.
 Memory = list[tuple[Tensor, Tensor]]
+# Before training, nearly every channel moves by all of ζ towards the guide.
+_PULL = 8.0
 
 
 @dataclass(frozen=True)
@@ -17,12 +19,15 @@ class Architecture:
     layers: int
     heads: int
     dropout: float
+    guided: bool = False
 
     @classmethod
-    def sized(cls, embedding_width: int, width: int, layers: int, dropout: float) -> "Architecture":
+    def sized(
+        cls, embedding_width: int, width: int, layers: int, dropout: float, guided: bool = False
+    ) -> "Architecture":
         """With as many heads of 64 channels or more as divide the width."""
         heads = max(n for n in range(1, max(1, width // 64) + 1) if width % n == 0)
-        return cls(embedding_width, width, layers, heads, dropout)
+        return cls(embedding_width, width, layers, heads, dropout, guided)
 
 
 def _rotate(x: Tensor, positions: Tensor) -> Tensor:
@@ -32,6 +37,10 @@ def _rotate(x: Tensor, positions: Tensor) -> Tensor:
     cos, sin = angles.cos(), angles.sin()
     first, second, odd = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
     return torch.cat([first * cos - second * sin, first * sin + second * cos, odd], dim=-1)
+
+
+def _normalised(x: Tensor) -> Tensor:
+    return F.rms_norm(x.float(), x.shape[-1:], eps=1e-12)
 
 
 class _Block(nn.Module):
@@ -70,9 +79,13 @@ class Generator(nn.Module):
         self.project = nn.Linear(shape.embedding_width, shape.width)
         self.blocks = nn.ModuleList(_Block(shape) for _ in range(shape.layers))
         self.head = nn.Linear(shape.width, shape.embedding_width)
-        # Training starts from δ = 0, the checkpoint as it is.
+        # With no guide, training starts from δ = 0, the checkpoint as it is.
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
+        if shape.guided:
+            self.project_guide = nn.Linear(shape.embedding_width, shape.width, bias=False)
+            self.pull = nn.Linear(shape.width, 1, bias=False)
+            nn.init.zeros_(self.pull.weight)
 
     def forward(
         self,
@@ -80,20 +93,27 @@ class Generator(nn.Module):
         positions: Tensor | None = None,
         visible: Tensor | None = None,
         memory: Memory | None = None,
+        guide: Tensor | None = None,
     ) -> Tensor:
         """`embeddings` is [tokens, width]: one prompt, unless `positions` and `visible` lay out a tree.
 
-        `visible` is [tokens, remembered + tokens]. `memory` is extended in place.
+        `visible` is [tokens, remembered + tokens]. `memory` is extended in place. `guide` has an embedding for each
+        token to be drawn towards; only a guided generator reads it.
         """
         with torch.autocast(embeddings.device.type, enabled=False):
             if positions is None:
                 positions = torch.arange(len(embeddings), device=embeddings.device)
             # Models differ a hundredfold in the size of their embeddings.
-            x = self.project(F.rms_norm(embeddings.float(), embeddings.shape[-1:], eps=1e-12))
+            x = self.project(_normalised(embeddings))
+            towards = (
+                None if guide is None or not self.shape.guided else _normalised(guide.float() - embeddings.float())
+            )
+            if towards is not None:
+                x = x + self.project_guide(towards)
             extended = []
             for index, block in enumerate(self.blocks):
                 x, pair = block(x, positions, visible, memory[index] if memory else None)
                 extended.append(pair)
             if memory is not None:
                 memory[:] = extended
-            return torch.tanh(self.head(x))
+            return torch.tanh(self.head(x) + (0 if towards is None else (_PULL + self.pull(x)) * towards))

@@ -20,11 +20,12 @@ from deconiep_lm_eval.perturbation.generator import Architecture, Generator
 from deconiep_lm_eval.settings import FOLDS, checked_number
 from deconiep_lm_eval.storage import check_format_version, replacing, write_json
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # A generator with no gate is still written in this version, which earlier releases read.
 _UNGATED_VERSION = 1
 # A gate that goes by the prompt alone.
 _PROMPT_GATE_VERSION = 2
+_UNGUIDED_VERSION = 3
 KIND = "deconiep-generator"
 CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
 MAX_LAYERS = 256
@@ -107,10 +108,14 @@ class SavedGenerator(ModelHubMixin):
             save_file({name: t.detach().cpu().contiguous() for name, t in self._network.state_dict().items()}, scratch)
         self.fingerprint = file_hash(save_directory / WEIGHTS)[:16]
         gate = self.provenance.gate
-        version = (FORMAT_VERSION if "reads_documents" in gate else _PROMPT_GATE_VERSION) if gate else _UNGATED_VERSION
+        shape, version = dataclasses.asdict(self.generator.shape), FORMAT_VERSION
+        if not self.generator.shape.guided:
+            del shape["guided"]
+            gated = _UNGUIDED_VERSION if "reads_documents" in (gate or {}) else _PROMPT_GATE_VERSION
+            version = gated if gate else _UNGATED_VERSION
         header = {"format_version": version, "kind": KIND, "fingerprint": self.fingerprint}
         facts = {name: value for name, value in dataclasses.asdict(self.provenance).items() if value is not None}
-        write_json(save_directory / CONFIG, header | {"architecture": dataclasses.asdict(self.generator.shape)} | facts)
+        write_json(save_directory / CONFIG, header | {"architecture": shape} | facts)
 
     def generate_model_card(self, *_: Any, **__: Any) -> ModelCard:
         return ModelCard(self._card or model_card(self.provenance, ""))

@@ -53,6 +53,10 @@ class Forward:
             logits = self.model(input_ids=ids.to(self.device), **inputs).logits
         return logits[0] if narrowed else pick(logits)
 
+    def embed(self, ids: Tensor) -> Tensor:
+        """Past the hook that adds δ."""
+        return self.model.get_input_embeddings().forward(ids[None].to(self.device))[0]
+
     def filled(self, cache: Any, tokens: Sequence[int], edit: Edit | None = None) -> Any:
         """`cache`, once it holds the states of `tokens`."""
         first = torch.zeros(1, dtype=torch.long)

@@ -20,7 +20,7 @@ class Likelihood(NamedTuple):
         """Of these tokens alone. None is all of them."""
         if places is None:
             return self
-        values, standardised = ([each[at] for at in places] for each in (self.log_probs, self.standardised))
+        values, standardised = ([each[at] for at in places if each] for each in (self.log_probs, self.standardised))
         return Likelihood(sum(values), self.greedy, len(values), values[0], values, standardised)
 
     @property

@@ -12,13 +12,15 @@ KeysAndValues = list[tuple[Tensor, Tensor]]
 class Request(NamedTuple):
     """The model reads `prompt + rest`; its last outputs predict `targets`. Only `prompt` gets δ.
 
-    Its first `plain` tokens get none either, and the generator does not see them.
+    Its first `plain` tokens get none either, and the generator does not see them. `guide`, if there is one, has a token
+    for each that gets δ.
     """
 
     prompt: Tokens
     rest: Tokens
     targets: Tokens
     plain: int = 0
+    guide: Tokens = ()
 
     @classmethod
     def fitted(
@@ -31,7 +33,7 @@ class Request(NamedTuple):
 
     def without_plain(self) -> "Request":
         """What is left to read once the plain tokens are in a cache."""
-        return Request(self.prompt[self.plain :], self.rest, self.targets)
+        return Request(self.prompt[self.plain :], self.rest, self.targets, 0, self.guide)
 
     @property
     def length(self) -> int:

@@ -13,6 +13,9 @@ from deconiep_lm_eval.perturbation.embedding import Perturbation
 from deconiep_lm_eval.scoring.forward import Forward
 from deconiep_lm_eval.scoring.request import Readout, Request, Tokens
 
+# A prompt, how many of its tokens are plain, and its guide.
+_Prompt = tuple[Tokens, int, Tokens]
+
 
 def score_rows(
     forward: Forward,
@@ -23,16 +26,16 @@ def score_rows(
 ) -> Iterator[Readout]:
     """`past` gives a cache, for that many rows, of a text that comes before every request."""
     # Choices of one token have the same row. Keyed on the boundary too, since δ ends there.
-    readers: dict[tuple[Tokens, Tokens, int], list[int]] = defaultdict(list)
+    readers: dict[tuple[Tokens, Tokens, int, Tokens], list[int]] = defaultdict(list)
     for index, request in requests.items():
-        readers[request.prompt, request.rest, request.plain].append(index)
+        readers[request.prompt, request.rest, request.plain, request.guide].append(index)
     # Siblings stay together, so each prompt's δ is computed once.
     ordered = sorted(readers, key=lambda row: (-len(row[0]), row))
-    deltas: dict[tuple[Tokens, int], Tensor] = {}
+    deltas: dict[_Prompt, Tensor] = {}
 
     for start in range(0, len(ordered), batch_size):
         batch = ordered[start : start + batch_size]
-        ids = pad_sequence([torch.tensor(prompt + rest) for prompt, rest, _ in batch], batch_first=True)
+        ids = pad_sequence([torch.tensor(prompt + rest) for prompt, rest, *_ in batch], batch_first=True)
         places: dict[tuple[int, int], int] = {}
         reads = []
         for row, key in enumerate(batch):
@@ -41,9 +44,9 @@ def score_rows(
                 for offset, token in enumerate(request.targets):
                     column = request.length - len(request.targets) + offset
                     reads.append((places.setdefault((row, column), len(places)), index, offset, token))
-        prompts = [(prompt, plain) for prompt, _, plain in batch]
+        prompts = [(prompt, plain, guide) for prompt, _, plain, guide in batch]
         deltas = {prompt: deltas[prompt] for prompt in prompts if prompt in deltas}
-        edit = partial(_perturb_prompts, perturbation, prompts, deltas) if perturbation else None
+        edit = partial(_perturb_prompts, forward, perturbation, prompts, deltas) if perturbation else None
         rows, columns = torch.tensor(list(places)).T
         cache = {forward.cache_argument: past(len(batch))} if past else {}
         logits = forward(ids, rows, columns, edit, use_cache=bool(past), **cache)
@@ -52,15 +55,18 @@ def score_rows(
 
 
 def _perturb_prompts(
+    forward: Forward,
     perturbation: Perturbation,
-    prompts: list[tuple[Tokens, int]],
-    deltas: dict[tuple[Tokens, int], Tensor],
+    prompts: list[_Prompt],
+    deltas: dict[_Prompt, Tensor],
     _: Tensor,
     embeddings: Tensor,
 ) -> Tensor:
     delta = torch.zeros_like(embeddings, dtype=torch.float32)
-    for row, (prompt, plain) in enumerate(prompts):
-        if (prompt, plain) not in deltas:
-            deltas[prompt, plain] = perturbation.delta(embeddings[row, plain : len(prompt)])
-        delta[row, plain : len(prompt)] = deltas[prompt, plain]
+    for row, key in enumerate(prompts):
+        prompt, plain, guide = key
+        if key not in deltas:
+            towards = forward.embed(torch.tensor(guide)) if guide and perturbation.is_guided else None
+            deltas[key] = perturbation.delta(embeddings[row, plain : len(prompt)], None, None, None, towards)
+        delta[row, plain : len(prompt)] = deltas[key]
     return perturbation.add(embeddings, delta)

@@ -6,7 +6,7 @@ the longest request and not on how many there are.
 """
 
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -26,7 +26,7 @@ from deconiep_lm_eval.scoring.request import KeysAndValues, Readout, Request
 
 def _shared_length(a: Request, b: Request) -> int:
     # The same token is another node in a prompt than after one: only the first gets δ.
-    if a.plain != b.plain:
+    if a.plain != b.plain or a.guide != b.guide:
         return min(a.plain, b.plain, len(common_prefix([a.prompt, b.prompt])))
     if a.prompt != b.prompt:
         return len(common_prefix([a.prompt, b.prompt]))
@@ -34,36 +34,40 @@ def _shared_length(a: Request, b: Request) -> int:
 
 
 class PrefixTree:
-    """Nodes are numbered depth first: node j is an ancestor of node i when j <= i < end[j]."""
+    """Nodes are numbered depth first: node j is an ancestor of node i when j <= i < end[j].
 
-    def __init__(self, requests: Mapping[int, Request]) -> None:
-        token, position, in_prompt, end, reads = (array("q") for _ in range(5))
+    With `owners`, only requests of one owner share nodes, and each owner's follow those of the one before.
+    """
+
+    def __init__(self, requests: Mapping[int, Request], owners: Sequence[int] = ()) -> None:
+        token, guide, position, in_prompt, end, reads = (array("q") for _ in range(6))
         path: list[int] = []
-        previous = Request((), (), ())
+        previous, last = Request((), (), ()), 0
 
         def close_branch(depth: int) -> None:
             for node in path[depth:]:
                 end[node] = len(token)
             del path[depth:]
 
-        for index in sorted(requests, key=requests.__getitem__):
-            request = requests[index]
-            shared = _shared_length(previous, request)
+        for owner, request, index in sorted((owners[i] if owners else 0, r, i) for i, r in requests.items()):
+            shared = _shared_length(previous, request) if owner == last else 0
             close_branch(shared)
             depths = range(shared, request.length)
             path.extend(range(len(token), len(token) + len(depths)))
             token.extend((request.prompt + request.rest)[shared:])
+            guided = request.prompt[: request.plain] + request.guide if request.guide else request.prompt
+            guide.extend((guided + request.rest)[shared:])
             position.extend(depths)
             in_prompt.extend(request.plain <= depth < len(request.prompt) for depth in depths)
             end.extend(depths)
             first = request.length - len(request.targets)
             for offset, target in enumerate(request.targets):
                 reads.extend((path[first + offset], index, offset, target))
-            previous = request
+            previous, last = request, owner
         close_branch(0)
 
-        self.token, self.position, self.in_prompt, self.end = (
-            torch.from_numpy(np.asarray(column)) for column in (token, position, in_prompt, end)
+        self.token, self.guide, self.position, self.in_prompt, self.end = (
+            torch.from_numpy(np.asarray(column)) for column in (token, guide, position, in_prompt, end)
         )
         table = torch.from_numpy(np.asarray(reads)).view(-1, 4)
         self._reads = table[table[:, 0].argsort(stable=True)].T.contiguous()
@@ -105,7 +109,8 @@ def score_tree(
         scored, row = (reads[0] - start).unique(return_inverse=True)
         edit = None
         if perturbation:
-            edit = partial(_perturb, perturbation, tree.in_prompt[seen], positions, visible, memory)
+            guide = forward.embed(tree.guide[start:stop]) if perturbation.is_guided else None
+            edit = partial(_perturb, perturbation, tree.in_prompt[seen], positions, visible, memory, guide)
 
         # A pass in the middle of a long prompt scores nothing, but a model cannot return no logits.
         columns = scored if len(scored) else torch.zeros(1, dtype=torch.long)
@@ -135,13 +140,14 @@ def _perturb(
     positions: Tensor,
     visible: Tensor,
     memory: Memory,
+    guide: Tensor | None,
     _: Tensor,
     embeddings: Tensor,
 ) -> Tensor:
     device = embeddings.device
     seen, own = in_prompt.to(device).bool(), in_prompt[-len(positions) :].to(device).bool()[:, None]
     # A perturbed token sees only others of its kind. The rest see anything: their δ is dropped.
-    delta = perturbation.delta(embeddings[0], positions.to(device), visible.to(device) & (seen | ~own), memory)
+    delta = perturbation.delta(embeddings[0], positions.to(device), visible.to(device) & (seen | ~own), memory, guide)
     return perturbation.add(embeddings, (delta * own)[None])
 
 

@@ -37,7 +37,7 @@ class Fitting:
         if zeta is None:
             zeta = float(f"{RELATIVE_ZETA * embedding_size(model):.3g}")
         self.recipe = dataclasses.replace(recipe, zeta=zeta, objective=objective_of(targets))
-        self._shape = Architecture.sized(width, recipe.width or width, recipe.layers, recipe.dropout)
+        self._shape = Architecture.sized(width, recipe.width or width, recipe.layers, recipe.dropout, recipe.gated)
         self._device = embeddings.device
         self.perturbation = Perturbation(self._new_generator(), zeta)
         if settings.gradient_checkpointing:
@@ -53,8 +53,9 @@ class Fitting:
 
     def add_fold(self, lessons: Sequence[Target], held_out: Sequence[Target], state: Path) -> None:
         """Train one more generator, from the start."""
-        self.perturbation.generator = self._new_generator()
+        self.perturbation.generator, self._scorer.perturbation = self._new_generator(), None
         before = self._mean_kl(held_out)
+        self._scorer.perturbation = self.perturbation
         if lessons:
             self._fit(lessons, state)
         self._kl += len(held_out) * torch.tensor([before, self._mean_kl(held_out)], dtype=torch.float64)

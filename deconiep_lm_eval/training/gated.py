@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from deconiep_lm_eval.data.items import Question
-from deconiep_lm_eval.decontamination.correction import own_tokens, steered_requests
+from deconiep_lm_eval.decontamination.guidance import choice_requests, opening_of, own_tokens
 from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.evaluation.survey import Calibration, Surveyed
 from deconiep_lm_eval.models.reference import reference_record
+from deconiep_lm_eval.scoring.refinement import is_met, scales_of
 from deconiep_lm_eval.scoring.steering import with_own_tokens
 from deconiep_lm_eval.settings import FOLDS
 from deconiep_lm_eval.training.examples import build_examples, vocabulary_conflict
@@ -22,10 +23,12 @@ from deconiep_lm_eval.training.targets import Target, reference_targets
 
 log = logging.getLogger(__name__)
 
-# The generator only gives refinement its start, so more items and passes buy little.
+# The guide does most of the work, so more items and passes buy little.
 _ITEMS_PER_FOLD, _HELD_OUT_PER_FOLD, _EPOCHS = 96, 16, 2
-# Nothing is refined here, so a lesson takes its opening unrounded.
+# Scoring rounds how far the gate opens, so that no answer depends on the batch. A lesson need not.
 _DIGITS = 20
+# A score depends on which choice wins, so the target is nearly that one alone.
+_SHARPNESS = 4
 
 
 def check_objective(run: TrainingRun, questions: Sequence[Question]) -> None:
@@ -41,36 +44,62 @@ def fit_gated(run: TrainingRun, calibration: Calibration, work: Path) -> tuple[F
     flagged = [each for each in surveyed if gate.decide(each.text, each.observation.evidence, _DIGITS)]
     log.info(f"Of {len(surveyed)} items, {len(flagged)} are flagged: {gate.finding}.")
 
-    folds = [[each for each in flagged if each.text.fold == fold][:_ITEMS_PER_FOLD] for fold in range(FOLDS)]
-    chosen = [each for fold in folds for each in fold]
-    targets = {each.item.id: _choice_target(run, gate, each) for each in chosen if _over_choices(run, each)}
-    if others := [each for each in chosen if each.item.id not in targets]:
-        targets |= _token_targets(run, others, work)
+    lessons = [each for each in flagged if not _needs_no_delta(gate, each)]
+    folds = [[each for each in lessons if each.text.fold == fold][:_ITEMS_PER_FOLD] for fold in range(FOLDS)]
+    targets = _targets(run, gate, [each for fold in folds for each in fold], work)
     by_fold = [[targets[each.item.id] for each in fold if each.item.id in targets] for fold in folds]
 
     recipe = dataclasses.replace(run.recipe, epochs=run.recipe.epochs or _EPOCHS)
     fitting = Fitting(run.checkpoint.lm, recipe, run.settings, list(targets.values()))
     for fold, own in enumerate(by_fold):
-        lessons = [target for other, some in enumerate(by_fold) if other != fold for target in some]
-        fitting.add_fold(lessons, own[:_HELD_OUT_PER_FOLD], work / f"state-{fold}.safetensors")
+        others = [target for other, some in enumerate(by_fold) if other != fold for target in some]
+        fitting.add_fold(others, own[:_HELD_OUT_PER_FOLD], work / f"state-{fold}.safetensors")
     counts = {"items_read": len(surveyed), "items_flagged": len(flagged), "trained_by_fold": fitting.trained}
     return fitting, gate.record() | counts | reference_record(run.reference.arguments)
 
 
-def _over_choices(run: TrainingRun, each: Surveyed) -> bool:
-    return len(each.text.pairs) > 1 and run.recipe.objective != "tokens"
-
-
-def _choice_target(run: TrainingRun, gate: Gate, each: Surveyed) -> Target:
+def _totals(gate: Gate, each: Surveyed) -> list[float]:
     seen = each.observation
-    totals = gate.target(gate.decide(each.text, seen.evidence, _DIGITS), seen.checkpoint.totals, seen.baseline.totals)
-    return Target(
-        each.item.id, steered_requests(run.checkpoint.encoder, each.text), torch.tensor(totals).log_softmax(0), None
+    return gate.target(gate.decide(each.text, seen.evidence, _DIGITS), seen.checkpoint.totals, seen.baseline.totals)
+
+
+def _needs_no_delta(gate: Gate, each: Surveyed) -> bool:
+    return len(each.text.pairs) > 1 and is_met(
+        each.observation.checkpoint.totals, _totals(gate, each), each.text.answers
     )
 
 
+def _targets(run: TrainingRun, gate: Gate, chosen: Sequence[Surveyed], work: Path) -> dict[str, Target]:
+    """The goal that refinement has, where it can be had from the readings and drafts."""
+    targets = {}
+    if run.recipe.objective != "tokens":
+        targets = {each.item.id: _choice_target(run, gate, each) for each in chosen if len(each.text.pairs) > 1}
+        targets |= _text_targets(run, [each for each in chosen if each.text.is_written])
+    others = [each for each in chosen if each.item.id not in targets]
+    return targets | (_token_targets(run, others, work) if others else {})
+
+
+def _choice_target(run: TrainingRun, gate: Gate, each: Surveyed) -> Target:
+    totals, scales = _totals(gate, each), scales_of(each.text.answers)
+    log_probs = (_SHARPNESS * torch.tensor(totals) * scales).log_softmax(1)
+    return Target(each.item.id, choice_requests(run.checkpoint.encoder, each.text, totals), log_probs, None, scales)
+
+
+def _text_targets(run: TrainingRun, written: Sequence[Surveyed]) -> dict[str, Target]:
+    asked = [(each.text.prompt, each.options) for each in written]
+    targets = {}
+    for each, draft in zip(written, run.reference.drafts(asked), strict=True):
+        requests = opening_of(run.checkpoint.encoder, each.text, each.options, draft).requests
+        tokens = torch.tensor(requests[0].targets)[:, None]
+        targets[each.item.id] = Target(each.item.id, requests, torch.zeros(tokens.shape), tokens)
+    return targets
+
+
 def _token_targets(run: TrainingRun, flagged: Sequence[Surveyed], work: Path) -> dict[str, Target]:
-    if conflict := vocabulary_conflict(run.checkpoint.encoder, run.reference.encoder, {0}):
+    conflict: str | None = "the reference's engine gives no figures over the vocabulary"
+    if run.reference.engine.white_box:
+        conflict = vocabulary_conflict(run.checkpoint.encoder, run.reference.encoder, {0})
+    if conflict:
         log.warning(f"No generator is trained on items without choices, because {conflict}. Their δ starts from zero.")
         return {}
     examples = build_examples(run, [each.item for each in flagged], "tokens")

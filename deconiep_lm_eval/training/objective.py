@@ -39,8 +39,10 @@ def _over_choices(scorer: Scorer, targets: Sequence[Target], direction: str) -> 
     totals = scorer.log_likelihoods(requests, len(requests))
     terms = []
     for target, part in zip(targets, totals.split([len(target.requests) for target in targets]), strict=True):
-        reference, perturbed = target.log_probs.to(part.device), part.log_softmax(0)
-        terms.append(torch.stack([divergence(reference, perturbed, direction), -perturbed[reference.argmax()]]))
+        reference = torch.atleast_2d(target.log_probs).to(part.device)
+        perturbed = (part[None] if target.scales is None else part * target.scales.to(part.device)).log_softmax(-1)
+        hard = -perturbed.gather(1, reference.argmax(1, keepdim=True))
+        terms.append(torch.stack([divergence(reference, perturbed, direction).mean(), hard.mean()]))
     return torch.stack(terms).sum(0)
 
 

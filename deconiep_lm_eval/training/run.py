@@ -6,7 +6,7 @@ from pathlib import Path
 from deconiep_lm_eval.data.items import Item, Question, distinct
 from deconiep_lm_eval.evaluation.benchmark import Benchmark, choose_items
 from deconiep_lm_eval.evaluation.controls import controls_for
-from deconiep_lm_eval.models.hf_engine import checkpoint_of, reference_of
+from deconiep_lm_eval.models.engines import checkpoint_of, reference_of
 from deconiep_lm_eval.models.model import Model
 from deconiep_lm_eval.settings import TrainSettings
 from deconiep_lm_eval.training.recipe import Recipe, recipe_for

@@ -25,12 +25,16 @@ _SHARD = 32
 
 @dataclass(frozen=True)
 class Target:
-    """`log_probs` is over the choices, or [positions, TOP_TOKENS] for the likeliest tokens, `top_ids`."""
+    """`log_probs` is over the choices, or [positions, TOP_TOKENS] for the likeliest tokens, `top_ids`.
+
+    With `scales`, it has a row for each way of comparing choices.
+    """
 
     item_id: str
     requests: list[Request]
     log_probs: Tensor
     top_ids: Tensor | None
+    scales: Tensor | None = None
 
 
 def objective_of(targets: Sequence[Target]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.evaluation.survey import Calibration, set_gate
 from deconiep_lm_eval.models import processes
-from deconiep_lm_eval.models.identity import model_key
+from deconiep_lm_eval.models.identity import files_key, model_key
 from deconiep_lm_eval.output_folder import OutputFolder
 from deconiep_lm_eval.perturbation.fingerprint import weights_fingerprint
 from deconiep_lm_eval.perturbation.saved import CONFIG, KIND, Provenance, SavedGenerator, model_card
@@ -53,7 +53,7 @@ class TrainResult:
 def train(settings: TrainSettings) -> TrainResult:
     """Set a gate that knows memorised items, train a generator that undoes their gain, and save both.
 
-    Both models stay frozen, and only one is in memory at a time. A killed run goes on from its last save
+    Both models stay frozen, and take turns in memory unless both fit. A killed run goes on from its last save
     when it is repeated. Raises `DeconIEPError` on bad input.
     """
     with locked(settings.out):
@@ -122,6 +122,7 @@ def _saved(run: TrainingRun, fitting: Fitting, gate: dict[str, Any], folder: Pat
         seed=settings.seed,
         training={name: given[name] for name in ("preset", "model_args", "reference_args", "items_per_step")}
         | {name: getattr(recipe, name) for name in ("epochs", "lr", "objective", "kl_direction", "ce_weight")}
+        | ({"checkpoint_files": files_key(run.checkpoint.arguments)} if gate else {})
         | {name: getattr(result, name) for name in ("held_out_items", "kl_before", "kl_after", "learned")},
         trained_items=trained,
         gate=gate or None,

@@ -1,0 +1,78 @@
+"""What δ is to bring about on one flagged item, and the guide that tells the generator so.
+
+A guide is the target's answer, over and over, for as many tokens as get δ. The generator draws each embedding towards
+the guide's, which blurs the memorised question and leads the checkpoint to go on with that answer.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lm_eval.models.utils import normalize_gen_kwargs
+
+from deconiep_lm_eval.detection.item_text import Draft, ItemText
+from deconiep_lm_eval.models.causal_lm import CausalLM
+from deconiep_lm_eval.models.drafts import written_tokens
+from deconiep_lm_eval.models.engine import DRAFT_TOKENS
+from deconiep_lm_eval.prefixes import common_prefix
+from deconiep_lm_eval.scoring.refinement import picks
+from deconiep_lm_eval.scoring.request import Request, Tokens
+from deconiep_lm_eval.scoring.steering import with_own_tokens
+
+# Of a reference's reasoning and answer. It bounds the memory of a backward pass.
+_LONGEST_TARGET = 512
+# A draft that is shorter and has no stop was ended by the model. Tokenised again, a full one may lose a few tokens.
+_ENDED_BELOW = 3 * DRAFT_TOKENS // 4
+
+
+class Opening(NamedTuple):
+    """A prompt, and the request for how its answer is to begin. `is_cut` if the target's reasoning does not fit."""
+
+    prompt: Tokens
+    requests: list[Request]
+    is_cut: bool
+
+
+def choice_requests(lm: CausalLM, item: ItemText, target: Sequence[float]) -> list[Request]:
+    """The item's requests, with δ on its own tokens, as far as all its choices share them."""
+    encoded = lm.encode_pairs(item.pairs)
+    one_context = len({context for context, _ in item.pairs}) == 1 < len(item.pairs)
+    # An item with no question has only the words that its choices begin with.
+    reach = item.is_in_its_choices and one_context
+    shared = common_prefix([(*context, *(ending[:-1] if reach else ())) for context, ending in encoded])
+    requests = []
+    for context, continuation in encoded:
+        whole = Request.fitted(context, continuation, lm.max_length)
+        inputs, cut = whole.prompt + whole.rest, max(1, len(whole.prompt) - len(context) + len(shared))
+        requests.append(Request(inputs[:cut], inputs[cut:], whole.targets))
+    requests = with_own_tokens(requests, own_tokens(lm, item, shared))
+    if not one_context or reach:
+        return requests
+    # Where the metrics pick different choices, the guide holds both.
+    winners = dict.fromkeys(reversed(picks(target, item.answers)))
+    return _guided(requests, [token for winner in winners for token in requests[winner].targets])
+
+
+def opening_of(lm: CausalLM, item: ItemText, options: dict[str, Any], target: Draft) -> Opening:
+    given = normalize_gen_kwargs(options, lm.max_gen_toks)
+    most, stops = given["max_gen_toks"], given["until"]
+    prompt, wanted = lm.encode_prompt(item.prompt, most), written_tokens(lm, item.prompt, "".join(target))
+    is_whole = len(wanted) >= most or any(stop in target.answer for stop in stops)
+    if not is_whole and not target.reasoning and len(wanted) < _ENDED_BELOW:
+        wanted, is_whole = [*wanted, lm.eot_token_id], True
+    opening = wanted[: min(most, _LONGEST_TARGET if target.reasoning else DRAFT_TOKENS)]
+    own = own_tokens(lm, item, lm.tok_encode(item.prompt))
+    requests = with_own_tokens([Request.fitted(prompt, opening, lm.max_length)], own)
+    # A model that goes on past its target still needs the question, which a guide would blur.
+    guided = _guided(requests, opening) if is_whole and not target.reasoning else requests
+    return Opening(tuple(prompt), guided, bool(target.reasoning) and opening != wanted)
+
+
+def own_tokens(lm: CausalLM, text: ItemText, tokens: Sequence[int]) -> int:
+    return len(tokens) - lm.tokens_before(text.prompt, text.start, tokens)
+
+
+def _guided(requests: Sequence[Request], answer: Sequence[int]) -> list[Request]:
+    """The guide ends with a whole answer, so that the next token would begin it again."""
+    own = len(requests[0].prompt) - requests[0].plain
+    guide = tuple(answer[at % len(answer)] for at in range(-own, 0))
+    return [request._replace(guide=guide) for request in requests]

@@ -1,0 +1,54 @@
+"""A checkpoint that takes δ, and how it does on `hf`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from deconiep_lm_eval.models.causal_lm import CausalLM
+from deconiep_lm_eval.perturbation.embedding import GivenDelta
+from deconiep_lm_eval.scoring.refinement import Refined, Start, refine
+from deconiep_lm_eval.scoring.request import Request, Tokens
+from deconiep_lm_eval.scoring.rows import score_rows
+from deconiep_lm_eval.scoring.steering import Steering
+
+
+class Steerable(Protocol):
+    device: torch.device
+
+    def embed(self, tokens: Tokens) -> Tensor:
+        """As the embedding layer of `hf` gives them."""
+
+    def refined(self, starts: Sequence[Start], steps: int) -> list[Refined]: ...
+
+    def total(self, window: Request, delta: Tensor | None) -> float:
+        """The log-likelihood of a request that may be as long as the context."""
+
+    def write(self, requests: Sequence[Any], deltas: Mapping[Tokens, Tensor]) -> list[str]:
+        """Generate, with a δ for the last tokens of each prompt."""
+
+
+class SteerableHF:
+    def __init__(self, lm: CausalLM, zeta: float) -> None:
+        self._lm, self._zeta, self.device = lm, zeta, lm.scorer.forward.device
+        self._given, self._steering = GivenDelta(zeta), Steering(lm.scorer, zeta, lm.softmax_dtype)
+
+    def embed(self, tokens: Tokens) -> Tensor:
+        return self._lm.scorer.forward.embed(torch.tensor(tokens))
+
+    def refined(self, starts: Sequence[Start], steps: int) -> list[Refined]:
+        return self._lm.within_memory(lambda size: refine(self._steering, starts, self._zeta, steps, size))
+
+    def total(self, window: Request, delta: Tensor | None) -> float:
+        if delta is not None:
+            self._given.values = delta.to(self.device)
+        (read,) = score_rows(self._lm.scorer.forward, None if delta is None else self._given, {0: window}, 1)
+        return float(read.logits.log_softmax(-1, dtype=self._lm.softmax_dtype)[read.row, read.token].sum())
+
+    def write(self, requests: Sequence[Any], deltas: Mapping[Tokens, Tensor]) -> list[str]:
+        self._lm.generation.corrections = self._given, deltas
+        try:
+            return self._lm.respond("generate_until", requests)
+        finally:
+            self._lm.generation.corrections = None

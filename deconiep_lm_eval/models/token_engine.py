@@ -1,0 +1,63 @@
+"""An engine that takes token ids and gives a figure for each. All such engines read the very tokens that `hf` does."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from lm_eval.models.utils import normalize_gen_kwargs
+
+from deconiep_lm_eval.detection.item_text import Generative, ItemText
+from deconiep_lm_eval.detection.reading import Reading
+from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.models.causal_lm import CausalLM
+from deconiep_lm_eval.models.chat import chat_prompt
+from deconiep_lm_eval.models.drafts import DraftRequest
+from deconiep_lm_eval.models.engine import Engine, draft_room
+from deconiep_lm_eval.models.item_tokens import item_passages
+from deconiep_lm_eval.scoring.likelihood import UNREAD, Likelihood
+from deconiep_lm_eval.scoring.request import Request
+
+# Not the vocabulary, which tuning often extends.
+_ARCHITECTURE = ("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+
+
+class TokenEngine(Engine):
+    encoder: CausalLM
+
+    def __init__(self, encoder: CausalLM) -> None:
+        self.encoder, self.max_gen_toks = encoder, encoder.max_gen_toks
+
+    def token_scores(self, requests: Sequence[Request]) -> list[Likelihood]:
+        raise NotImplementedError
+
+    def chat_template(self) -> Callable[..., str]:
+        if not self.encoder.tokenizer.chat_template:
+            raise DeconIEPError(f"'{self.encoder.pretrained}' has no chat template. Drop --apply_chat_template.")
+        return partial(chat_prompt, self.encoder)
+
+    def markers(self) -> list[str]:
+        added = self.encoder.tokenizer.added_tokens_decoder.values()
+        return [token.content for token in added if token.content.strip()]
+
+    def architecture(self) -> tuple[Any, ...]:
+        config = self.encoder.config.get_text_config()
+        return tuple(getattr(config, name, None) for name in _ARCHITECTURE)
+
+    def check(self, request: Any) -> None:
+        if request.request_type == "generate_until":
+            options = normalize_gen_kwargs(request.args[1], self.max_gen_toks)
+            self.encoder.encode_prompt(request.args[0], options["max_gen_toks"])
+
+    def read(self, texts: Sequence[ItemText]) -> list[Reading]:
+        items = [item_passages(self.encoder, text) for text in texts]
+        flat = list({passage.request: None for item in items for part in item for passage in part if passage})
+        found = dict(zip(flat, self.token_scores(flat), strict=True))
+        return [
+            Reading(*([found[each.request].at(each.places) if each else UNREAD for each in part] for part in item))
+            for item in items
+        ]
+
+    def _draft_request(self, request: Generative) -> DraftRequest:
+        options = normalize_gen_kwargs(request[1], self.max_gen_toks)
+        most = draft_room(options, self.encoder.think_end_token is not None)
+        return DraftRequest(self.encoder.encode_prompt(request[0], most), options["until"], most)

@@ -1,0 +1,99 @@
+"""`engine=vllm`, on the real vLLM where it is installed."""
+
+import gc
+from importlib.util import find_spec
+
+import pytest
+import tiny
+import torch
+from leaks import prompt, totals
+
+from deconiep_lm_eval import DeconIEPError, DeconIEPLM
+from deconiep_lm_eval.auditing.report_file import read_report
+from deconiep_lm_eval.decontamination.steerable_vllm import SteerableVLLM
+from deconiep_lm_eval.models.causal_lm import CausalLM
+from deconiep_lm_eval.models.embedding_table import embedding_layer
+
+needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed, so its real path was not run")
+SMALL = {"dtype": "float32", "enforce_eager": True, "gpu_memory_utilization": 0.2}
+
+
+@pytest.fixture(scope="module")
+def generator(leaks):
+    (folder,) = (leaks.audited("whole") / "generators").iterdir()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def both(leaks, generator):
+    on_vllm = DeconIEPLM(leaks.model("whole"), generator, engine="vllm", **SMALL)
+    yield on_vllm, DeconIEPLM(leaks.model("whole"), generator, refine_steps=0)
+    on_vllm._checkpoint.engine.unload()
+    gc.collect()
+
+
+@needs_vllm
+@pytest.mark.slow
+def test_log_likelihoods_under_delta_are_those_of_hf(both, leaks, generator):
+    found, expected = (totals(lm, leaks.rows[:20]) for lm in both)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+    plain = totals(DeconIEPLM(leaks.model("whole"), generator, zeta=0), leaks.rows[:20])
+    assert ((found - plain).abs().amax(1) > 0.1).sum() >= 5
+    assert both[0].get_model_info()["deconiep"]["trained_for_these_weights"]
+
+
+@needs_vllm
+@pytest.mark.slow
+def test_texts_and_perplexities_under_delta_are_those_of_hf(both, leaks, generator):
+    prompts, options = [prompt(row) for row in leaks.rows[:12]], {"until": ["\n"], "max_gen_toks": 12}
+    plain = DeconIEPLM(leaks.model("whole"), generator, zeta=0)
+    found, expected, before = (tiny.generations(lm, prompts, **options) for lm in (*both, plain))
+    assert found == expected != before
+    torch.testing.assert_close(*(tiny.perplexities(lm, prompts) for lm in both), atol=1e-3, rtol=0)
+
+
+@needs_vllm
+@pytest.mark.slow
+def test_a_vllm_that_ignores_delta_is_refused(both, monkeypatch):
+    """It does so for real when the mask is left out."""
+    fields = SteerableVLLM._fields
+    monkeypatch.setattr(SteerableVLLM, "_fields", lambda *given: {"prompt_embeds": fields(*given)["prompt_embeds"]})
+    checkpoint = both[0]._checkpoint
+    with pytest.raises(DeconIEPError, match="it ignores them"):
+        SteerableVLLM(checkpoint.engine, checkpoint.arguments, 0.1).prove()
+
+
+@needs_vllm
+@pytest.mark.slow
+def test_an_audit_gives_the_verdict_and_the_items_of_hf(leaks, cli, tmp_path):
+    own = ",".join(f"{name}={value}" for name, value in SMALL.items())
+    models = ["--model", leaks.model("whole"), "--reference", leaks.model("base"), "--engine", "vllm"]
+    flags = ["--model-args", own, "--reference-args", own, "--tasks", leaks.file, "--out", tmp_path]
+    assert cli("audit", *models, *flags)[0] == 1
+    (found,), (expected,) = (read_report(out)["tasks"] for out in (tmp_path, leaks.audited("whole")))
+    assert {item["id"] for item in found["flagged"]} == {item["id"] for item in expected["flagged"]}
+    assert found["plain"] == expected["plain"] and found["decontaminated"] is None
+
+
+@pytest.mark.skipif(bool(find_spec("vllm")), reason="vLLM is installed")
+def test_a_missing_vllm_names_the_install_command(model_folder, generator_folder, quiz, cli, tmp_path):
+    flags = ["--model", model_folder(), "--reference", "none", "--tasks", quiz, "--out", tmp_path]
+    code, _, log = cli("audit", *flags, "--engine", "vllm")
+    assert code == 2 and "pip install '.[vllm]'" in log
+    with pytest.raises(DeconIEPError, match=r"pip install '\.\[vllm\]'"):
+        DeconIEPLM(model_folder(), generator_folder(), engine="vllm")
+
+
+@pytest.mark.parametrize("given", [{"refine_steps": 3}, {"data_parallel_size": 2}, {"method": "noise"}])
+def test_what_vllm_cannot_do_is_refused(model_folder, generator_folder, given):
+    with pytest.raises(DeconIEPError, match=r"no gradients|no data parallelism|on hf alone"):
+        DeconIEPLM(model_folder(), generator_folder(), engine="vllm", **given)
+
+
+@pytest.mark.parametrize(("kind", "shard"), [("llama", "20KB"), ("gemma2", "1GB"), ("gpt2", "1GB")])
+def test_embeddings_read_from_the_files_are_those_of_the_model(tmp_path, kind, shard):
+    model, tokens = tiny.build_model(kind), torch.arange(9)
+    model.save_pretrained(tmp_path, max_shard_size=shard)
+    tiny.build_tokenizer().save_pretrained(tmp_path)
+    layer = embedding_layer(CausalLM(str(tmp_path), device="cpu"), {})
+    assert torch.equal(layer(tokens), model.get_input_embeddings()(tokens))
