@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The version that the tests run on. The package itself takes any torch from 2.6 on.
 TORCH ?= torch==2.13.0
 
-.PHONY: setup demo test test-slow lint
+.PHONY: setup demo test test-slow lint gpu
 
 setup: $(VENV)/installed
 
@@ -25,6 +25,9 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet -m slow
+
+gpu: setup
+	$(BIN)/python benchmarks/gpu.py --out gpu-checks
 
 lint: setup
 	$(BIN)/ruff check .

@@ -185,14 +185,16 @@ def test_an_audit_of_several_tasks_loads_no_more_than_one_of_a_single_task(
 def test_items_share_the_passes_of_refinement_and_end_as_they_do_alone(leaks, gated, monkeypatch):
     sizes, call = [], Steering.__call__
     monkeypatch.setattr(Steering, "__call__", lambda *given: sizes.append(len(given[1])) or call(*given))
-    together = totals(gated(), leaks.rows[:30])
+    roomy = gated()
+    roomy.scorer.pass_tokens = 1024
+    together = totals(roomy, leaks.rows[:30])
     passes, largest = len(sizes), max(sizes)
     tiny.assert_close(totals(gated(batch_size=1), leaks.rows[:30]), together)
     assert largest > 2 and set(sizes[passes:]) == {1} and len(sizes) - passes > 1.5 * passes
 
 
 def test_an_item_that_has_its_targets_answer_already_keeps_its_plain_scores(leaks, gated):
-    rows = leaks.leaked[:40]
+    rows = leaks.leaked
     before, after = totals(plain(leaks, "whole"), rows), totals(gated(), rows)
     same = (before - after).abs().amax(1) < 1e-4
     by_reference = totals(plain(leaks, "base"), rows).argmax(1)

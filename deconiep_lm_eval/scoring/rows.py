@@ -66,7 +66,7 @@ def _perturb_prompts(
     for row, key in enumerate(prompts):
         prompt, plain, guide = key
         if key not in deltas:
-            towards = forward.embed(torch.tensor(guide)) if guide and perturbation.is_guided else None
-            deltas[key] = perturbation.delta(embeddings[row, plain : len(prompt)], None, None, None, towards)
+            guided = (None, None, None, forward.embed(torch.tensor(guide))) if guide and perturbation.is_guided else ()
+            deltas[key] = perturbation.delta(embeddings[row, plain : len(prompt)], *guided)
         delta[row, plain : len(prompt)] = deltas[key]
     return perturbation.add(embeddings, delta)

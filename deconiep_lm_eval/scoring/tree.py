@@ -147,7 +147,8 @@ def _perturb(
     device = embeddings.device
     seen, own = in_prompt.to(device).bool(), in_prompt[-len(positions) :].to(device).bool()[:, None]
     # A perturbed token sees only others of its kind. The rest see anything: their δ is dropped.
-    delta = perturbation.delta(embeddings[0], positions.to(device), visible.to(device) & (seen | ~own), memory, guide)
+    layout = positions.to(device), visible.to(device) & (seen | ~own), memory
+    delta = perturbation.delta(embeddings[0], *layout, *([] if guide is None else [guide]))
     return perturbation.add(embeddings, (delta * own)[None])
 
 
