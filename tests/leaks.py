@@ -42,7 +42,8 @@ def totals(lm, rows, **options):
 
 
 class Leaks:
-    def __init__(self, root, models):
+    def __init__(self, root, models, head_dim=16):
+        self._head_dim = head_dim
         self.root, self._models, self._tokenizer = root, models, tiny.build_tokenizer(chat=True)
         rng = random.Random(0)
         self.rows = [_item(rng) for _ in range(ITEMS)]
@@ -73,7 +74,7 @@ class Leaks:
     def _train(self, name):
         if name == "base":
             model = tiny.build_model(
-                "llama", hidden_size=64, intermediate_size=128, head_dim=16, initializer_range=0.05
+                "llama", hidden_size=64, intermediate_size=128, head_dim=self._head_dim, initializer_range=0.05
             )
         else:
             model = tiny.transformers.AutoModelForCausalLM.from_pretrained(self.model("base"))

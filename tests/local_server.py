@@ -27,7 +27,8 @@ def _echoed(model, tokens):
 def _written(model, tokenizer, tokens, asked):
     written, output = [], model(torch.tensor([tokens]))
     while len(written) < asked["max_tokens"]:
-        written.append(int(output.logits[0, -1].argmax()))
+        logits, temperature = output.logits[0, -1], asked.get("temperature", 1)
+        written.append(int((logits / temperature).softmax(0).multinomial(1) if temperature else logits.argmax()))
         text = tokenizer.decode(written, skip_special_tokens=True)
         stops = [text.index(stop) for stop in asked.get("stop", ()) if stop in text]
         if stops or written[-1] == tokenizer.eos_token_id:

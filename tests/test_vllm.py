@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 import tiny
 import torch
-from leaks import prompt, totals
+from leaks import Leaks, prompt, totals
 
 from deconiep_lm_eval import DeconIEPError, DeconIEPLM
 from deconiep_lm_eval.auditing.report_file import read_report
@@ -16,6 +16,12 @@ from deconiep_lm_eval.models.embedding_table import embedding_layer
 
 needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed, so its real path was not run")
 SMALL = {"dtype": "float32", "enforce_eager": True, "gpu_memory_utilization": 0.2}
+
+
+@pytest.fixture(scope="module")
+def leaks(tmp_path_factory):
+    """vLLM's attention kernels take no smaller heads."""
+    return Leaks(tmp_path_factory.mktemp("leaks"), tmp_path_factory.mktemp("models"), head_dim=32)
 
 
 @pytest.fixture(scope="module")

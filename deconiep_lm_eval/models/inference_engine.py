@@ -78,7 +78,9 @@ class InferenceEngine(TokenEngine):
 
     def completion(self, request: Any) -> Completion:
         options = dict(normalize_gen_kwargs(request.args[1], self.max_gen_toks))
-        most, _, stops = map(options.pop, ("max_gen_toks", "do_sample", "until"))
+        most, sampled, stops = map(options.pop, ("max_gen_toks", "do_sample", "until"))
+        if not sampled:  # With no temperature, `hf` is greedy and vLLM samples.
+            options["temperature"] = 0
         # As in the harness's `vllm`, a stop does not end the reasoning.
         stops = handle_stop_sequences([] if think_end(self.encoder) else [*stops], self.encoder.tokenizer.eos_token)
         sampling = self._with_reasoning({"max_tokens": most, "stop": [*filter(None, stops)], **options})
