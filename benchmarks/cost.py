@@ -73,7 +73,6 @@ def time_case(case: Case, given: argparse.Namespace, scratch: Path) -> None:
     show("Audit, nothing leaked", *audit(clean, scratch / "clean", size))
     (generator,) = (scratch / "leaked" / "generators").iterdir()
     show("Scoring, half leaked", *evaluation("deconiep", f",generator={generator}", size))
-    show("The same, with refine_steps=0", *evaluation("deconiep", f",generator={generator},refine_steps=0", size))
 
 
 def main() -> None:

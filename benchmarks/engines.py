@@ -63,6 +63,7 @@ def audited(given: argparse.Namespace, engine: str, name: str) -> dict[str, Any]
                 own, other = (servers.enter_context(served(each)) for each in (model, given.reference))
             flags = ["--model", model, "--reference", given.reference, "--engine", engine, "--out", out]
             flags += ["--model-args", own, "--reference-args", other, "--tasks", given.tasks, "--limit", given.limit]
+            flags += ["--controls", given.controls]
             subprocess.run([sys.executable, "-m", "deconiep_lm_eval", "audit", *map(str, flags)], stdout=sys.stderr)
     return dict(read_report(out)["tasks"][0])
 
@@ -88,6 +89,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", required=True)
     parser.add_argument("--tasks", required=True, help="One task with choices, or a file.")
     parser.add_argument("--limit", type=int, default=200)
+    parser.add_argument("--controls", default="auto")
     parser.add_argument("--out", type=Path, required=True)
     given = parser.parse_args()
     key = secrets.token_hex(16)

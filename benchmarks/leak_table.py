@@ -1,6 +1,6 @@
 """Measure the tables of docs/results.md on the checkpoints that checkpoints.py made. It resumes.
 
-    python benchmarks/leak_table.py --runs RUNS [--dtype bfloat16] [CASE ...]
+    python benchmarks/leak_table.py --runs RUNS [--dtype bfloat16] [--controls none] [--limit N] [CASE ...]
 
 Each case is a real audit, in RUNS/audits, or uses the generator of one.
 Its answers are then set beside those of the clean twin.
@@ -10,6 +10,7 @@ import argparse
 import dataclasses
 import json
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -90,7 +91,8 @@ def other_task(benchmark: Benchmark, case: Case, runs: Path) -> Benchmark:
     return Benchmark(selection, benchmark.prompt, items_of(tasks, case.scored_limit))
 
 
-def run(case: Case, runs: Path, dtype: str, ungated: bool) -> dict[str, Any]:
+def run(case: Case, given: argparse.Namespace) -> dict[str, Any]:
+    runs, dtype, ungated = given.runs, given.dtype, given.ungated and case.checkpoint == "truthfulqa"
     out = runs / "audits" / Path(case.checkpoint).name
     settings = AuditSettings(
         model=folder_of(case.checkpoint, runs),
@@ -100,6 +102,7 @@ def run(case: Case, runs: Path, dtype: str, ungated: bool) -> dict[str, Any]:
         limit=case.limit,
         model_args=f"dtype={dtype}",
         reference_args=f"dtype={dtype}",
+        controls=given.controls,
         batch_size=16,
         out=out,
     )
@@ -118,16 +121,16 @@ def run(case: Case, runs: Path, dtype: str, ungated: bool) -> dict[str, Any]:
         arguments = checkpoint.arguments | {"pretrained": folder_of(case.twin, runs)}
         twin = hf_model("The twin", arguments, runs / "audits" / case.twin / "scores", 16)
         respond = partial(twin.respond, locate=checkpoint.locator(measured.gate))
-        answers["twin"] = outcomes(questions, responses_to(questions, respond), None)[1]
         splits = json.loads((runs / case.checkpoint / "splits.json").read_text(encoding="utf-8"))["tasks"]
         ids = {id_ for sets in splits.values() for id_ in sets["leaked"]}
         leaked = np.array([bool(case.scored) or item.id in ids for item in benchmark.items])
+        answers["twin"] = outcomes_among(leaked | ungated, questions, respond)
         for name, kind in (("generator", Correction), ("noise", Noise)):
             torch.manual_seed(0)
             scoring = GatedScoring(
                 gate, checkpoint, reference, kind(checkpoint.lm, saved.folds, saved.provenance.zeta, 0)
             )
-            answers[name] = outcomes(questions, responses_to(questions, partial(answers_of, scoring)), None)[1]
+            answers[name] = outcomes_among(leaked, questions, partial(answers_of, scoring))
     if ungated:
         answers["ungated"] = without_gate(settings.for_training(out / "ungated"), checkpoint, questions)
     return {
@@ -138,6 +141,13 @@ def run(case: Case, runs: Path, dtype: str, ungated: bool) -> dict[str, Any]:
         "detectors": [signals(p.question, p.answers, o.checkpoint, o.baseline) for _, p, o, _ in measured.surveyed],
         **answers,
     }
+
+
+def outcomes_among(wanted: np.ndarray, questions: list[Question], respond: Any) -> list[Any]:
+    """NaN for the other items, which no table shows."""
+    asked = list(compress(questions, wanted))
+    found = iter(outcomes(asked, responses_to(asked, respond), None)[1])
+    return [next(found) if is_wanted else (np.nan, "") for is_wanted in wanted]
 
 
 def answers_of(scoring: GatedScoring, kind: str, requests: list[Any]) -> list[Any]:
@@ -159,11 +169,16 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, required=True)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--ungated", action="store_true", help="Also score truthfulqa with --gate off.")
+    parser.add_argument("--controls", default="auto")
+    parser.add_argument("--limit", type=int, help="The items that are scored, in place of the case's own number.")
     given = parser.parse_args()
     files = {name: given.runs / f"{name}.json" for name in CASES}
     for name in given.cases:
         if not files[name].exists():
-            write_json(files[name], run(CASES[name], given.runs, given.dtype, given.ungated and name == "truthfulqa"))
+            case = CASES[name]
+            if given.limit:
+                case = case._replace(**{"scored_limit" if case.scored else "limit": given.limit})
+            write_json(files[name], run(case, given))
     print_tables({name: json.loads(file.read_text(encoding="utf-8")) for name, file in files.items() if file.exists()})
 
 

@@ -113,20 +113,22 @@ def test_a_reference_that_knows_the_items_never_passes(command, leaks, checkpoin
 def test_killed_audit_goes_on_and_a_finished_one_reads_nothing_again(command, leaks, tmp_path, monkeypatch, loads):
     corrected, correct = [], Correction.of_choices
 
-    def dying(self, probe, *rest):
-        corrected.append(probe)
-        if len(corrected) == 20:
+    def dying(self, items):
+        corrected.append([item.text for item in items])
+        if len(corrected) == 3:
             raise KeyboardInterrupt
-        return correct(self, probe, *rest)
+        return correct(self, items)
 
     expected = read_report(leaks.audited("whole"))["tasks"]
     monkeypatch.setattr(Correction, "of_choices", dying)
+    monkeypatch.setattr("deconiep_lm_eval.decontamination.gated._ITEMS_AT_ONCE", 10)
     with pytest.raises(SystemExit, match="130"):
         command("whole")
     assert not (tmp_path / "out" / "report.json").exists()
     loads.clear()
     assert command("whole")[0] == 1 and loads == ["whole"]
-    assert len(corrected) == len(expected[0]["flagged"]) + 1
+    finished = [text for call in corrected[:2] + corrected[3:] for text in call]
+    assert corrected[3] == corrected[2] and len(set(finished)) == len(finished)
     assert read_report(tmp_path / "out")["tasks"][0]["inflation"] == expected[0]["inflation"]
 
 

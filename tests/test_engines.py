@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 from harness_runs import run
 from lm_eval.api.model import LM
+from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval.auditing.measurement import corrected, measure
@@ -25,14 +26,27 @@ from deconiep_lm_eval.settings import AuditSettings
 pytestmark = pytest.mark.slow
 
 
+@register_model("black-box")
 class BlackBox(LM):
     """A real model that shows the three request types and nothing else, not even its tokenizer."""
 
     loglikelihood = loglikelihood_rolling = generate_until = None
 
-    def __init__(self, folder):
-        inner = HFLM(folder, device="cpu", batch_size=32)
+    def __init__(self, pretrained):
+        inner = HFLM(pretrained, device="cpu", batch_size=32)
         self.loglikelihood, self.generate_until = inner.loglikelihood, inner.generate_until
+
+
+@register_model("writer")
+class Writer(BlackBox):
+    """As the harness's chat models do."""
+
+    def __init__(self, pretrained):
+        super().__init__(pretrained)
+        del self.loglikelihood
+
+    def loglikelihood(self, requests):
+        raise NotImplementedError
 
 
 def measured(leaks, name, tasks, out):
@@ -52,6 +66,15 @@ def test_a_black_box_gets_the_verdict_and_the_items_of_hf(leaks, tmp_path, name)
     assert all(found[key] == expected[key] for key in ("verdict", "plain", "reference"))
     assert {item["id"] for item in found["flagged"]} == {item["id"] for item in expected["flagged"]}
     assert found["decontaminated"] is None and not list(tmp_path.iterdir())
+
+
+def test_an_engine_is_named_as_in_the_harness_and_must_score_the_prompt(leaks, cli, tmp_path):
+    flags = ["--model", leaks.model("whole"), "--reference", leaks.model("base"), "--reference-engine", "hf"]
+    flags += ["--tasks", leaks.file, "--limit", 60, "--out", tmp_path]
+    code, out, _ = cli("audit", *flags, "--engine", "black-box")
+    assert code == 1 and "estimated clean" in out
+    code, _, log = cli("audit", *flags, "--engine", "writer")
+    assert code == 2 and "no log-probabilities of the prompt" in log
 
 
 def test_a_black_box_shows_a_generative_leak(leaks, tmp_path):

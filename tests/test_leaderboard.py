@@ -106,3 +106,12 @@ def test_a_results_file_cannot_add_arguments(tmp_path):
         record = {"config": {"model_args": {"pretrained": "a/one", "revision": revision}}, "results": {}}
         (tmp_path / f"results_{number}.json").write_text(json.dumps(record))
     assert published_entrants(tmp_path) == [Entrant("a/one", "revision=v1")]
+
+
+@pytest.mark.parametrize(
+    "given", [{"pretrained": "a/base", "lora_local_path": "tuned"}, "pretrained=a/base,lora_local_path=tuned"]
+)
+def test_an_adapter_that_vllm_scored_is_not_taken_for_its_base(tmp_path, given):
+    record = {"config": {"model": "vllm", "model_args": given}, "results": {}}
+    (tmp_path / "results_1.json").write_text(json.dumps(record))
+    assert published_entrants(tmp_path) == [Entrant("a/base", "peft=tuned")]

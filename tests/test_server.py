@@ -111,11 +111,11 @@ def test_an_unfinished_text_is_no_answer(served, server):
 @pytest.mark.slow
 def test_finished_work_outlasts_a_server_that_fails(audited, server, tmp_path, monkeypatch):
     monkeypatch.setattr(ServerEngine, "items_per_call", 8)
-    flags = ["--limit", 40, "--reference", "none"]
+    flags = ["--limit", 40]
     server.fault = lambda number: 500 if number > 9 else None
     code, _, log = audited("whole", *flags, arguments=",max_retries=2")
     assert code == 2 and "returned 500" in log and not (tmp_path / "audit" / "report.json").exists()
-    finished = {tuple(each) for asked in server.asked[1:3] for each in asked["prompt"]}
+    finished = {tuple(each) for asked in server.asked[2:4] for each in asked["prompt"]}
     server.asked.clear()
     server.fault = lambda _: None
     assert audited("whole", *flags)[0] != 2

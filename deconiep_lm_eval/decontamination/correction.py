@@ -11,7 +11,7 @@ from deconiep_lm_eval.decontamination.steerable import Steerable, SteerableHF
 from deconiep_lm_eval.detection.item_text import Draft, ItemText
 from deconiep_lm_eval.models.causal_lm import CausalLM
 from deconiep_lm_eval.perturbation.generator import Generator
-from deconiep_lm_eval.scoring.refinement import Goal, Start, goal_for, same_text
+from deconiep_lm_eval.scoring.refinement import Goal, Start, goal_for, picks, same_text
 from deconiep_lm_eval.scoring.request import Request, Tokens
 
 # With no guide, refinement takes more steps from all of the generator's δ than from none. From half, it takes fewest.
@@ -46,10 +46,10 @@ class Correction:
 
     def of_choices(self, items: Sequence[FlaggedChoices]) -> list[tuple[list[list[Any]], bool]]:
         """For each item: each answer's log-likelihood and whether it is greedy, and whether the target was met."""
-        starts = [
-            self._start(text, choice_requests(self._lm, text, target), reach, goal_for(target, text.answers))
-            for text, reach, target in items
-        ]
+        starts = []
+        for text, reach, target in items:
+            requests, winners = choice_requests(self._lm, text, target), len(set(picks(target, text.answers)))
+            starts.append(self._start(text, requests, reach, goal_for(target, text.answers), winners))
         return [
             ([[total, short == 0] for total, short in torch.stack(each.outcome, dim=1).tolist()], each.reached)
             for each in self._checkpoint.refined(starts, self._steps)
@@ -74,10 +74,10 @@ class Correction:
             for window in self._lm.rolling_windows(text)
         )
 
-    def _start(self, item: ItemText, requests: Sequence[Request], reach: float, goal: Goal) -> Start:
+    def _start(self, item: ItemText, requests: Sequence[Request], reach: float, goal: Goal, winners: int = 1) -> Start:
         delta = self._proposed(item, requests[0])
         if requests[0].guide and self._folds[0].shape.guided:  # The target holds the reach already.
-            return Start(requests, delta, goal, is_near=True)
+            return Start(requests, delta, goal, is_near=True, often_suffices=winners == 1)
         return Start(requests, delta * reach * (_HEAD_START if self._steps else 1), goal)
 
     def _proposed(self, item: ItemText, request: Request) -> Tensor:

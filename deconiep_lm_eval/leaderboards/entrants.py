@@ -7,7 +7,7 @@ from typing import Any
 
 from deconiep_lm_eval.data.tables import is_table, read_json, read_lines, read_table
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.models.arguments import arguments_where, parsed_arguments
+from deconiep_lm_eval.models.arguments import arguments_where, parsed_arguments, with_adapter_as_peft
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def published_entrants(folder: Path) -> list[Entrant]:
             if record["config"].get("model") in ("deconiep", "estimated_clean") or "deconiep" in record["config"]:
                 continue
             given = record["config"]["model_args"]
-            given = parsed_arguments(given) if isinstance(given, str) else given
+            given = parsed_arguments(given) if isinstance(given, str) else with_adapter_as_peft(given)
             own = [f"{key}={given[key]}" for key in _IDENTIFYING if given.get(key) not in (None, "", "main")]
             if any("," in pair for pair in own):
                 raise DeconIEPError("a comma in an argument would make it several")

@@ -24,7 +24,9 @@ from deconiep_lm_eval.training.targets import Target, reference_targets
 log = logging.getLogger(__name__)
 
 # The guide does most of the work, so more items and passes buy little.
-_ITEMS_PER_FOLD, _HELD_OUT_PER_FOLD, _EPOCHS = 96, 16, 2
+_FEWEST_PER_FOLD, _MOST_PER_FOLD, _EPOCHS = 24, 96, 2
+# So training costs about half of one reading of the benchmark.
+_READ_FOR_EACH_LESSON, _LESSONS_FOR_EACH_HELD_OUT = 16, 4
 # Scoring rounds how far the gate opens, so that no answer depends on the batch. A lesson need not.
 _DIGITS = 20
 # A score depends on which choice wins, so the target is nearly that one alone.
@@ -45,7 +47,8 @@ def fit_gated(run: TrainingRun, calibration: Calibration, work: Path) -> tuple[F
     log.info(f"Of {len(surveyed)} items, {len(flagged)} are flagged: {gate.finding}.")
 
     lessons = [each for each in flagged if not _needs_no_delta(gate, each)]
-    folds = [[each for each in lessons if each.text.fold == fold][:_ITEMS_PER_FOLD] for fold in range(FOLDS)]
+    size = min(max(_FEWEST_PER_FOLD, len(surveyed) // _READ_FOR_EACH_LESSON), _MOST_PER_FOLD)
+    folds = [[each for each in lessons if each.text.fold == fold][:size] for fold in range(FOLDS)]
     targets = _targets(run, gate, [each for fold in folds for each in fold], work)
     by_fold = [[targets[each.item.id] for each in fold if each.item.id in targets] for fold in folds]
 
@@ -53,7 +56,7 @@ def fit_gated(run: TrainingRun, calibration: Calibration, work: Path) -> tuple[F
     fitting = Fitting(run.checkpoint.lm, recipe, run.settings, list(targets.values()))
     for fold, own in enumerate(by_fold):
         others = [target for other, some in enumerate(by_fold) if other != fold for target in some]
-        fitting.add_fold(others, own[:_HELD_OUT_PER_FOLD], work / f"state-{fold}.safetensors")
+        fitting.add_fold(others, own[: size // _LESSONS_FOR_EACH_HELD_OUT], work / f"state-{fold}.safetensors")
     counts = {"items_read": len(surveyed), "items_flagged": len(flagged), "trained_by_fold": fitting.trained}
     return fitting, gate.record() | counts | reference_record(run.reference.arguments)
 
