@@ -50,6 +50,10 @@ def totals(engine, rows):
     return [total for total, _ in engine.respond("loglikelihood", requests(rows))]
 
 
+def prompts_in(payloads):
+    return {(asked["model"], *each) for asked in payloads for each in asked["prompt"]}
+
+
 def test_each_kind_of_request_gets_the_answer_of_hf(served, model_folder, leaks):
     engine, hf, rows = served(batch_size=3), HFLM(model_folder(), device="cpu"), leaks.rows[:4]
     found, expected = engine.respond("loglikelihood", requests(rows)), hf.loglikelihood(requests(rows))
@@ -115,11 +119,11 @@ def test_finished_work_outlasts_a_server_that_fails(audited, server, tmp_path, m
     server.fault = lambda number: 500 if number > 9 else None
     code, _, log = audited("whole", *flags, arguments=",max_retries=2")
     assert code == 2 and "returned 500" in log and not (tmp_path / "audit" / "report.json").exists()
-    finished = {tuple(each) for asked in server.asked[2:4] for each in asked["prompt"]}
+    finished = prompts_in(server.asked[2:4])
     server.asked.clear()
     server.fault = lambda _: None
     assert audited("whole", *flags)[0] != 2
-    assert len(finished) > 16 and not finished & {tuple(each) for asked in server.asked for each in asked["prompt"]}
+    assert len(finished) > 16 and not finished & prompts_in(server.asked)
 
 
 @pytest.mark.parametrize(
