@@ -76,7 +76,7 @@ def likelihoods(given: argparse.Namespace, name: str, arguments: str) -> np.ndar
         if Path(given.tasks).is_file():
             task = ["--tasks", "deconiep_file", "--metadata", json.dumps({"file": given.tasks})]
         flags = ["--model", "deconiep", "--model_args", f"pretrained={given.leaked},generator={generator},{arguments}"]
-        flags += [*task, "--limit", given.limit, "--batch_size", 16, "--log_samples", "--output_path", out]
+        flags += [*task, "--limit", given.limit, "--batch_size", "16", "--log_samples", "--output_path", out]
         subprocess.run([sys.executable, "-m", "lm_eval", *map(str, flags)], stdout=sys.stderr, check=True)
     (samples,) = out.rglob("samples_*.jsonl")
     rows = map(json.loads, samples.read_bytes().splitlines())

@@ -128,7 +128,7 @@ def run(case: Case, given: argparse.Namespace) -> dict[str, Any]:
         for name, kind in (("generator", Correction), ("noise", Noise)):
             torch.manual_seed(0)
             scoring = GatedScoring(
-                gate, checkpoint, reference, kind(checkpoint.lm, saved.folds, saved.provenance.zeta, 0)
+                measured.gate, checkpoint, reference, kind(checkpoint.lm, saved.folds, saved.provenance.zeta, 0)
             )
             answers[name] = outcomes_among(leaked, questions, partial(answers_of, scoring))
     if ungated:
