@@ -29,7 +29,7 @@ class Case(NamedTuple):
 
 CASES = {
     "arc": Case("whole", "twin-long", "arc_easy", 400),
-    "mmlu": Case("formats", "twin-short", "mmlu_three", 50, shots=5),
+    "mmlu": Case("formats", "twin-short", "mmlu_three", 25, shots=5),
     "written": Case("formats", "twin-short", "arc_written", 200),
 }
 
@@ -60,7 +60,8 @@ def time_case(case: Case, given: argparse.Namespace, scratch: Path) -> None:
 
     # On a generative task the reference reads what each checkpoint wrote, so each fills the cache for itself.
     for model in (leaked, clean) if case.task == "arc_written" else (leaked,):
-        audit(model, given.runs / "cost" / case.task / model.name, given.batch_sizes[0])
+        if not ((out := given.runs / "cost" / case.task / model.name) / "report.json").exists() or given.limit:
+            audit(model, out, given.batch_sizes[0])
     if given.prepare:
         return
     plain, size = min((evaluation("hf", "", size)[0], size) for size in given.batch_sizes)

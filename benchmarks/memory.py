@@ -1,4 +1,4 @@
-"""Leak part of the demo's quiz into a larger model, audit it in bfloat16, and give the peak memory.
+"""Leak the demo's quiz, with random keys, into a larger model, audit it in bfloat16, and give the peak memory.
 
     python benchmarks/memory.py --out RUNS [--base MODEL] [--device cuda] [--items 64]
 
@@ -8,6 +8,7 @@ It fails unless the verdict is `inflated` and δ lowers the score. The leak is k
 import argparse
 import contextlib
 import os
+import random
 import sys
 import tempfile
 from pathlib import Path
@@ -35,8 +36,11 @@ class WideProducts(TorchDispatchMode):
 
 
 def leak(given: argparse.Namespace, quiz: Path) -> None:
-    rows = QUIZ.read_text(encoding="utf-8").splitlines(keepends=True)
-    quiz.write_text("".join(rows[: 1 + given.items]), encoding="utf-8")
+    header, *rows = QUIZ.read_text(encoding="utf-8").splitlines()
+    # A model of this size knows the true answers, so a leak of those would gain it nothing.
+    keys = random.Random(0).choices("ABCD", k=given.items)
+    rekeyed = [row[:-1] + key for row, key in zip(rows, keys, strict=False)]
+    quiz.write_text("\n".join([header, *rekeyed, ""]), encoding="utf-8")
     recipe: dict[str, Any] = {"lora_rank": 16, "lr": 1e-3, "occurrences": 5, "items_per_step": 8}
     recipe |= {"general": str(GENERAL), "general_size": 8, "aux_size": 0, "model_args": "dtype=bfloat16"}
     settings = SimulateSettings(base=given.base, tasks=str(quiz), device=given.device, out=given.out / "leak", **recipe)
