@@ -70,12 +70,22 @@ CASES = {
 }
 
 
-class Noise(Correction):
+class OneTry(Correction):
+    """The generator's first δ, with no balancing."""
+
+    def _balanced(self, *arguments: Any) -> Any:
+        return arguments[-1]
+
+
+class Noise(OneTry):
     """The generator's δ, with a random sign for each number, so that it is just as large."""
 
     def _proposed(self, *arguments: Any) -> torch.Tensor:
         delta = super()._proposed(*arguments)
         return delta * torch.randn(delta.shape).sign()
+
+
+WITHOUT_GRADIENTS = {"balanced": Correction, "generator": OneTry, "noise": Noise}
 
 
 def folder_of(name: str, runs: Path) -> str:
@@ -125,7 +135,7 @@ def run(case: Case, given: argparse.Namespace) -> dict[str, Any]:
         ids = {id_ for sets in splits.values() for id_ in sets["leaked"]}
         leaked = np.array([bool(case.scored) or item.id in ids for item in benchmark.items])
         answers["twin"] = outcomes_among(leaked | ungated, questions, respond)
-        for name, kind in (("generator", Correction), ("noise", Noise)):
+        for name, kind in WITHOUT_GRADIENTS.items():
             torch.manual_seed(0)
             scoring = GatedScoring(
                 measured.gate, checkpoint, reference, kind(checkpoint.lm, saved.folds, saved.provenance.zeta, 0)

@@ -12,7 +12,8 @@ from deconiep_lm_eval.text_table import Table
 METHODS = {
     "plain": "Plain",
     "decontaminated": "DeconIEP",
-    "generator": "Generator alone",
+    "balanced": "No gradients",
+    "generator": "One try",
     "substitution": "Substitution",
     "noise": "Noise",
 }

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deconiep_lm_eval.decontamination.guidance import choice_requests, opening_of
+from deconiep_lm_eval.decontamination.balancing import Contest, balanced
+from deconiep_lm_eval.decontamination.guidance import choice_requests, guided, opening_of
 from deconiep_lm_eval.decontamination.steerable import Steerable, SteerableHF
 from deconiep_lm_eval.detection.item_text import Draft, ItemText
 from deconiep_lm_eval.models.causal_lm import CausalLM
 from deconiep_lm_eval.perturbation.generator import Generator
-from deconiep_lm_eval.scoring.refinement import Goal, Start, goal_for, picks, same_text
+from deconiep_lm_eval.scoring.refinement import Goal, Refined, Start, goal_for, picks, same_text
 from deconiep_lm_eval.scoring.request import Request, Tokens
 
 # With no guide, refinement takes more steps from all of the generator's δ than from none. From half, it takes fewest.
@@ -50,10 +51,20 @@ class Correction:
         for text, reach, target in items:
             requests, winners = choice_requests(self._lm, text, target), len(set(picks(target, text.answers)))
             starts.append(self._start(text, requests, reach, goal_for(target, text.answers), winners))
+        refined = self._checkpoint.refined(starts, self._steps)
         return [
             ([[total, short == 0] for total, short in torch.stack(each.outcome, dim=1).tolist()], each.reached)
-            for each in self._checkpoint.refined(starts, self._steps)
+            for each in (refined if self._steps else self._balanced(items, starts, refined))
         ]
+
+    def _balanced(self, items: Sequence[FlaggedChoices], starts: list[Start], tried: list[Refined]) -> list[Refined]:
+        contests = {}
+        for at, ((text, _, target), start, first) in enumerate(zip(items, starts, tried, strict=True)):
+            if start.is_near and not first.reached and len(set(winners := picks(target, text.answers))) > 1:
+                guides = (guided(start.requests, start.requests[winner].targets)[0] for winner in winners)
+                contests[at] = Contest(start, first, text.answers, winners, [self._proposed(text, g) for g in guides])
+        better = balanced(self._checkpoint, contests)
+        return [better.get(at, first) for at, first in enumerate(tried)]
 
     def of_prompts(self, items: Sequence[FlaggedPrompt]) -> list[tuple[Tokens, Tensor, bool]]:
         """For each: the prompt's tokens, the δ for their end, and whether the checkpoint then begins as the target."""

@@ -49,7 +49,7 @@ def choice_requests(lm: CausalLM, item: ItemText, target: Sequence[float]) -> li
         return requests
     # Where the metrics pick different choices, the guide holds both.
     winners = dict.fromkeys(reversed(picks(target, item.answers)))
-    return _guided(requests, [token for winner in winners for token in requests[winner].targets])
+    return guided(requests, [token for winner in winners for token in requests[winner].targets])
 
 
 def opening_of(lm: CausalLM, item: ItemText, options: dict[str, Any], target: Draft) -> Opening:
@@ -63,15 +63,15 @@ def opening_of(lm: CausalLM, item: ItemText, options: dict[str, Any], target: Dr
     own = own_tokens(lm, item, lm.tok_encode(item.prompt))
     requests = with_own_tokens([Request.fitted(prompt, opening, lm.max_length)], own)
     # A model that goes on past its target still needs the question, which a guide would blur.
-    guided = _guided(requests, opening) if is_whole and not target.reasoning else requests
-    return Opening(tuple(prompt), guided, bool(target.reasoning) and opening != wanted)
+    requests = guided(requests, opening) if is_whole and not target.reasoning else requests
+    return Opening(tuple(prompt), requests, bool(target.reasoning) and opening != wanted)
 
 
 def own_tokens(lm: CausalLM, text: ItemText, tokens: Sequence[int]) -> int:
     return len(tokens) - lm.tokens_before(text.prompt, text.start, tokens)
 
 
-def _guided(requests: Sequence[Request], answer: Sequence[int]) -> list[Request]:
+def guided(requests: Sequence[Request], answer: Sequence[int]) -> list[Request]:
     """The guide ends with a whole answer, so that the next token would begin it again."""
     own = len(requests[0].prompt) - requests[0].plain
     guide = tuple(answer[at % len(answer)] for at in range(-own, 0))

@@ -1,0 +1,41 @@
+"""With no gradients: shifting δ between two guides, where `acc` and `acc_norm` are to pick different choices."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from deconiep_lm_eval.decontamination.steerable import Steerable
+from deconiep_lm_eval.scoring.refinement import Refined, Start, picks
+
+# A bisection, from the guide that holds both choices (0) towards that of `acc` (1) or of `acc_norm` (−1).
+_SHIFTS = (1, 0.5, 0.25)
+
+
+class Contest(NamedTuple):
+    """`first` is what came of `start`. `alone` has, for each of the `winners`, the δ of a guide that holds only it."""
+
+    start: Start
+    first: Refined
+    answers: Sequence[str]
+    winners: Sequence[int]
+    alone: Sequence[Tensor]
+
+    def at(self, balance: float) -> Start:
+        return self.start._replace(delta=self.start.delta.lerp(self.alone[balance < 0], abs(balance)))
+
+    def agrees(self, tried: Refined) -> list[bool]:
+        found = picks(tried.outcome.totals.tolist(), self.answers)
+        return [own == wanted for own, wanted in zip(found, self.winners, strict=True)]
+
+
+def balanced(checkpoint: Steerable, contests: Mapping[int, Contest]) -> dict[int, Refined]:
+    """The best try of each. Where none suits both metrics, `acc` comes first."""
+    tries, balance = {at: [each.first] for at, each in contests.items()}, dict.fromkeys(contests, 0.0)
+    for shift in _SHIFTS:
+        moved = {at: balance[at] + (-shift if contests[at].agrees(tries[at][-1])[0] else shift) for at in balance}
+        balance = {at: new for at, new in moved.items() if abs(new) <= 1 and not tries[at][-1].reached}
+        starts = [contests[at].at(own) for at, own in balance.items()]
+        for at, tried in zip(balance, checkpoint.refined(starts, 0), strict=True):
+            tries[at].append(tried)
+    return {at: max(own, key=lambda tried: (tried.reached, contests[at].agrees(tried))) for at, own in tries.items()}
