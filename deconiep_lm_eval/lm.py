@@ -46,7 +46,7 @@ class DeconIEPLM(CausalLM):
         share_prefixes: False scores each request on its own.
         reference: Where the gate's reference is now, if it has moved since training.
         reference_args: Its arguments, in place of those used in training: a dict, or `key=value;key=value`.
-        refine_steps: The most gradient steps on a flagged item's δ. 0 uses the generator's δ as it is.
+        refine_steps: The most gradient steps on a flagged item's δ. 0 uses the generator alone.
         method: Another of the methods in docs/methods.md. Its own settings, such as `block=`, can stand beside it.
         tuned: The folder that `deconiep compare` wrote, for the settings that it chose.
         engine: hf or vllm. vLLM gives no gradients, so there δ is the generator's.

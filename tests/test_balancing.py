@@ -25,7 +25,7 @@ class Leaning:
 
 def searched(best):
     checkpoint, start = Leaning(best), Start([], torch.tensor(0.0), same_choice(TARGET, ANSWERS))
-    contest = Contest(start, checkpoint.refined([start], 0)[0], ANSWERS, [0, 1], torch.tensor([1.0, -1.0]))
+    contest = Contest(start, checkpoint.refined([start], 0)[0], ANSWERS, [0, 1], [*torch.tensor([1.0, -1.0])])
     return contest, balanced(checkpoint, {7: contest})[7]
 
 
