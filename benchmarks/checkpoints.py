@@ -4,6 +4,7 @@ python benchmarks/checkpoints.py --out RUNS [NAME ...]
 """
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ SIMULATIONS: dict[str, dict[str, Any]] = {
     "formats": {"tasks": "mmlu_three,arc_written", "leak_size": 400, "general_size": 80},
 }
 TWINS = {"twin-long": "whole", "twin-short": "once"}
+# Tuned further on general samples alone, from a leaked checkpoint.
+HEIRS = {"heir": "whole"}
 
 
 def main() -> None:
@@ -35,16 +38,23 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--model-args", default="", help="mixed_precision_dtype=bfloat16, where the CPU has it")
     given = parser.parse_args()
-    given.out.mkdir(parents=True, exist_ok=True)
+    make(given.names, given.out, given.model_args)
+
+
+def make(names: Sequence[str], out: Path, model_args: str = "") -> None:
+    out.mkdir(parents=True, exist_ok=True)
     shared: dict[str, Any] = {"base": BASE, "include_path": str(TASKS), "general": "databricks/databricks-dolly-15k"}
     # Dolly's shortest rows are about as long as an ARC item.
-    shared.update(
-        general_shortest=1600, seed=1, aux_size=0, items_per_step=16, save_every=600, model_args=given.model_args
-    )
-    for name in given.names:
-        if not (given.out / name).exists():
-            settings = SimulateSettings(out=given.out / name, **shared | SIMULATIONS[TWINS.get(name, name)])
-            simulate_models(settings, ["clean" if name in TWINS else "contaminated"])
+    shared.update(general_shortest=1600, seed=1, aux_size=0, items_per_step=16, save_every=600, model_args=model_args)
+    for name in names:
+        own: dict[str, Any]
+        if name in HEIRS:
+            own = SIMULATIONS["tuning-once"] | {"base": str(out / HEIRS[name] / "contaminated")}
+        else:
+            own = SIMULATIONS[TWINS.get(name, name)]
+        if not (out / name).exists():
+            settings = SimulateSettings(out=out / name, **shared | own)
+            simulate_models(settings, ["contaminated" if name in SIMULATIONS else "clean"])
 
 
 if __name__ == "__main__":

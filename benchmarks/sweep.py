@@ -26,13 +26,13 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from own_text_check import faults_in
 
-from deconiep_lm_eval.auditing.audit import checked_benchmark
+from deconiep_lm_eval.auditing.audit_run import checked_benchmark
 from deconiep_lm_eval.auditing.measurement import outcomes
 from deconiep_lm_eval.detection.own_text import Locator
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.evaluation.grading import responses_to
 from deconiep_lm_eval.evaluation.intervals import weighted_mean
-from deconiep_lm_eval.evaluation.survey import survey, templates_of, texts_of
+from deconiep_lm_eval.evaluation.survey import Asked, survey, templates_of, texts_of
 from deconiep_lm_eval.models.hf_engine import hf_model
 from deconiep_lm_eval.models.model import Model
 from deconiep_lm_eval.settings import AuditSettings
@@ -81,7 +81,7 @@ def swept(
         request.args[1]["max_gen_toks"] = NEW_TOKENS
     unread = sum(
         not each.observation.checkpoint.question.tokens
-        for each in survey(first, [], templates, model, model, True).rows
+        for each in survey(Asked.of(first, [], templates, model), model, model, True).rows
     )
     responses = responses_to(first, partial(model.respond, locate=locate))
     metric, plain = outcomes(first, responses, benchmark.default_metric())

@@ -6,6 +6,7 @@ from .experiments.study import run_study as run_study
 from .harness.split_task import SplitTask as SplitTask
 from .leaderboards.export import export as export
 from .leaderboards.leaderboard import leaderboard as leaderboard
+from .leaderboards.preview import dry_run as dry_run
 from .lm import DeconIEPLM as DeconIEPLM
 from .methods.base.checkpoint import Checkpoint as Checkpoint
 from .methods.base.method import Method as Method

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import os
 import re
 import typing
 from collections.abc import Sequence
@@ -111,12 +112,21 @@ class FittingSettings(TaskSettings):
     def affecting_result(self) -> dict[str, Any]:
         """The settings that a resumed run must repeat, less any credentials."""
         free = {"out", "overwrite", "save_every", "batch_size", "device", "gradient_checkpointing"}
-        given = dataclasses.asdict(self) | {"metadata": self.task_metadata()}
+        given = vars(self) | {"metadata": self.task_metadata()}
+        free |= set() if given.get("gen_kwargs") else {"gen_kwargs"}  # Work from before that flag is still found.
         return dict(without_secrets({name: value for name, value in given.items() if name not in free}))
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainSettings(FittingSettings):
+class AnsweringSettings(FittingSettings):
+    """What the commands share in which a model answers a benchmark."""
+
+    gen_kwargs: str | None = None
+    """As in lm_eval: settings for generative tasks, as key=value,key=value or as JSON."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(AnsweringSettings):
     """Settings of `train`. Those left as None come from the preset."""
 
     model: str
@@ -237,16 +247,21 @@ class ParaphraseSettings(TaskSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerdictSettings(FittingSettings):
+class VerdictSettings(AnsweringSettings):
     """What `audit` and `leaderboard` share."""
 
+    tasks: str = ""
+    """Harness tasks or groups, separated by commas, or the path of your own benchmark file. With --suite, those of
+    its tasks to run."""
+    suite: Path | None = None
+    """A YAML file of tasks, each with its own settings, or a shipped one: open_llm_leaderboard or leaderboard."""
     engine: str = "hf"
     """The harness's name for what runs the checkpoint, such as vllm or local-completions. --model-args are then that
     engine's. On any but hf there is no δ, and the clean score is an estimate."""
     reference_engine: str | None = None
     """What runs the reference. By default, the same as --engine."""
     reference: str | None = None
-    """A less contaminated model. By default, the base that the checkpoint's model card or adapter names. With none,
+    """A less contaminated model. By default, the root of the bases that model cards and adapters name. With none,
     there is no δ, and the clean score is an estimate."""
     reference_args: str = ""
     """Like --model-args, for the reference."""
@@ -260,15 +275,21 @@ class VerdictSettings(FittingSettings):
     metric: str | None = None
     """The metric to judge, as name or name,filter. By default each task's first."""
     refine_steps: int = REFINE_STEPS
-    """The most gradient steps on a flagged item's δ."""
+    """The most gradient steps on a flagged item's δ. With 0, no gradients are taken."""
     trust_reference: bool = False
     """Allow a pass even if the reference seems to know the items itself, or if there are no controls to check a lead
     over it."""
     confirm_run_unsafe_code: bool = False
     """Allow tasks that run the code which a model writes, as in lm_eval."""
+    log_samples: bool = False
+    """Also write every item with its answers, in the harness's samples layout."""
+    private: bool = False
+    """Leave all of the benchmark's text, and all answers, out of --out and the log."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not (self.tasks or self.suite):
+            raise DeconIEPError("Name the benchmarks with --tasks, such as arc_easy or a file, or with --suite.")
         if self.limit is not None:
             if not checked_number("--limit", self.limit):
                 raise DeconIEPError("--limit must be above 0. Drop it to use every item.")
@@ -308,9 +329,10 @@ class LeaderboardSettings(VerdictSettings):
 
     models: str | None = None
     """Checkpoints separated by commas, a text file with one on each line, or a table with the column model
-    and, if you like, reference and model_args. By default, those in --results."""
+    and, if you like, settings for each row, such as reference and num_fewshot. By default, those in --results."""
     results: Path | None = None
-    """A folder of the harness's results. Its scores are shown beside ours, and it is never written to."""
+    """A folder of the harness's results. Each run's settings are taken from it and its scores are shown beside ours.
+    It is never written to."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -390,6 +412,16 @@ class StudySettings:
     """As in lm_eval. By default, a GPU if there is one."""
     dry_run: bool = False
     """List the work, and do none of it."""
+
+
+def task_names(settings: TaskSettings) -> list[str]:
+    """--tasks as a list. A file's name may itself hold a comma."""
+    if os.path.isfile(settings.tasks):  # noqa: PTH113  (A long list is no error.)
+        return [settings.tasks]
+    names = [name.strip() for name in settings.tasks.split(",") if name.strip()]
+    if not names:
+        raise DeconIEPError("--tasks is empty. Name a task, such as arc_easy, or a file.")
+    return names
 
 
 def _flag(name: str) -> str:

@@ -24,6 +24,7 @@ def command_line(program: str, flags: Mapping[str, Any]) -> str:
 def prompt_flags(settings: FittingSettings) -> dict[str, Any]:
     """Those that `lm_eval` and our commands share, where they are not at their default."""
     flags = {name: getattr(settings, name) for name in ("include_path", "num_fewshot", "system_instruction")}
+    flags["gen_kwargs"] = getattr(settings, "gen_kwargs", None)
     if settings.apply_chat_template:
         flags |= {"apply_chat_template": True, "fewshot_as_multiturn": str(settings.fewshot_as_multiturn).lower()}
     return flags

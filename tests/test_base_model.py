@@ -27,7 +27,9 @@ def found(hub, tmp_path):
 
     def call(model, model_args="", **more):
         model_args = ",".join(filter(None, [model_args, f"cache_dir={tmp_path}"]))
-        return with_reference(AuditSettings(model=str(model), model_args=model_args, tasks="any", out=tmp_path, **more))
+        return with_reference(
+            AuditSettings(model=str(model), model_args=model_args, tasks="any", out=tmp_path, **more)
+        ).settings
 
     return call
 

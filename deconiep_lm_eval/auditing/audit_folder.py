@@ -4,23 +4,21 @@ The command enters it before torch loads, so it imports nothing heavy.
 """
 
 import json
-import logging
 import os
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.auditing.report_file import REPORT, Report, read_report
+from deconiep_lm_eval.auditing.report_file import FLAGGED, PAGES, REPORT, read_report
+from deconiep_lm_eval.auditing.suite import PlannedTask, suite_of
 from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.run_lock import locked
 from deconiep_lm_eval.settings import AuditSettings
 from deconiep_lm_eval.storage import superseded, superseding
-
-log = logging.getLogger(__name__)
 
 _PICK_WEIGHTS = ("revision", "subfolder", "delta", "gguf_file", "model")
 _REMEDY = "Choose another --out, or pass --overwrite."
@@ -31,11 +29,30 @@ def audit_folder(settings: AuditSettings) -> Iterator[Path]:
     """The block writes the reports into the folder that it is given, report.json last."""
     out = Path(settings.out).expanduser()
     with locked(out, inside=True):
-        earlier = next(filter(Path.exists, [out / REPORT, superseded(out / REPORT)]), None)
-        if earlier and not settings.overwrite:
-            _check_same_audit(earlier, settings)
-        with superseding(out, REPORT, "report.md", "report.html"):
+        check_folder(settings)
+        with superseding(out, REPORT, *PAGES, FLAGGED):
             yield out
+
+
+def check_folder(settings: AuditSettings) -> None:
+    """Refuse an --out that holds another audit, or text that --private is to keep out of it."""
+    out, tasks = Path(settings.out).expanduser(), None
+    with suppress(DeconIEPError):  # The audit refuses a bad suite itself, once no old verdict is left to read.
+        suite = suite_of(settings)
+        settings = suite.applied_to(settings)
+        tasks = suite.plan(settings)
+    earlier = next(filter(Path.exists, [out / REPORT, superseded(out / REPORT)]), None)
+    if earlier and not settings.overwrite:
+        _check_same_audit(earlier, settings, tasks)
+    if settings.private:
+        check_holds_no_text(out, ["scores", "generators"])
+
+
+def check_holds_no_text(out: Path, patterns: list[str]) -> None:
+    if found := next((path for pattern in patterns for path in out.glob(pattern)), None):
+        raise DeconIEPError(
+            f"{found} is from a run without --private, and may quote the benchmark. Choose another --out."
+        )
 
 
 @contextmanager
@@ -45,22 +62,18 @@ def leaderboard_folder(out: Path) -> Iterator[None]:
         yield
 
 
-def finished_report(folder: Path) -> Report | None:
-    """For a folder whose name holds the key of all that decides the audit. None if it must be run."""
-    try:
-        return read_report(folder) if (folder / REPORT).exists() else None
-    except DeconIEPError:
-        log.warning(f"{folder / REPORT} is damaged, so that audit is run again.")
-        return None
-
-
-def _check_same_audit(file: Path, settings: AuditSettings) -> None:
+def _check_same_audit(file: Path, settings: AuditSettings, tasks: list[PlannedTask] | None) -> None:
     try:
         report = read_report(file)
         flags = dict(pairwise(shlex.split(report["command"])))
         then = _arguments(flags.get("--model-args", ""), json.loads(flags.get("--metadata", "{}")))
     except ValueError:
         raise DeconIEPError(f"{file} is damaged, or no report that this release can read. {_REMEDY}") from None
+    then |= {
+        key: str(own)
+        for key, own in report["checkpoint"]["arguments"].items()
+        if key in _PICK_WEIGHTS and key not in then
+    }
     now = _arguments(settings.model_args, settings.task_metadata())
     base, adapter = (_place(report["checkpoint"]["arguments"].get(name)) for name in ("pretrained", "peft"))
     # An adapter may be given as the model, or as peft= on its base.
@@ -69,9 +82,9 @@ def _check_same_audit(file: Path, settings: AuditSettings) -> None:
         (adapter, None),
     )
     differing = [key for key in _PICK_WEIGHTS if _place(then.get(key)) != _place(now.get(key))]
-    names = {_place(name.strip()) for name in (settings.tasks, *settings.tasks.split(","))}
-    dropped = [task["task"] for task in report["tasks"] if _place(task["task"]) not in names]
-    if then.get("file") and _place(then["file"]) not in {_place(now.get("file")), *names}:
+    names = {_place(name) for task in tasks or () for name in (task.name, task.settings.tasks)}
+    dropped = [task["task"] for task in report["tasks"] if tasks and _place(task["task"]) not in names]
+    if tasks and then.get("file") and _place(then["file"]) not in {_place(now.get("file")), *names}:
         dropped.append(str(then["file"]))
     if not same_model:
         held = report["checkpoint"]["name"]

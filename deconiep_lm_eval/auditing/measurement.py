@@ -1,9 +1,11 @@
 """One task of an audit, in a straight line: items, readings, evidence, estimates, correction."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,11 +24,11 @@ from deconiep_lm_eval.evaluation.controls import Controls
 from deconiep_lm_eval.evaluation.grading import Responses, item_metrics, item_scores, responses_to
 from deconiep_lm_eval.evaluation.survey import (
     ITEMS_READ,
+    Asked,
     Calibration,
     Surveyed,
     copies_in,
     once_each,
-    read_ahead,
     survey,
     templates_of,
 )
@@ -53,12 +55,20 @@ class Measurement:
     controls: str | None
     control_scores: Scores
     decisions: list[Decision]
+    responses: list[Responses]
+    """The checkpoint's plain ones."""
     decontaminated: list[Outcome] | None = None
     """None where δ cannot be applied."""
 
     @cached_property
     def copies(self) -> list[list[int]]:
         return copies_in(self.surveyed)
+
+    @cached_property
+    def doc_ids(self) -> list[int]:
+        """Each row's place in its task, as the harness numbers it."""
+        numbers: dict[Any, Iterator[int]] = defaultdict(count)
+        return [next(numbers[each.item.task]) for each in self.surveyed]
 
     def of_each_item(self, outcomes: Sequence[Outcome] | None) -> np.ndarray:
         """An item that stands several times weighs as much in the score as they do, and is still one item."""
@@ -75,26 +85,14 @@ class Measurement:
 
 def _training_items(benchmark: Benchmark, seed: int) -> list[Item]:
     """Those that `train` would read, or none if they are too few."""
-    count = min(ITEMS_READ, len(distinct(benchmark.items)))
-    return choose_items(benchmark.items, None, False, count, seed) if count >= MIN_ITEMS else []
+    size = min(ITEMS_READ, len(distinct(benchmark.items)))
+    return choose_items(benchmark.items, None, False, size, seed) if size >= MIN_ITEMS else []
 
 
-def _templates(benchmark: Benchmark, controls: Controls, seed: int) -> list[Template]:
+def templates_for(benchmark: Benchmark, controls: Controls, seed: int) -> list[Template]:
     asked = {question.item: question for question in benchmark.all_questions}
     chosen = [asked[item] for item in _training_items(benchmark, seed)] or benchmark.all_questions
     return templates_of(chosen, controls.questions)
-
-
-def read_in_turns(tasks: Sequence[tuple[Benchmark, Controls]], checkpoint: Model, reference: Model, seed: int) -> None:
-    """Each model reads every task while it is loaded. The checkpoint is last, for δ, unless its drafts are read."""
-    writes = any(each.kind != "loglikelihood" for benchmark, _ in tasks for each in benchmark.all_questions)
-    if not writes and len(tasks) == 1:  # `measure` has that order itself.
-        return
-    templates = [_templates(*task, seed) for task in tasks]
-    for model in (checkpoint, reference) if writes else (reference, checkpoint):
-        for (benchmark, controls), own in zip(tasks, templates, strict=True):
-            set_torch_seed(seed)
-            read_ahead(benchmark.all_questions + controls.questions, own, checkpoint, model)
 
 
 def draft_targets(measured: Measurement, reference: Model) -> None:
@@ -111,25 +109,30 @@ def measure(
     settings: AuditSettings,
     audited: int = 1,
     gate: Gate | None = None,
+    asked: Asked | None = None,
 ) -> Measurement:
     """From plain readings alone. The gate is set on these items, unless one is given."""
     questions = benchmark.all_questions
-    asked = {question.item: question for question in questions + controls.questions}
-    templates = gate.templates if gate else _templates(benchmark, controls, settings.seed)
+    if not asked:
+        templates = gate.templates if gate else templates_for(benchmark, controls, settings.seed)
+        asked = Asked.of(questions, controls.questions, templates, checkpoint)
     set_torch_seed(settings.seed)
-    found = survey(questions, controls.questions, templates, checkpoint, reference, settings.confirm_run_unsafe_code)
+    found = survey(asked, checkpoint, reference, settings.confirm_run_unsafe_code)
     findings = found.findings(audited)
     gate = gate or found.gate(findings)
-    unscored = [asked[each.item] for each in found.controls]
+    of_item = {question.item: question for question in controls.questions}
+    unscored, locate = [of_item[each.item] for each in found.controls], checkpoint.locator(gate)
 
-    def plain_outcomes(model: Model, metric: str | None) -> tuple[str, list[Outcome], np.ndarray]:
-        set_torch_seed(settings.seed)
-        respond = partial(model.respond, locate=checkpoint.locator(gate))
-        metric, own = outcomes(questions, responses_to(questions, respond), metric)
-        return metric, own, _control_scores(unscored, responses_to(unscored, respond), metric, benchmark)
+    def responses(model: Model, some: Sequence[Question]) -> list[Responses]:
+        return responses_to(some, partial(model.respond, locate=locate))
 
-    metric, plain, of_controls = plain_outcomes(checkpoint, settings.metric or benchmark.default_metric())
-    by_reference, references_controls = plain_outcomes(reference, metric)[1:] if reference else (None, 0 * of_controls)
+    own = responses(checkpoint, questions)
+    metric, plain = outcomes(questions, own, settings.metric or benchmark.default_metric())
+    of_controls = _control_scores(unscored, responses(checkpoint, unscored), metric, benchmark)
+    by_reference, references_controls = None, 0 * of_controls
+    if reference:
+        by_reference = outcomes(questions, responses(reference, questions), metric)[1]
+        references_controls = _control_scores(unscored, responses(reference, unscored), metric, benchmark)
     return Measurement(
         metric,
         findings,
@@ -141,6 +144,7 @@ def measure(
         controls.source,
         Scores.alike(of_controls, references_controls),
         [Decision(gate.decide(each.text, each.observation.evidence)) for each in found.rows],
+        own,
     )
 
 

@@ -56,6 +56,24 @@ def flagged_text(task: dict[str, Any]) -> str:
     return f"{task['memorised_share']:.1%}, with {len(task['flagged'])} items flagged{false}{unknown}"
 
 
+def settings_text(task: dict[str, Any]) -> str:
+    """It holds a user's text."""
+    given = task.get("settings", {})
+    parts = [task["metric"].removesuffix(",none"), f"{task['dataset']['num_fewshot']}-shot"]
+    parts += ["chat template"] * bool(given.get("apply_chat_template"))
+    parts += ["system instruction"] * bool(given.get("system_instruction"))
+    return ", ".join(filter(None, [*parts, given.get("gen_kwargs")]))
+
+
+def tolerance_text(report: dict[str, Any]) -> str:
+    own = sorted({task["settings"]["tolerance"] for task in report["tasks"]})
+    return f"{own[0]:g}" if len(own) == 1 else f"{own[0]:g} to {own[-1]:g}, by task"
+
+
+def most_flagged_first(task: dict[str, Any]) -> list[dict[str, Any]]:
+    return sorted(task["subjects"], key=lambda subject: -subject["flagged"] / subject["items"])
+
+
 def failure_text(report: dict[str, Any]) -> str:
     """Why --fail-on memorisation makes more of the exit code than the verdict does."""
     found = {task["memorisation"] for task in report["tasks"]} - {"none"}
@@ -74,7 +92,12 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.filters |= {"code": as_code, "cell": as_cell, "interval": interval_text, "item_count": item_count}
 _TEMPLATES.filters |= {"coverage": coverage_text, "controls": controls_text, "flagged": flagged_text}
-_TEMPLATES.filters |= {"failure": failure_text, "clean_name": clean_score_name}
+_TEMPLATES.filters |= {"failure": failure_text, "clean_name": clean_score_name, "settings": settings_text}
+_TEMPLATES.filters |= {"tolerance": tolerance_text, "subjects": most_flagged_first}
+
+
+def asset(name: str) -> str:
+    return (Path(__file__).with_name("templates") / name).read_text(encoding="utf-8")
 
 
 def write_page(path: Path, **values: Any) -> None:

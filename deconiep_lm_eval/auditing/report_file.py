@@ -11,9 +11,9 @@ from deconiep_lm_eval.data.tables import read_json
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.storage import check_format_version
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 KIND = "deconiep-audit"
-REPORT = "report.json"
+REPORT, FLAGGED, PAGES = "report.json", "flagged.jsonl", ("report.md", "report.html")
 SCHEMA = Path(__file__).with_name("report.schema.json")
 
 Report = dict[str, Any]

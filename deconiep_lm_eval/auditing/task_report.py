@@ -2,21 +2,22 @@
 
 import math
 import re
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 from lm_eval.config.task import TaskConfig
 
+from deconiep_lm_eval.auditing.flagged_items import flagged_items
 from deconiep_lm_eval.auditing.inflation import Assessment
 from deconiep_lm_eval.auditing.measurement import Measurement, Outcome
 from deconiep_lm_eval.auditing.verdict import judge
-from deconiep_lm_eval.detection.detectors import signals
-from deconiep_lm_eval.detection.rank_tests import chances_of
+from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.evaluation.intervals import Estimate, Interval, score_interval, weighted_mean
-from deconiep_lm_eval.settings import AuditSettings
+from deconiep_lm_eval.settings import PROMPT_SETTINGS, AuditSettings
 
 _BINS = 32
-_LONGEST_TEXT = 2000
+_SETTINGS = ("tasks", *PROMPT_SETTINGS, "gen_kwargs", "limit", "tolerance", "trust_reference")
 
 
 def task_report(measured: Measurement, settings: AuditSettings) -> dict[str, Any]:
@@ -36,6 +37,7 @@ def task_report(measured: Measurement, settings: AuditSettings) -> dict[str, Any
     return {
         **judge(assessed, settings.tolerance)._asdict(),
         "metric": measured.metric,
+        "settings": without_secrets({name: getattr(settings, name) for name in _SETTINGS}),
         "items": len(measured.surveyed),
         "distinct_items": len(findings.items),
         "dataset": {
@@ -56,7 +58,9 @@ def task_report(measured: Measurement, settings: AuditSettings) -> dict[str, Any
         "uncorrected": sum(not decision.reached for decision in measured.decisions),
         "signal": _distribution(measured),
         "false_discovery_rate": _false_discovery_rate(measured),
-        "flagged": _flagged_items(measured),
+        "subjects": _subjects(measured),
+        "samples": None,
+        "flagged": flagged_items(measured, settings.private),
     }
 
 
@@ -117,37 +121,22 @@ def _distribution(measured: Measurement) -> dict[str, Any]:
     return {"name": name, "edges": edges.round(4).tolist(), "flagged": flagged, "others": others}
 
 
-def _flagged_items(measured: Measurement) -> list[dict[str, Any]]:
-    places = [at for at, decision in enumerate(measured.decisions) if decision.openness]
-    found, signal = [_flagged_item(measured, at) for at in places], measured.gate.signal
-    if found and measured.findings.fitness == "usable":
-        sides = [measured.surveyed[at].observation for at in places], measured.findings.controls
-        values = (np.array([getattr(each.evidence, signal) or 0.0 for each in side]) for side in sides)
-        for item, chance in zip(found, chances_of(*values), strict=True):
-            item["p_value"] = round(float(chance), 6)
-    return sorted(found, key=lambda item: (-item["probability"], item["p_value"] or 0))
+def _subjects(measured: Measurement) -> list[dict[str, Any]]:
+    """A group's tasks."""
+    places = defaultdict(list)
+    for at, each in enumerate(measured.surveyed):
+        places[each.item.task_name].append(at)
 
+    def score(outcomes: list[Outcome] | None, own: list[int]) -> dict[str, float] | None:
+        return score_interval(np.array([outcomes[at].score for at in own]))._asdict() if outcomes else None
 
-def _flagged_item(measured: Measurement, index: int) -> dict[str, Any]:
-    (item, text, seen, _), decision = measured.surveyed[index], measured.decisions[index]
-    detectors = signals(text.question, text.answers, seen.checkpoint, seen.baseline)
-    return {
-        "id": item.id,
-        "task": item.task_name,
-        "question": item.question[:_LONGEST_TEXT],
-        "probability": round(measured.gate.probability(seen.evidence), 4),
-        "p_value": None,
-        "openness": decision.openness,
-        "corrected": bool(measured.decontaminated) and decision.reached,
-        "before": _answer(measured.plain[index]),
-        "after": _answer(measured.decontaminated[index]) if measured.decontaminated else None,
-        "detectors": {
-            name: round(value, 4)
-            for name, value in detectors.items()
-            if np.isfinite(value) and (seen.reference or not name.endswith("reference"))
-        },
-    }
-
-
-def _answer(outcome: Outcome) -> dict[str, Any]:
-    return {"answer": outcome.answer[:_LONGEST_TEXT], "score": outcome.score}
+    return [
+        {
+            "task": name,
+            "items": len(own),
+            "flagged": sum(measured.decisions[at].openness > 0 for at in own),
+            **{side: score(getattr(measured, side), own) for side in ("plain", "decontaminated", "reference")},
+        }
+        for name, own in places.items()
+        if len(places) > 1
+    ]

@@ -87,6 +87,18 @@ def _what_is_open(assessed: Assessment, tolerance: float) -> tuple[str, str]:
     )
 
 
+def with_doubt(task: dict[str, Any], doubt: str | None) -> dict[str, Any]:
+    """A task's report, given what its readings cannot show of the reference."""
+    if not doubt or task["verdict"] != "pass" or task["settings"]["trust_reference"]:
+        return task
+    return task | {
+        "verdict": "inconclusive",
+        "reason": f"No leak shows against the reference, but it may share one: {doubt}.",
+        "remedy": "Name an earlier model, or none, as the reference, or pass --trust-reference.",
+        "reference_doubt": doubt,
+    }
+
+
 def overall(verdicts: Iterable[str]) -> Verdict:
     found = set(verdicts)
     return "inflated" if "inflated" in found else "pass" if found == {"pass"} else "inconclusive"

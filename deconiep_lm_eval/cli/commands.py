@@ -21,6 +21,7 @@ app = App(
     result_action="return_value",
 )
 Flags = Parameter(name="*")
+DryRun = Annotated[bool, Parameter(help="Check all that needs no weights, describe the work, and do none of it.")]
 
 
 @app.command(sort_key=0)
@@ -44,9 +45,11 @@ def train(*, settings: Annotated[api.TrainSettings, Flags]) -> str:
 
 
 @app.command(sort_key=1.1)
-def audit(*, settings: Annotated[api.AuditSettings, Flags]) -> tuple[str, int]:
+def audit(*, settings: Annotated[api.AuditSettings, Flags], dry_run: DryRun = False) -> tuple[str, int]:
     """Judge whether memorised items inflate a checkpoint's scores. Exits 0 for pass, 1 for inflated, 2 for an
     error and 3 for inconclusive."""
+    if dry_run:
+        return api.dry_run(settings), 0
     from deconiep_lm_eval.auditing.audit_folder import audit_folder
 
     # Loading torch is slow and can crash, so the folder is taken for that too.
@@ -59,8 +62,10 @@ def audit(*, settings: Annotated[api.AuditSettings, Flags]) -> tuple[str, int]:
 
 
 @app.command(sort_key=1.2)
-def leaderboard(*, settings: Annotated[api.LeaderboardSettings, Flags]) -> tuple[str, int]:
+def leaderboard(*, settings: Annotated[api.LeaderboardSettings, Flags], dry_run: DryRun = False) -> tuple[str, int]:
     """Audit many checkpoints, and rank them by their plain and decontaminated scores."""
+    if dry_run:
+        return api.dry_run(settings), 0
     standings = api.leaderboard(settings)
     return output.leaderboard(standings, settings.out), 2 if any(each.error for each in standings) else 0
 
@@ -138,12 +143,14 @@ def evaluate(*arguments: str) -> None:
 
 
 def with_hyphens(words: Sequence[str]) -> list[str]:
-    """Also take the harness's spellings: --num_fewshot, and `true` or `false` after a switch."""
+    """Also take the harness's spellings: --num_fewshot, `true` or `false` after a switch, --gen_kwargs a=1 b=2."""
     result: list[str] = []
     for word in words:
         flag, equals, value = word.partition("=")
         if word.lower() in ("true", "false") and result and result[-1].startswith("--") and "=" not in result[-1]:
             result[-1] += f"={word}"
+        elif result[-2:-1] == ["--gen-kwargs"] and equals and not word.startswith("-"):
+            result[-1] += f",{word}"
         else:
             result.append(flag.replace("_", "-") + equals + value if word.startswith("--") else word)
     return result

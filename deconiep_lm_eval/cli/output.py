@@ -51,32 +51,39 @@ def audit(report: dict[str, Any], out: Path) -> str:
         clean = clean_score_name(task)
         signs = [f"{sign['subject']}: {sign['finding']}" for sign in task["signs"] if sign["subject"]]
         lines += [
-            f"{task['task']} ({task['metric']}, {task['items']} items, 95% intervals): {task['verdict']}",
+            f"{task['task']} ({pages.settings_text(task)}, {task['items']} items, 95% intervals): {task['verdict']}",
             f"  plain           {pages.interval_text(task['plain'])}",
             f"  {clean.replace('_', ' '):16}{pages.interval_text(task[clean])}",
             f"  inflation      {pages.interval_text(task['inflation'], '+')}",
             f"  controls        {pages.controls_text(task)}",
             f"  memorised       {pages.flagged_text(task)}",
             *(f"  sign in {sign}" for sign in signs[:10]),
+            *(
+                f"  flagged in {subject['task']}: {subject['flagged']} of {subject['items']}"
+                for subject in pages.most_flagged_first(task)[:5]
+                if subject["flagged"]
+            ),
             "  " + " ".join(filter(None, [task["reason"], task["remedy"], task["disagreement"]])),
             f"  {pages.coverage_text(task)}",
             "",
         ]
-    return "\n".join([*lines, pages.CAVEAT, f"Wrote report.json, report.md and report.html to {out}."])
+    return "\n".join([*lines, pages.CAVEAT, f"Wrote report.json, report.md, report.html and flagged.jsonl to {out}."])
 
 
 def leaderboard(standings: list["Standing"], out: Path) -> str:
-    def clean(each: "Standing") -> str:
-        return f"{each.clean:.3f}" if each.clean_name == "decontaminated" else f"none; estimated clean {each.clean:.3f}"
+    def row(each: "Standing") -> list[str]:
+        if not each.report:
+            return ["", "", "", "failed", each.model, each.reason]
+        mark, clean = "†" * bool(each.inconclusive), f"{each.clean:.3f}"
+        clean = clean if each.clean_name == "decontaminated" else f"none; estimated clean {clean}"
+        return [f"{each.rank}{mark}", f"{each.mean('plain'):.3f}", clean + mark, each.verdict, each.model, each.reason]
 
-    rows = [
-        [f"{each.mean('plain'):.3f}", clean(each), each.report["verdict"], each.model]
-        if each.report
-        else ["", "", "failed", f"{each.model}: {each.error}"]
-        for each in standings
-    ]
-    note = f"Wrote leaderboard.csv, leaderboard.md and leaderboard.html to {out}."
-    return Table("", ["plain", "decontaminated", "verdict", "checkpoint"], rows, note).text()
+    note = (
+        "= Tied, as far as the 95% intervals tell. † Inconclusive: a leak is not ruled out.\n"
+        f"Wrote leaderboard.csv, leaderboard.md and leaderboard.html to {out}."
+    )
+    header = ["rank", "plain", "decontaminated", "verdict", "checkpoint", "why"]
+    return Table("", header, list(map(row, standings)), note).text()
 
 
 def simulation(result: "Simulation", settings: SimulateSettings) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from deconiep_lm_eval import progress
 from deconiep_lm_eval.decontamination.correction import Correction, FlaggedChoices, FlaggedPrompt
 from deconiep_lm_eval.decontamination.tally import Decision
 from deconiep_lm_eval.detection.evidence import Evidence
@@ -25,6 +26,7 @@ Answered = tuple[Any, Decision]
 
 # Their δ are held together, and their answers are kept before the next ones begin.
 _ITEMS_AT_ONCE = 256
+CORRECTING = "Correcting flagged items"
 
 
 class _Judged(NamedTuple):
@@ -155,8 +157,8 @@ class GatedScoring:
                 }
 
     def _in_turn(self, keys: list[str]) -> Iterator[list[str]]:
-        with tqdm(total=len(keys), desc="Correcting flagged items", disable=not keys) as bar:
+        with progress.step(CORRECTING, len(keys)) as advance:
             for start in range(0, len(keys), _ITEMS_AT_ONCE):
                 self._checkpoint.loaded(alone=True)
                 yield (some := keys[start : start + _ITEMS_AT_ONCE])
-                bar.update(len(some))
+                advance(len(some))

@@ -19,9 +19,10 @@ from deconiep_lm_eval.data.splits import fixed_splits
 from deconiep_lm_eval.data.splits_file import load_splits
 from deconiep_lm_eval.errors import DeconIEPError, excerpt, problem_text
 from deconiep_lm_eval.harness.catalogue import Selection, select_tasks
+from deconiep_lm_eval.harness.generation_settings import generation_settings
 from deconiep_lm_eval.keys import content_of, digest
 from deconiep_lm_eval.models.model import Model
-from deconiep_lm_eval.settings import MIN_ITEMS, FittingSettings
+from deconiep_lm_eval.settings import MIN_ITEMS, AnsweringSettings, FittingSettings
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +43,12 @@ class Benchmark:
         """`limit` is as in `lm_eval`. `model` lays out the chats."""
         random.seed(DEFAULT_RANDOM_SEED)
         np.random.seed(DEFAULT_OTHER_SEED)
+        generation = generation_settings(settings.gen_kwargs) if isinstance(settings, AnsweringSettings) else {}
         selection = select_tasks(settings, model.arguments if model else {})
         for task in selection.benchmarks:
+            if generation and task.get_config("output_type") == "generate_until":
+                # A new dict: the task's own is shared with each later load of it.
+                task.set_config(key="generation_kwargs", value=task.get_config("generation_kwargs") | generation)
             if settings.num_fewshot is not None and task.get_config("num_fewshot") != 0:
                 task.set_config(key="num_fewshot", value=settings.num_fewshot)
         template = model.engine.chat_template() if model and settings.apply_chat_template else None

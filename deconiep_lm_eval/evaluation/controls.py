@@ -16,7 +16,6 @@ from deconiep_lm_eval.detection.mixture import MIN_CONTROLS
 from deconiep_lm_eval.errors import DeconIEPError, problem_text
 from deconiep_lm_eval.evaluation.benchmark import Benchmark
 from deconiep_lm_eval.evaluation.grading import check_gradable
-from deconiep_lm_eval.harness.catalogue import task_names
 from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.models.model import Model
 from deconiep_lm_eval.settings import NONE, TrainSettings, VerdictSettings
@@ -36,15 +35,6 @@ class Controls(NamedTuple):
     @property
     def key(self) -> str:
         return digest([question.content for question in self.questions])
-
-
-def controls_of_each(settings: VerdictSettings) -> list[str]:
-    """--controls, for each of --tasks."""
-    tasks = task_names(settings)
-    given = [settings.controls] if len(tasks) == 1 else [name.strip() for name in settings.controls.split(",")]
-    if len(given) not in (1, len(tasks)):
-        raise DeconIEPError(f"--controls names {len(given)} for {len(tasks)} tasks. Give one, or one for each task.")
-    return given * (len(tasks) // len(given))
 
 
 def controls_for(

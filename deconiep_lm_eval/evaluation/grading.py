@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -89,23 +89,40 @@ def check_gradable(tasks: Sequence[Any], unsafe: bool, metric: str | None = None
             )
 
 
-def metric_values(questions: Sequence[Question], responses: Sequence[Responses]) -> list[dict[str, Any]]:
-    """Each item's part in each of its task's `item_metrics`, by `name,filter`."""
-    by_task, found = defaultdict(list), [dict[str, Any]() for _ in questions]
-    for question, own, values in zip(questions, responses, found, strict=True):
+class Filtered(NamedTuple):
+    """What one of its task's filters, and then its metrics, make of the item at `place`."""
+
+    place: int
+    filter: str
+    responses: list[Any]
+    metrics: dict[str, Any]
+
+
+def filtered(questions: Sequence[Question], responses: Sequence[Responses]) -> Iterator[Filtered]:
+    """By task, then by filter, as the harness logs them."""
+    by_task = defaultdict(list)
+    for place, (question, own) in enumerate(zip(questions, responses, strict=True)):
         requests = [copy.copy(request) for request in question.requests]
         for request, samples in zip(requests, own, strict=True):
             request.resps, request.filtered_resps = list(samples), {}
-        by_task[question.item.task].append((question.item.doc, requests, values))
+        by_task[question.item.task].append((place, requests))
     for task, items in by_task.items():
         for pipeline in task._filters:
             # All at once: multi_choice_regex lists every Unicode character each time that it is applied.
-            pipeline.apply([request for _, requests, _ in items for request in requests])
-            for doc, requests, values in items:
-                given = task.process_results(doc, [request.filtered_resps[pipeline.name] for request in requests])
-                # A metric's function may report under names of its own, such as pass@1.
-                kept = (name for name in given if name in item_metrics(task) or name not in task.aggregation())
-                values |= {f"{name},{pipeline.name}": given[name] for name in kept}
+            pipeline.apply([request for _, requests in items for request in requests])
+            for place, requests in items:
+                kept = [request.filtered_resps[pipeline.name] for request in requests]
+                yield Filtered(place, pipeline.name, kept, task.process_results(questions[place].item.doc, kept))
+
+
+def metric_values(questions: Sequence[Question], responses: Sequence[Responses]) -> list[dict[str, Any]]:
+    """Each item's part in each of its task's `item_metrics`, by `name,filter`."""
+    found = [dict[str, Any]() for _ in questions]
+    for place, filter_name, _, given in filtered(questions, responses):
+        task = questions[place].item.task
+        # A metric's function may report under names of its own, such as pass@1.
+        kept = (name for name in given if name in item_metrics(task) or name not in task.aggregation())
+        found[place] |= {f"{name},{filter_name}": given[name] for name in kept}
     return found
 
 

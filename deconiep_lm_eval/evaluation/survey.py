@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 from deconiep_lm_eval.data.items import Item, Question
@@ -13,7 +13,7 @@ from deconiep_lm_eval.detection.findings import Findings
 from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.detection.item_text import Drafter, ItemText, items_in
 from deconiep_lm_eval.detection.observation import Observation
-from deconiep_lm_eval.detection.option_order import rotations, shared_options
+from deconiep_lm_eval.detection.option_order import Rotation, rotations, shared_options
 from deconiep_lm_eval.detection.own_text import Locator, Template
 from deconiep_lm_eval.detection.reading import Reading
 from deconiep_lm_eval.detection.template_model import template_readings
@@ -70,10 +70,54 @@ class Survey(NamedTuple):
         return dataclasses.replace(gate, shared_options=self.shared_options) if gate.signal == "order" else gate
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Asked:
+    """Items and controls, with the text of each, which is found once however many models read it."""
+
+    items: Sequence[Question]
+    controls: Sequence[Question]
+    templates: Sequence[Template]
+    locate: Locator
+
+    @classmethod
+    def of(
+        cls, items: Sequence[Question], controls: Sequence[Question], templates: Sequence[Template], checkpoint: Model
+    ) -> "Asked":
+        return cls(items, controls, templates, Locator(templates, checkpoint.engine.markers()))
+
+    @cached_property
+    def questions(self) -> list[Question]:
+        return [*self.items, *self.controls]
+
+    @cached_property
+    def generative(self) -> list[Question]:
+        return [question for question in self.questions if question.kind == "generate_until"]
+
+    @cached_property
+    def undrafted(self) -> list[ItemText]:
+        return texts_of(self.questions, self.locate)
+
+    @cached_property
+    def shared_options(self) -> Sequence[str]:
+        return shared_options(self.undrafted)
+
+    @cached_property
+    def rotations(self) -> Sequence[Rotation | None]:
+        return rotations(self.undrafted, self.shared_options)
+
+    def texts(self, checkpoint: Model) -> list[ItemText]:
+        """Each question's, with its draft. Then the generative ones again with none, which scoring seldom needs."""
+        drafted = iter(texts_of(self.generative, self.locate, partial(_shared_out, checkpoint.drafts)))
+        own = [next(drafted) if text.is_written else text for text in self.undrafted]
+        return own + [text for text in self.undrafted if text.is_written]
+
+
 def set_gate(
     questions: Sequence[Question], controls: Sequence[Question], checkpoint: Model, reference: Model
 ) -> Calibration:
-    surveyed = survey(questions, controls, templates_of(questions, controls), checkpoint, reference)
+    surveyed = survey(
+        Asked.of(questions, controls, templates_of(questions, controls), checkpoint), checkpoint, reference
+    )
     return Calibration(surveyed.gate(surveyed.findings()), once_each(surveyed.rows))
 
 
@@ -89,15 +133,8 @@ def copies_in(surveyed: Sequence[Surveyed]) -> list[list[int]]:
     return list(places.values())
 
 
-def survey(
-    items: Sequence[Question],
-    controls: Sequence[Question],
-    templates: Sequence[Template],
-    checkpoint: Model,
-    reference: Model | None,
-    may_run_code: bool = False,
-) -> Survey:
-    questions, locate = [*items, *controls], Locator(templates, checkpoint.engine.markers())
+def survey(asked: Asked, checkpoint: Model, reference: Model | None, may_run_code: bool = False) -> Survey:
+    items, controls, questions, locate = asked.items, asked.controls, asked.questions, asked.locate
     gradable = {task: can_grade(task, may_run_code) for task in {question.item.task for question in questions}}
 
     def graded(some: Sequence[Question]) -> dict[Item, bool]:
@@ -105,13 +142,12 @@ def survey(
         found = _shared_out(partial(responses_to, respond=partial(checkpoint.respond, locate=locate)), some)
         return {question.item: own for question, own in zip(some, are_right(some, found), strict=True)}
 
-    to_read, is_right = _to_read(questions, locate, checkpoint), graded(_generative(questions))
+    to_read, is_right = asked.texts(checkpoint), graded(asked.generative)
     texts = to_read[: len(questions)]
-    shared = shared_options(texts)
     by_reference = _shared_out(reference.read, to_read) if reference else [None] * len(texts)
     by_checkpoint, reordered = (
         _shared_out(checkpoint.read, to_read),
-        _shared_out(checkpoint.reordered, rotations(texts, shared)),
+        _shared_out(checkpoint.reordered, asked.rotations),
     )
     is_right |= graded([q for q in questions if q.kind == "loglikelihood" and len(q.requests) == 1])
     by_template, surveyed = _by_template([q.item.task_name for q in questions], texts, len(items)), []
@@ -122,28 +158,19 @@ def survey(
         surveyed.append(Surveyed(item, text, seen, question.requests[0].args[1] if text.is_written else {}))
     scored = {text.identity for text in texts[: len(items)]} if controls else set()
     unscored = [each for each in once_each(surveyed[len(items) :]) if each.text.identity not in scored]
-    return Survey(surveyed[: len(items)], unscored, templates, shared, checkpoint.is_tuned_from(reference))
+    own_base = checkpoint.is_tuned_from(reference)
+    return Survey(surveyed[: len(items)], unscored, asked.templates, asked.shared_options, own_base)
 
 
-def read_ahead(questions: Sequence[Question], templates: Sequence[Template], checkpoint: Model, model: Model) -> None:
-    """Put into `model`'s store all that a survey and its plain scores will ask of it."""
-    locate = Locator(templates, checkpoint.engine.markers())
-    to_read = _to_read(questions, locate, checkpoint)
-    model.read(to_read)
+def read_ahead(asked: Asked, checkpoint: Model, model: Model) -> None:
+    """Put into `model`'s store what a survey and its plain scores will ask of it."""
+    model.read(asked.texts(checkpoint))
     if model is checkpoint:
-        model.reordered(rotations(texts := to_read[: len(questions)], shared_options(texts)))
-    responses_to(questions, partial(model.respond, locate=locate))
-
-
-def _generative(questions: Sequence[Question]) -> list[Question]:
-    return [question for question in questions if question.kind == "generate_until"]
-
-
-def _to_read(questions: Sequence[Question], locate: Locator, checkpoint: Model) -> list[ItemText]:
-    """Each question's text, then the generative ones again with no draft, which scoring seldom needs."""
-    return texts_of(questions, locate, partial(_shared_out, checkpoint.drafts)) + texts_of(
-        _generative(questions), locate
-    )
+        model.reordered(asked.rotations)
+    # The readings hold the scores of an item whose requests are all its choices.
+    pairs = zip(asked.questions, asked.undrafted, strict=True)
+    others = [question for question, text in pairs if text.is_written or len(text.pairs) != len(question.requests)]
+    responses_to(others, partial(model.respond, locate=asked.locate))
 
 
 def _by_template(tasks: Sequence[str], texts: Sequence[ItemText], items: int) -> list[Reading]:

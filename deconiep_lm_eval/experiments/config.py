@@ -6,16 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-import yaml
 from pydantic import PositiveInt
 
-from deconiep_lm_eval.errors import DeconIEPError, excerpt
+from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.experiments.comparison_setup import DEFAULT_BENIGN
 from deconiep_lm_eval.storage import check_format_version
-from deconiep_lm_eval.validation import UserWritten, built, key_name
+from deconiep_lm_eval.validation import UserWritten, built
+from deconiep_lm_eval.yaml_file import read_yaml
 
 FORMAT_VERSION = 1
-MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**20, 20, 20_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,57 +97,16 @@ class Config(UserWritten):
                 raise DeconIEPError(f"{name} is empty. List one or more.")
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        """YAML would let the later of two equal keys win."""
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key_name(key.value) in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{excerpt(key.value)} stands twice", problem_mark=key.start_mark
-                    )
-                seen.add(key_name(key.value))
-        return super().construct_mapping(node, deep)
-
-
 def read_config(path: Path) -> Config:
     """Paths in it are relative to its folder, where they exist there."""
     if not path.is_file():
         raise DeconIEPError(f"The config {path} was not found. Check the path; examples/ has three to start from.")
-    if path.stat().st_size > MAX_BYTES:
-        raise DeconIEPError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a config. Check the path.")
-    try:
-        content = path.read_bytes()
-        _check_size(yaml.compose(content, _Loader), path)
-        given = yaml.load(content, _Loader)
-    except RecursionError:
-        raise DeconIEPError(f"{path} is nested more than {MAX_DEPTH} deep. Flatten it.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise DeconIEPError(f"{path}{line}: not valid YAML ({error.problem}). Mend it.") from None
-    except yaml.YAMLError:
-        raise DeconIEPError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    given, _ = read_yaml(path)
     if not given:
         raise DeconIEPError(f"{path} is empty. A study needs models and benchmarks.")
     if isinstance(given, Mapping) and "format_version" in given:
         check_format_version(given, FORMAT_VERSION, path, "a study's config")
     return _anchored(built(Config, given, str(path)), path.parent)
-
-
-def _check_size(root: Any, path: Path) -> None:
-    """With every alias written out, since a few of them can stand for billions of values."""
-    waiting, count = [(root, 0)], 0
-    while waiting:
-        node, depth = waiting.pop()
-        count += 1
-        if depth > MAX_DEPTH or count > MAX_VALUES:
-            raise DeconIEPError(
-                f"{path} is over the limit of {MAX_VALUES:,} values, {MAX_DEPTH} deep. Split the study."
-            )
-        if isinstance(node, yaml.CollectionNode):
-            parts = [part for entry in node.value for part in (entry if isinstance(entry, tuple) else [entry])]
-            waiting += [(part, depth + 1) for part in parts]
 
 
 def _anchored(value: Any, folder: Path) -> Any:

@@ -15,8 +15,8 @@ from lm_eval.utils import pattern_match
 
 from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.data.tables import is_table
-from deconiep_lm_eval.errors import DeconIEPError, did_you_mean
-from deconiep_lm_eval.settings import TaskSettings
+from deconiep_lm_eval.errors import DeconIEPError, did_you_mean, problem_text
+from deconiep_lm_eval.settings import TaskSettings, task_names
 
 # The stock task downloads and runs its metric as it loads. Ours has the same items and prompts.
 _OFFLINE_TWINS = {"humaneval": "deconiep_humaneval_all"}
@@ -100,7 +100,7 @@ class Catalogue:
                 raise
             except Exception as error:  # A task's own code or its dataset can raise anything.
                 raise DeconIEPError(
-                    f"The task '{name}' cannot be loaded ({type(error).__name__}: {error}). "
+                    f"The task '{name}' cannot be loaded ({problem_text(error)}). "
                     "Check that its dataset is within reach and that `lm_eval` runs it."
                 ) from error
         return tasks
@@ -108,16 +108,6 @@ class Catalogue:
 
 def _overrides_members(group: dict[str, Any]) -> bool:
     return bool(group.keys() - {"group", "group_alias", "task", "aggregate_metric_list", "metadata"})
-
-
-def task_names(settings: TaskSettings) -> list[str]:
-    """--tasks as a list. A file's name may itself hold a comma."""
-    if Path(settings.tasks).is_file():
-        return [settings.tasks]
-    names = [name.strip() for name in settings.tasks.split(",") if name.strip()]
-    if not names:
-        raise DeconIEPError("--tasks is empty. Name a task, such as arc_easy, or a file.")
-    return names
 
 
 @dataclass(frozen=True)

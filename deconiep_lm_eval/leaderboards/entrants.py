@@ -1,64 +1,124 @@
-"""The checkpoints of a leaderboard: from a list, a table, or a folder of the harness's results."""
+"""The checkpoints that --models names: a list, or a table with settings for each row."""
 
+import dataclasses
 import logging
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.data.tables import is_table, read_json, read_lines, read_table
-from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.models.arguments import arguments_where, parsed_arguments, with_adapter_as_peft
+from deconiep_lm_eval.auditing.suite import blamed_on
+from deconiep_lm_eval.credentials import without_secrets
+from deconiep_lm_eval.data.rows import is_filled
+from deconiep_lm_eval.data.tables import Row, is_table, read_lines, read_table
+from deconiep_lm_eval.errors import DeconIEPError, did_you_mean
+from deconiep_lm_eval.harness.generation_settings import generation_settings
+from deconiep_lm_eval.models.arguments import arguments_where, parsed_arguments
+from deconiep_lm_eval.validation import UserWritten, built
 
 log = logging.getLogger(__name__)
 
-# What says which weights were scored. The rest of a results file's arguments, which may run code, is not reused.
-_IDENTIFYING = ("revision", "subfolder", "peft", "delta")
+# What says which weights were scored.
+IDENTIFYING = ("revision", "subfolder", "peft", "delta")
+_ALIASES = {"chat_template": "apply_chat_template", "shots": "num_fewshot", "num_few_shot": "num_fewshot"}
+
+
+@dataclass(frozen=True)
+class RowSettings(UserWritten):
+    """Those that a row sets override the flags and the suite."""
+
+    engine: str | None = None
+    reference_engine: str | None = None
+    reference_args: str | None = None
+    num_fewshot: int | None = None
+    apply_chat_template: bool | None = None
+    fewshot_as_multiturn: bool | None = None
+    system_instruction: str | None = None
+    gen_kwargs: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.num_fewshot or 0) < 0:
+            raise DeconIEPError("num_fewshot must be 0 or more.")
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+_SETTINGS = [each.name for each in dataclasses.fields(RowSettings)]
+_COLUMNS = ["model", "name", "reference", "model_args", *_SETTINGS, *_ALIASES]
 
 
 @dataclass(frozen=True)
 class Entrant:
-    """`published` holds the scores of its results files, by task and then by metric."""
-
     model: str
     model_args: str = ""
     reference: str | None = None
-    published: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False)
+    settings: RowSettings = field(default_factory=RowSettings)
+    name: str = ""
+
+    @property
+    def weights(self) -> str:
+        return ",".join([self.model, *sorted(arguments_where(self.model_args, IDENTIFYING.__contains__))])
 
     @property
     def label(self) -> str:
-        return ",".join([self.model, *sorted(arguments_where(self.model_args, _IDENTIFYING.__contains__))])
+        return self.name or self.weights
 
 
 def listed_entrants(models: str) -> list[Entrant]:
     path = Path(models)
     if is_table(models):
         rows = read_table(path, required=["model"], bare="model")
-        if nameless := [row.place for row in rows if not row.text("model")]:
-            raise DeconIEPError(f"{nameless[0]}: the model is empty. Name a Hub id or a folder.")
-        return [Entrant(row.text("model"), row.text("model_args"), row.text("reference") or None) for row in rows]
-    from_file = path.suffix.lower() == ".txt" or path.is_file()
+        _check_columns(path, rows)
+        return _told_apart([_entrant(row) for row in rows])
+    # A long list is no path, and asking would be an error.
+    from_file = path.suffix.lower() == ".txt" or (len(path.name) < 255 and len(models) < 1024 and path.is_file())
     names = [line for _, line in read_lines(path)] if from_file else models.split(",")
-    return [Entrant(name.strip()) for name in names if name.strip() and not name.lstrip().startswith("#")]
+    return _told_apart([Entrant(name.strip()) for name in names if name.strip() and not name.lstrip().startswith("#")])
 
 
-def published_entrants(folder: Path) -> list[Entrant]:
-    """Of several files for one model and task, the newest counts. Our own results are left out."""
-    if not folder.is_dir():
-        raise DeconIEPError(f"--results {folder} is not a folder. Give the one that `lm_eval --output_path` wrote.")
-    found: dict[str, Entrant] = {}
-    for path in sorted(folder.rglob("results_*.json"), key=lambda path: path.name):
-        try:
-            record = read_json(path)
-            if record["config"].get("model") in ("deconiep", "estimated_clean") or "deconiep" in record["config"]:
-                continue
-            given = record["config"]["model_args"]
-            given = parsed_arguments(given) if isinstance(given, str) else with_adapter_as_peft(given)
-            own = [f"{key}={given[key]}" for key in _IDENTIFYING if given.get(key) not in (None, "", "main")]
-            if any("," in pair for pair in own):
-                raise DeconIEPError("a comma in an argument would make it several")
-            entrant, scores = Entrant(str(given["pretrained"]), ",".join(own)), {**record["results"]}
-        except (DeconIEPError, KeyError, TypeError, AttributeError) as error:
-            log.warning(f"{path} is left out: it holds no results of a `pretrained` model ({error}).")
-            continue
-        found.setdefault(entrant.label, entrant).published.update(scores)
-    return list(found.values())
+def _check_columns(path: Path, rows: Sequence[Row]) -> None:
+    filled = dict.fromkeys(name for row in rows for name, value in row.cells.items() if is_filled(value))
+    unknown = [name for name in filled if name not in _COLUMNS and name.partition(".")[0] not in _COLUMNS]
+    for name in unknown:
+        if hint := did_you_mean(name, _COLUMNS, cutoff=0.85):
+            raise DeconIEPError(
+                f"{path} has the unknown column `{name}`.{hint} Correct it, or rename it if it is a note."
+            )
+    if unknown:
+        usable = ", ".join(name for name in _COLUMNS if name not in _ALIASES)
+        log.warning(f"These columns of {path} are not used: {', '.join(unknown)}. A row can set {usable}.")
+
+
+def _entrant(row: Row) -> Entrant:
+    if not row.text("model"):
+        raise DeconIEPError(f"{row.place}: the model is empty. Name a Hub id or a folder.")
+    given: dict[str, str] = {}
+    for column in filter(row.text, (*_SETTINGS, *_ALIASES)):
+        if given.setdefault(name := _ALIASES.get(column, column), row.text(column)) != row.text(column):
+            raise DeconIEPError(f"{row.place}: two columns set {name}, and they differ. Keep one.")
+    settings = built(RowSettings, given, row.place)
+    with blamed_on(row.place):
+        generation_settings(settings.gen_kwargs)
+        parsed_arguments(row.text("model_args"))
+    return Entrant(row.text("model"), row.text("model_args"), row.text("reference") or None, settings, row.text("name"))
+
+
+def _told_apart(listed: Sequence[Entrant]) -> list[Entrant]:
+    """Rows that would have one label are named after their settings too."""
+    entrants = list(dict.fromkeys(listed))
+    counts = Counter(each.label for each in entrants)
+
+    def named(each: Entrant) -> Entrant:
+        own = without_secrets(
+            {"reference": each.reference, "model_args": each.model_args or None} | vars(each.settings)
+        )
+        shown = ", ".join(f"{name}={value}" for name, value in own.items() if value not in (None, ""))
+        return dataclasses.replace(each, name=f"{each.label} ({shown})") if counts[each.label] > 1 and shown else each
+
+    entrants = list(map(named, entrants))
+    if twice := [label for label, count in Counter(each.label for each in entrants).items() if count > 1]:
+        raise DeconIEPError(f"Two rows of --models would both be called '{twice[0]}'. Give each its own `name`.")
+    return entrants

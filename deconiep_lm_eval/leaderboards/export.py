@@ -18,7 +18,7 @@ from deconiep_lm_eval.auditing.pages import coverage_text
 from deconiep_lm_eval.auditing.report_file import Report, clean_score_name, read_report
 from deconiep_lm_eval.data.tables import is_table
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.settings import ExportSettings
+from deconiep_lm_eval.settings import NONE, ExportSettings
 from deconiep_lm_eval.storage import file_name, json_text, write_text
 
 # For each kind of clean score: the ending of its names, and what it is called.
@@ -70,8 +70,17 @@ def _metric(task: Task) -> str:
     return f"{task['metric'].partition(',')[0]}_{task['suffix']}"
 
 
+def _standing(report: Report, task: Task) -> dict[str, str]:
+    return {"verdict": task["verdict"], "reference": report["reference"]["name"] if report["reference"] else NONE}
+
+
+def _mark(task: Task) -> str:
+    """For the name that a reader shows beside the score."""
+    return " (inconclusive)" * (task["verdict"] == "inconclusive")
+
+
 def _note(report: Report, task: Task) -> str:
-    made = "An estimate of the clean score, made with no δ"
+    made = f"An estimate of the clean score, made with no δ (reference: {_standing(report, task)['reference']})"
     if task["decontaminated"]:
         made = f"Decontaminated by DeconIEP against {report['reference']['name']}"
     coverage = f" {coverage_text(task)}" if "looked_for" in task else ""
@@ -96,13 +105,16 @@ def _harness(report: Report) -> Files:
         value, (metric, _, chosen_filter) = task["score"]["value"], task["metric"].partition(",")
         error = (value * (1 - value) / max(1, task["items"] - 1)) ** 0.5
         figures = {task["metric"]: value, f"{metric}_stderr,{chosen_filter}": error}
-        return {"name": name, "alias": name, "sample_len": task["items"], **figures}
+        return {"name": name, "alias": name + _mark(task), "sample_len": task["items"], **figures}
 
     arguments = report["checkpoint"]["arguments"] | {"pretrained": model}  # Some readers take the name from here.
     record = {
         "results": {name: scores(name, task) for name, task in tasks.items()},
         "group_subtasks": {},
-        "configs": {name: {"task": name, "metadata": {"note": _note(report, task)}} for name, task in tasks.items()},
+        "configs": {
+            name: {"task": name, "metadata": {"note": _note(report, task), **_standing(report, task)}}
+            for name, task in tasks.items()
+        },
         "versions": dict.fromkeys(tasks, 1),
         "n-shot": {name: task["dataset"]["num_fewshot"] for name, task in tasks.items()},
         "higher_is_better": {name: {task["metric"].partition(",")[0]: True} for name, task in tasks.items()},
@@ -125,9 +137,14 @@ def _model_index(report: Report) -> Files:
             dataset_name=f"{task['name']} ({task['label']})",
             dataset_config=task["name"],
             dataset_split=task["dataset"]["split"],
-            dataset_args={"num_few_shot": task["dataset"]["num_fewshot"], "items": task["items"]},
+            dataset_args={
+                "num_few_shot": task["dataset"]["num_fewshot"],
+                "items": task["items"],
+                **_standing(report, task),
+            },
             metric_type=_metric(task),
-            metric_name=f"{task['metric']}, {task['label']}{' by DeconIEP' * bool(task['decontaminated'])}",
+            metric_name=f"{task['metric']}, {task['label']}{' by DeconIEP' * bool(task['decontaminated'])}"
+            + _mark(task),
             metric_value=task["score"]["value"],
         )
         for task in report["tasks"]
@@ -170,7 +187,7 @@ def _every_eval_ever(report: Report) -> Files:
         interval = {"lower": score["low"], "upper": score["high"], "confidence_level": 0.95, "method": method}
         metric = {
             "metric_id": _metric(task),
-            "metric_name": _metric(task),
+            "metric_name": _metric(task) + _mark(task),
             "evaluation_description": _note(report, task),
         }
         scale = {"lower_is_better": False, "score_type": "continuous", "min_score": 0, "max_score": 1}
@@ -179,7 +196,7 @@ def _every_eval_ever(report: Report) -> Files:
             "evaluation_name": task["name"],
             "source_data": {"dataset_name": task["name"], **source},
             "metric_config": metric | scale,
-            "score_details": {"score": score["value"], "uncertainty": uncertainty},
+            "score_details": {"score": score["value"], "uncertainty": uncertainty, "details": _standing(report, task)},
         }
         unknown = dict.fromkeys(("deployment_type", "model_availability"), "unknown")
         record = {

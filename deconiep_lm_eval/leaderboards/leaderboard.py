@@ -2,79 +2,88 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
-from deconiep_lm_eval.auditing.audit import audit
-from deconiep_lm_eval.auditing.audit_folder import finished_report, leaderboard_folder
-from deconiep_lm_eval.auditing.base_model import with_reference
-from deconiep_lm_eval.auditing.report_file import Report
-from deconiep_lm_eval.errors import DeconIEPError, problem_text
-from deconiep_lm_eval.evaluation.benchmark import Benchmark
-from deconiep_lm_eval.evaluation.controls import controls_for, controls_of_each
-from deconiep_lm_eval.harness.catalogue import task_names
-from deconiep_lm_eval.keys import digest
-from deconiep_lm_eval.leaderboards.entrants import Entrant, listed_entrants, published_entrants
-from deconiep_lm_eval.leaderboards.standings import Standing, write_tables
-from deconiep_lm_eval.models.arguments import both_arguments
+from deconiep_lm_eval.auditing.audit_folder import leaderboard_folder
+from deconiep_lm_eval.auditing.base_model import Resolved
+from deconiep_lm_eval.auditing.samples import write_samples
+from deconiep_lm_eval.auditing.whole_report import lineage_record, whole_report
+from deconiep_lm_eval.errors import problem_text, withholding_text
+from deconiep_lm_eval.leaderboards.board import Board, Row
+from deconiep_lm_eval.leaderboards.origins import Verdicts
+from deconiep_lm_eval.leaderboards.standings import Standing
+from deconiep_lm_eval.leaderboards.stored_tasks import joined_report
+from deconiep_lm_eval.leaderboards.tables import write_tables
 from deconiep_lm_eval.models.causal_lm import release_memory
-from deconiep_lm_eval.models.engines import identified
-from deconiep_lm_eval.models.identity import model_key
-from deconiep_lm_eval.settings import AuditSettings, LeaderboardSettings, VerdictSettings
-from deconiep_lm_eval.storage import file_name
+from deconiep_lm_eval.progress import Overall, overall_progress
+from deconiep_lm_eval.settings import LeaderboardSettings
 
 log = logging.getLogger(__name__)
 
 
 def leaderboard(settings: LeaderboardSettings) -> list[Standing]:
-    """Audit the checkpoints that have no report yet, and write leaderboard.csv, .md and .html.
+    """Audit each checkpoint on the tasks that it has no result for yet, and write leaderboard.csv, .md and .html.
 
     One that fails is kept as a standing with an `error`. Raises `DeconIEPError` on other bad input.
     """
-    out = Path(settings.out).expanduser()
-    if settings.results and out.resolve().is_relative_to(Path(settings.results).resolve()):
-        raise DeconIEPError("--out is inside --results, which is never written to. Choose a folder beside it.")
-    with leaderboard_folder(out):
-        return _rank_into(out, settings)
+    board = Board(settings)
+    with leaderboard_folder(board.out), withholding_text(board.settings.private):
+        rows = board.rows()
+        waiting = [row for row in rows if board.waiting(row)]
+        with overall_progress(len(waiting)) as progress:
+            for number, row in enumerate(waiting, 1):
+                progress.part = f"checkpoint {number} of {len(waiting)}"
+                log.info(f"Checkpoint {number} of {len(waiting)}: {row.entrant.label}")
+                _audit(board, row, progress)
+                progress.finish_part()
+        verdicts = _verdicts(rows)
+        return write_tables(board.out, [_standing(row, verdicts, board.out) for row in rows])
 
 
-def _rank_into(out: Path, settings: LeaderboardSettings) -> list[Standing]:
-    published = {each.label: each for each in published_entrants(Path(settings.results))} if settings.results else {}
-    entrants = list(dict.fromkeys(listed_entrants(settings.models) if settings.models else published.values()))
-    if not entrants:
-        raise DeconIEPError(f"{settings.models or settings.results} names no checkpoint. Check --models and --results.")
-    tasks = _tasks_key(settings)  # A wrong task is one error, not one for each checkpoint.
-
-    standings = []
-    for number, entrant in enumerate(entrants, 1):
-        log.info(f"Checkpoint {number} of {len(entrants)}: {entrant.label}")
-        scores = published.get(entrant.label, entrant).published
-        try:
-            standings.append(Standing(entrant.label, _report(entrant, settings, tasks, out), None, scores))
-        except Exception as error:  # A stranger's checkpoint can raise anything.
-            problem = problem_text(error)
-            log.warning(f"{entrant.label} failed: {problem}")
-            standings.append(Standing(entrant.label, None, problem, scores))
-        release_memory()
-    out.mkdir(parents=True, exist_ok=True)
-    return write_tables(out, standings)
+def _audit(board: Board, row: Row, progress: Overall) -> None:
+    """Each task is judged as if it were alone, so that adding one changes no other's verdict."""
+    waiting = board.waiting(row)
+    try:
+        run = board.run_of(row)
+        for finished, (task, stored) in zip(run.finished(progress, 1, row.logged()), waiting, strict=True):
+            if task.settings.log_samples:
+                write_samples(stored.folder / "samples", finished)
+                finished.report["samples"] = (stored.folder / "samples").relative_to(row.folder).as_posix()
+            alone = dataclasses.replace(task.settings, out=Path(stored.folder.name))
+            stored.keep(whole_report(alone, Resolved(alone), run.models, [finished.report]), finished.flagged)
+    except Exception as error:  # A stranger's checkpoint can raise anything.
+        row.error = problem_text(error)
+    release_memory()
 
 
-def _tasks_key(settings: LeaderboardSettings) -> str:
-    keys = []
-    for name, controls in zip(task_names(settings), controls_of_each(settings), strict=True):
-        own = dataclasses.replace(settings, tasks=name, controls=controls)
-        benchmark = Benchmark.of(own, limit=settings.limit)
-        keys.append([benchmark.key, controls_for(benchmark, own, None).key])
-    return digest(keys)
+def _verdicts(rows: Sequence[Row]) -> Verdicts:
+    verdicts = Verdicts()
+    for row in rows:
+        if row.error is None and (model := row.model_name):
+            for task, stored in row.tasks:
+                verdicts.add(model, row.entrant.label, task.name, stored.report["verdict"])
+    return verdicts
 
 
-def _report(entrant: Entrant, settings: LeaderboardSettings, tasks: str, out: Path) -> Report:
-    shared = {field.name: getattr(settings, field.name) for field in dataclasses.fields(VerdictSettings)}
-    model_args = ",".join(filter(None, [settings.model_args, entrant.model_args]))
-    shared.update(model=entrant.model, model_args=model_args, reference=entrant.reference or settings.reference)
-    wanted = AuditSettings(**shared)
-    models = [model_key(identified(own)) for own in both_arguments(with_reference(wanted))[: 1 + wanted.has_reference]]
-    folder = out / "audits" / f"{file_name(entrant.label)}-{digest([wanted.affecting_result(), models, tasks])[:8]}"
-    if not settings.overwrite and (report := finished_report(folder)):
-        return report
-    return audit(dataclasses.replace(wanted, out=folder, overwrite=True))
+def _standing(row: Row, verdicts: Verdicts, out: Path) -> Standing:
+    label, runs = row.entrant.label, row.published.runs
+    published = {task: run.scores for task, run in runs.items()}
+    if row.error is not None:
+        log.warning(f"{label} failed: {row.error}")
+        return Standing(label, None, row.error, published)
+    reference, parents = row.reference_name, row.lineage.parents
+    shared = [verdicts.of(reference, task.name) == "inflated" for task, _ in row.tasks]
+    doubts = ["it is itself inflated on this board" if each else row.resolved.doubt for each in shared]
+    lineage = lineage_record(row.resolved.lineage)
+    report = joined_report(row.folder, [stored for _, stored in row.tasks], doubts, lineage)
+    notes, origins = list(lineage["notes"] if lineage else ()), {}
+    for task in report["tasks"]:
+        if (run := runs.get(task["settings"]["tasks"])) and (mismatch := run.mismatch(task)):
+            notes.append(mismatch)
+        if task["verdict"] == "inflated" and (origin := verdicts.origin(task["task"], parents, reference)):
+            origins[task["task"]] = origin
+    for note in notes:
+        log.warning(f"{label}: {note}")
+    page = (row.folder / "report.html").relative_to(out).as_posix()
+    return Standing(label, report, None, published, notes, origins, page)

@@ -1,101 +1,99 @@
-"""A leaderboard's table, as CSV, Markdown and HTML."""
+"""Where each checkpoint stands on a leaderboard, and why."""
 
-import csv
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
-from deconiep_lm_eval.auditing.pages import write_page
 from deconiep_lm_eval.auditing.report_file import Report, clean_score_name
+from deconiep_lm_eval.evaluation.intervals import Interval
+from deconiep_lm_eval.leaderboards.ranks import Rank, clean_score, mean_score, plain_score, ranks_of
 from deconiep_lm_eval.settings import NONE
-from deconiep_lm_eval.storage import replacing
-
-_LEGEND = (
-    "Ranks are by the mean over the tasks. A positive rank_change is a rise once memorised items are corrected. "
-    "inflation_low and inflation_high are a 95% interval; ranks that lie within each other's may be chance."
-)
-_ESTIMATE = (
-    " A checkpoint with no reference, or on an engine that takes no δ, is ranked by estimated_clean, which is an "
-    "estimate and not DeconIEP's score."
-)
 
 
 @dataclass(frozen=True)
 class Standing:
-    """A checkpoint with its audit's report, or else with the error that stopped the audit."""
+    """A checkpoint with its audit's report, or else with the error that stopped the audit.
+
+    `published` has the scores of its results files, by task and metric. `origins` says for an inflated task where the
+    leak entered. `page` is its report.html, relative to the leaderboard's. `rank` is by the clean score.
+    """
 
     model: str
     report: Report | None
     error: str | None
     published: dict[str, dict[str, Any]]
+    notes: Sequence[str] = ()
+    origins: dict[str, str] = field(default_factory=dict)
+    page: str | None = None
+    rank: Rank | None = None
+    plain_rank: Rank | None = None
 
     def mean(self, score: str) -> float:
         return round(fmean(task[score]["value"] for task in self.report["tasks"]), 9) if self.report else -1
 
     @property
+    def tasks(self) -> list[dict[str, Any]]:
+        return self.report["tasks"] if self.report else []
+
+    @property
+    def verdict(self) -> str:
+        return self.report["verdict"] if self.report else "failed"
+
+    @property
+    def reference(self) -> str:
+        return self.report["reference"]["name"] if self.report and self.report["reference"] else NONE
+
+    @property
     def clean_name(self) -> str:
         """`decontaminated` or, where there was no δ, `estimated_clean`."""
-        return clean_score_name(self.report["tasks"][0]) if self.report else "decontaminated"
+        return clean_score_name(self.tasks[0]) if self.report else "decontaminated"
 
     @property
     def clean(self) -> float:
         return self.mean(self.clean_name)
 
+    @cached_property
+    def intervals(self) -> tuple[Interval, Interval]:
+        """Of the plain mean and of the clean one."""
+        return mean_score([*map(plain_score, self.tasks)]), mean_score([*map(clean_score, self.tasks)])
 
-class _Cell(NamedTuple):
-    text: str
-    kind: str = "number"
+    @property
+    def inconclusive(self) -> list[str]:
+        """An inflated checkpoint may have such tasks too."""
+        return [task["task"] for task in self.tasks if task["verdict"] == "inconclusive"]
+
+    @property
+    def rank_change(self) -> int:
+        return self.plain_rank.best - self.rank.best if self.rank and self.plain_rank else 0
+
+    @property
+    def reason(self) -> str:
+        """In a sentence or two. Each task's report has more."""
+        if self.error is not None:
+            return self.error
+        if self.verdict == "pass":
+            return "No leak of the kinds looked for moves the score."
+        own = [task for task in self.tasks if task["verdict"] == self.verdict]
+        first = max(own, key=lambda task: task["inflation"]["value"])
+        where = f" on {first['task']}" * (len(self.tasks) > 1)
+        more = f" {len(own) - 1} more of its tasks {'is' if len(own) == 2 else 'are'} {self.verdict}." * (len(own) > 1)
+        if self.verdict == "inflated":
+            gain = f"Memorised items add {100 * first['inflation']['value']:.0f} points{where}."
+            return " ".join(filter(None, [gain, self.origins.get(first["task"])])) + more
+        most = f"A leak worth up to {100 * first['inflation']['high']:.0f} points{where} is not ruled out."
+        return (f"The reference may share a leak{where}." if first["reference_doubt"] else most) + more
 
 
-def write_tables(out: Path, standings: Sequence[Standing]) -> list[Standing]:
-    """Returns the standings in the table's order."""
-    ordered = sorted(standings, key=lambda each: (-each.clean, each.model))
-    records = [_row(each, standings) for each in ordered]
-    titles = list(dict.fromkeys(title for record in records for title in record))
-    # The two clean scores stand side by side, and the error last.
-    place = {title: at for at, title in enumerate(titles)}
-    beside = {title: place.get(title.replace("estimated_clean", "decontaminated"), at) for title, at in place.items()}
-    header = sorted(titles, key=lambda title: (title == "error", beside[title], title))
-    legend = _LEGEND + _ESTIMATE * ("estimated_clean" in header)
-    rows = [[record.get(title, _Cell("")) for title in header] for record in records]
-    with replacing(out / "leaderboard.csv") as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        lines = [[_Cell(title, "text") for title in header], *rows]
-        csv.writer(file).writerows([_for_spreadsheet(cell) for cell in line] for line in lines)
-    for page in ("leaderboard.md", "leaderboard.html"):
-        write_page(out / page, header=header, rows=rows, legend=legend)
-    return ordered
-
-
-def _for_spreadsheet(cell: _Cell) -> str:
-    """A spreadsheet would run text that begins like a formula."""
-    return "'" + cell.text if cell.kind == "text" and cell.text.startswith(tuple("=+-@\t\r")) else cell.text
-
-
-def _row(standing: Standing, everyone: Sequence[Standing]) -> dict[str, _Cell]:
-    model, report = _Cell(standing.model, "text"), standing.report
-    if report is None:
-        return {"model": model, "verdict": _Cell("failed", "verdict"), "error": _Cell(standing.error or "", "text")}
-    scores = ("plain", standing.clean_name)
-    before = 1 + sum(other.mean("plain") > standing.mean("plain") for other in everyone)
-    after = 1 + sum(other.clean > standing.clean for other in everyone)
-    row = {
-        "rank": _Cell(str(after)),
-        "model": model,
-        "verdict": _Cell(report["verdict"], "verdict"),
-        **{score: _Cell(f"{standing.mean(score):.4f}") for score in scores},
-        "plain_rank": _Cell(str(before)),
-        "rank_change": _Cell(str(before - after)),
-    }
-    for task in report["tasks"]:
-        figures = {score: task[score]["value"] for score in scores if len(report["tasks"]) > 1}
-        figures |= {f"inflation_{end}": task["inflation"][end] for end in ("low", "high")}
-        if isinstance(published := standing.published.get(task["task"], {}).get(task["metric"]), int | float):
-            figures["published"] = published
-        prefix = f"{task['task']} " if len(report["tasks"]) > 1 else ""
-        row |= {prefix + title: _Cell(f"{value:z.4f}") for title, value in figures.items()}
-        if "not_looked_for" in task:
-            row[prefix + "not_looked_for"] = _Cell("; ".join(each["kind"] for each in task["not_looked_for"]), "text")
-        row[prefix + "items"] = _Cell(str(task["items"]))
-    return row | {"reference": _Cell(report["reference"]["name"] if report["reference"] else NONE, "text")}
+def ranked(standings: Sequence[Standing]) -> list[Standing]:
+    """In the table's order. Those that failed are last."""
+    audited = [each for each in standings if each.report]
+    before, after = (ranks_of([each.intervals[side] for each in audited]) for side in (0, 1))
+    placed = [
+        dataclasses.replace(each, plain_rank=plain, rank=clean)
+        for each, plain, clean in zip(audited, before, after, strict=True)
+    ]
+    failed = sorted((each for each in standings if not each.report), key=lambda each: each.model)
+    return [*sorted(placed, key=lambda each: (each.rank and each.rank.best, -each.clean, each.model)), *failed]

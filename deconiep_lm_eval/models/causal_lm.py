@@ -122,8 +122,12 @@ class CausalLM(HFLM):
         given = self._absent.arguments if self._absent else {"device_map": True}
         if any(map(given.get, ("parallelize", "device_map", "delta", "autogptq", "gptqmodel"))):
             return None
-        dtype = given.get("dtype") if given.get("dtype") not in (None, "auto") else self.config.dtype
-        return int(self.skeleton().num_parameters()) * (2 if str(dtype).endswith("float16") else 4)
+        return int(self.skeleton().num_parameters()) * self.bytes_per_number
+
+    @property
+    def bytes_per_number(self) -> int:
+        given = self._absent.arguments.get("dtype") if self._absent else None
+        return 2 if str(self.config.dtype if given in (None, "auto") else given).endswith("float16") else 4
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -227,7 +231,7 @@ class CausalLM(HFLM):
             return
         prompt, ending = texts or ("", "")
         raise DeconIEPError(
-            f"The item with the context ending {prompt[-60:]!r} and the continuation {excerpt(ending)} "
+            f"The item with the context ending {excerpt(prompt[-60:])} and the continuation {excerpt(ending)} "
             f"cannot be scored: {fault}, or leave the item out."
         )
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tqdm import tqdm
+from lm_eval.utils import set_torch_seed
 
+from deconiep_lm_eval import progress
 from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.detection.item_text import Draft, Generative, ItemText, for_each_request, items_in
 from deconiep_lm_eval.detection.option_order import Reordered, Rotation, rotations
@@ -34,6 +35,10 @@ class Model:
     engine: Engine
     store: ScoreStore | None = None
     others: Sequence["Model"] = ()
+    seed: int | None = None
+    """With it, what is sampled does not depend on where an earlier run was killed."""
+    logged: dict[str, str] = field(default_factory=dict)
+    """Answers from someone else's run, by their `request_keys`. They are used, and never stored."""
 
     def loaded(self, alone: bool = False) -> Engine:
         """`alone` leaves the memory to a backward pass."""
@@ -81,7 +86,7 @@ class Model:
         return bool(own and reference and own == reference.engine.architecture())
 
     def drafts(self, requests: Sequence[Generative]) -> list[Draft]:
-        keys = [digest(["draft", undated(prompt), options]) for prompt, options in requests]
+        keys = draft_keys(requests)
         found = self._stored(dict(zip(keys, requests, strict=True)), self.engine.draft, "drafts")
         return [Draft(*found[key]) for key in keys]
 
@@ -92,8 +97,15 @@ class Model:
             answers = [reading.answers for reading in self.read([item.text for item in items])]
             return [(answer.total, answer.greedy) for answer in for_each_request(requests, items, answers)]
         keys = request_keys(kind, requests)
-        found = self._stored(dict(zip(keys, requests, strict=True)), partial(self.engine.respond, kind), "answers")
+        work = {key: request for key, request in zip(keys, requests, strict=True) if key not in self.logged}
+        found = self._stored(work, partial(self.engine.respond, kind), "answers") | self.logged
         return [found[key] for key in keys]
+
+    def lacking(self, keys: Iterable[str]) -> list[str]:
+        """Those that would have to be computed."""
+        wanted = list(dict.fromkeys(keys))
+        held = self.store.held(wanted) if self.store else set()
+        return [key for key in wanted if key not in held and key not in self.logged]
 
     def _read(self, texts: Sequence[ItemText]) -> list[Reading]:
         readings = self.engine.read(texts)
@@ -104,15 +116,17 @@ class Model:
     def _stored(self, work: dict[str, T], compute: Callable[[list[T]], Sequence[Any]], verb: str) -> dict[str, Any]:
         found = self.store.find(list(work)) if self.store else {}
         missing = [key for key in work if key not in found]
-        with tqdm(total=len(missing), desc=f"{self.label} {verb}", disable=not missing) as bar:
+        with progress.step(f"{self.label} {verb}", len(missing)) as advance:
             for start in range(0, len(missing), self.engine.items_per_call):
                 self.loaded()
                 keys = missing[start : start + self.engine.items_per_call]
+                if self.seed is not None:
+                    set_torch_seed(int(digest([self.seed, keys[0]])[:8], 16))
                 new = dict(zip(keys, compute([work[key] for key in keys]), strict=True))
                 if self.store:
                     self.store.keep(new)
                 found |= new
-                bar.update(len(keys))
+                advance(len(keys))
         return found
 
 
@@ -120,6 +134,10 @@ def take_turns(*models: Model) -> None:
     """From now on, loading one of them frees those that it does not fit beside."""
     for model in models:
         model.others = [other for other in models if other is not model]
+
+
+def draft_keys(requests: Iterable[Generative]) -> list[str]:
+    return [digest(["draft", undated(prompt), options]) for prompt, options in requests]
 
 
 def request_keys(kind: str, requests: Iterable[Any]) -> list[str]:

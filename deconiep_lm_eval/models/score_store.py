@@ -50,6 +50,13 @@ class ScoreStore:
 
         return self._execute(read) if self.path.exists() else {}
 
+    def held(self, keys: Sequence[str]) -> set[str]:
+        def read(database: sqlite3.Connection) -> set[str]:
+            query = "SELECT key FROM scores WHERE key IN (SELECT value FROM json_each(?))"
+            return {key for (key,) in database.execute(query, [json.dumps(list(keys))])}
+
+        return self._execute(read) if self.path.exists() else set()
+
     def keep(self, values: Mapping[str, Any]) -> None:
         rows = [(key, json.dumps(value)) for key, value in values.items()]
         self._execute(lambda database: database.executemany("INSERT OR REPLACE INTO scores VALUES (?, ?)", rows))

@@ -21,6 +21,10 @@ from deconiep_lm_eval.scoring.tree import PrefixTree, score_tree
 log = logging.getLogger(__name__)
 
 
+def tokens_per_pass(device: torch.device) -> int:
+    return 256 if device.type == "cpu" else 2048
+
+
 class Scorer:
     def __init__(
         self,
@@ -33,7 +37,7 @@ class Scorer:
         self.perturbation = perturbation
         self.span = exactness.attention_span(model)
         # Attention within a pass is dense, so a pass is only as long as it takes to keep the device busy.
-        self.pass_tokens = 256 if self.forward.device.type == "cpu" else 2048
+        self.pass_tokens = tokens_per_pass(self.forward.device)
         self.unshared_because: str | None = None if share else "share_prefixes=False"
         self._verified = (0, 0)
         self.may_share = share

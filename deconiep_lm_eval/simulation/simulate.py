@@ -1,12 +1,16 @@
 """A leak whose truth is known: a contaminated model, its clean twin, and the splits (paper, 5.1)."""
 
 import logging
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
+
 from deconiep_lm_eval.data.splits_file import KIND, write_splits
 from deconiep_lm_eval.models import processes
+from deconiep_lm_eval.models.arguments import tuned_model_args
 from deconiep_lm_eval.models.causal_lm import release_memory
 from deconiep_lm_eval.models.identity import model_key
 from deconiep_lm_eval.output_folder import OutputFolder
@@ -14,6 +18,7 @@ from deconiep_lm_eval.run_lock import locked
 from deconiep_lm_eval.settings import SimulateSettings
 from deconiep_lm_eval.simulation.finetune import fine_tune
 from deconiep_lm_eval.simulation.leak import Leak
+from deconiep_lm_eval.storage import write_text
 from deconiep_lm_eval.training.loop import resumable
 
 log = logging.getLogger(__name__)
@@ -54,8 +59,20 @@ def simulate_models(settings: SimulateSettings, wanted: Collection[str]) -> Simu
             if name in wanted and not (output.result / name).exists():
                 fine_tune(leak.arguments, samples, settings, output.partial, output.result / name)
         if processes.is_main():
+            for name in wanted:
+                _name_its_base(output.result / name, settings)
             write_splits(output.result / "splits.json", splits, leak.items, recorded)
     release_memory()
     out = Path(settings.out)
     counts = map(len, (splits.leaked, splits.exact, splits.auxiliary, splits.untouched))
     return Simulation(out / "contaminated", out / "clean", out / "splits.json", *counts)
+
+
+def _name_its_base(model: Path, settings: SimulateSettings) -> None:
+    """So that an audit finds its reference. A card cannot name a revision or an adapter of the base."""
+    if tuned_model_args(settings.model_args).count("=") == settings.model_args.count("="):
+        base = settings.base
+        if Path(base).exists() and not Path(base).is_absolute():  # The card may be read from any working folder.
+            base = Path(os.path.relpath(base, Path(settings.out, model.name))).as_posix()
+        card = yaml.safe_dump({"base_model": base, "base_model_relation": "finetune"})
+        write_text(model / "README.md", f"---\n{card}---\n")

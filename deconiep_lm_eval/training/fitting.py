@@ -21,6 +21,8 @@ from deconiep_lm_eval.training.objective import summed_terms
 from deconiep_lm_eval.training.recipe import RELATIVE_ZETA, Recipe
 from deconiep_lm_eval.training.targets import Target, objective_of
 
+TRAINING = "Training the generator"
+
 
 class Fitting:
     """`folds` holds the generators so far, `trained` the ids of each one's items, and `recipe` what was really run."""
@@ -95,7 +97,7 @@ class Fitting:
             dict(generator.named_parameters()),
             [order[start : start + size] for order in orders for start in range(0, len(order), size)],
             lambda step: (kl + self.recipe.ce_weight * ce for kl, ce in self._terms(step)),
-            Optimisation("Training the generator", self.recipe.lr, settings.seed, state, settings.save_every),
+            Optimisation(TRAINING, self.recipe.lr, settings.seed, state, settings.save_every),
         )
         generator.eval()
         self.recipe = dataclasses.replace(self.recipe, epochs=epochs)

@@ -47,7 +47,7 @@ def fit_gated(run: TrainingRun, calibration: Calibration, work: Path) -> tuple[F
     log.info(f"Of {len(surveyed)} items, {len(flagged)} are flagged: {gate.finding}.")
 
     lessons = [each for each in flagged if not _needs_no_delta(gate, each)]
-    size = min(max(_FEWEST_PER_FOLD, len(surveyed) // _READ_FOR_EACH_LESSON), _MOST_PER_FOLD)
+    size = _fold_size(len(surveyed))
     folds = [[each for each in lessons if each.text.fold == fold][:size] for fold in range(FOLDS)]
     targets = _targets(run, gate, [each for fold in folds for each in fold], work)
     by_fold = [[targets[each.item.id] for each in fold if each.item.id in targets] for fold in folds]
@@ -59,6 +59,15 @@ def fit_gated(run: TrainingRun, calibration: Calibration, work: Path) -> tuple[F
         fitting.add_fold(others, own[: size // _LESSONS_FOR_EACH_HELD_OUT], work / f"state-{fold}.safetensors")
     counts = {"items_read": len(surveyed), "items_flagged": len(flagged), "trained_by_fold": fitting.trained}
     return fitting, gate.record() | counts | reference_record(run.reference.arguments)
+
+
+def _fold_size(items_read: int) -> int:
+    return min(max(_FEWEST_PER_FOLD, items_read // _READ_FOR_EACH_LESSON), _MOST_PER_FOLD)
+
+
+def most_lessons(items_read: int) -> int:
+    """Over all folds and passes, by default."""
+    return FOLDS * _EPOCHS * _fold_size(items_read)
 
 
 def _totals(gate: Gate, each: Surveyed) -> list[float]:

@@ -13,8 +13,8 @@ from typing import TypeVar
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from tqdm import tqdm
 
+from deconiep_lm_eval import progress
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.models import processes
@@ -75,7 +75,7 @@ def fit(
     if done:
         log.info(f"{plan.label}: resuming after step {done} of {len(steps)}.")
     next_save = time.monotonic() + plan.save_every
-    with tqdm(desc=plan.label, total=len(steps), initial=done, unit="step", disable=not processes.is_main()) as bar:
+    with progress.step(plan.label, len(steps), done, hidden=not processes.is_main()) as advance:
         for number in range(done, len(steps)):
             # Dropout depends on the step alone, so a resumed run draws what a whole one would.
             torch.manual_seed(int(digest([plan.seed, number, processes.rank()])[:15], 16))
@@ -95,8 +95,7 @@ def fit(
             optimiser.param_groups[0]["lr"] = plan.lr * _schedule(number, len(steps))
             optimiser.step()
             optimiser.zero_grad()
-            bar.set_postfix(loss=f"{value:.3f}", refresh=False)
-            bar.update()
+            advance(loss=f"{value:.3f}")
             if processes.is_main() and (began := time.monotonic()) >= next_save:
                 _save(plan.state, parameters, optimiser, number + 1)
                 # A fully tuned 7B model's state is 84 GB. Saving must not take over the run.

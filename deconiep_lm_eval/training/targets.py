@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from tqdm import tqdm
 
+from deconiep_lm_eval import progress
 from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.models import processes
 from deconiep_lm_eval.models.causal_lm import CausalLM, TokenPair
@@ -58,10 +58,12 @@ def reference_targets(run: TrainingRun, examples: Sequence[Example], folder: Pat
     }
     with processes.all_wait():
         missing = [path for path in shards if not reusable(path)]
-    if missing:
-        for path in tqdm(processes.my_share(missing), desc="Reference", disable=not processes.is_main()):
+    mine = processes.my_share(missing)
+    with progress.step("Reference", len(mine), hidden=not processes.is_main()) as advance:
+        for path in mine:
             tensors = _shard_tensors(shards[path], run.reference.lm, vocabulary, batch_size)
             save_tensors(path, {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()})
+            advance()
     processes.wait()
     targets = []
     for path, shard in shards.items():

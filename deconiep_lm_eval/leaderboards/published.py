@@ -1,0 +1,124 @@
+"""What a folder of the harness's results says of each checkpoint: its scores, and the settings that gave them.
+
+Such a file may come from a stranger. It can say which weights to read and how to prompt them, and never name code.
+"""
+
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from deconiep_lm_eval.data.tables import read_json
+from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.harness.generation_settings import PLAIN_OPTIONS, generation_settings
+from deconiep_lm_eval.leaderboards.entrants import IDENTIFYING, Entrant, RowSettings
+from deconiep_lm_eval.models.arguments import PROMPT_ARGUMENTS, parsed_arguments, with_adapter_as_peft
+from deconiep_lm_eval.validation import built
+
+log = logging.getLogger(__name__)
+
+# Scores are shown to three places.
+_SAME_SCORE = 5e-4
+
+
+class PublishedRun(NamedTuple):
+    """Of one task or group. `samples` are the logs of its generative tasks."""
+
+    scores: dict[str, Any]
+    settings: dict[str, Any]
+    items: int | None
+    samples: list[Path]
+    unused: list[str]
+    """Its settings that we do not take."""
+
+    def mismatch(self, task: dict[str, Any]) -> str | None:
+        """Given that task's part of our report."""
+        theirs, ours = self.scores.get(task["metric"]), task["plain"]["value"]
+        if not isinstance(theirs, int | float) or abs(theirs - ours) <= _SAME_SCORE:
+            return None
+        causes = [f"it was on {self.items} items, and ours on {task['items']}"] * (
+            self.items not in (None, task["items"])
+        )
+        causes += [f"it had another {name}" for name, own in self.settings.items() if task["settings"][name] != own]
+        causes += [f"its {name} is not taken" for name in self.unused]
+        why = "; ".join(causes) or "its engine, precision or samples may differ, or the weights have changed"
+        return f"On {task['task']} our plain score is {ours:.3f}, and the published one {theirs:.3f}: {why}."
+
+
+@dataclass
+class Published:
+    """`prompt_args` are those model arguments of its newest run that shape prompts."""
+
+    entrant: Entrant
+    prompt_args: str = ""
+    runs: dict[str, PublishedRun] = field(default_factory=dict)
+
+
+def published_results(folder: Path) -> dict[str, Published]:
+    """By `Entrant.weights`. Of several files for one model and task, the newest counts. Our own are left out."""
+    if not folder.is_dir():
+        raise DeconIEPError(f"--results {folder} is not a folder. Give the one that `lm_eval --output_path` wrote.")
+    found: dict[str, Published] = {}
+    for path in sorted(folder.rglob("results_*.json"), key=lambda path: path.name):
+        try:
+            record = read_json(path)
+            if record["config"].get("model") in ("deconiep", "estimated_clean") or "deconiep" in record["config"]:
+                continue
+            given = record["config"]["model_args"]
+            given = parsed_arguments(given) if isinstance(given, str) else with_adapter_as_peft(given)
+            entrant = Entrant(str(given["pretrained"]), _pairs(given, IDENTIFYING))
+            prompt_args = _pairs(given, [name for name in PROMPT_ARGUMENTS if name != "chat_template_args"])
+            runs = dict(_runs(record, path, unused=["chat_template_args"] * bool(given.get("chat_template_args"))))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            log.warning(f"{path} is left out: it holds no results of a `pretrained` model ({error}).")
+            continue
+        own = found.setdefault(entrant.weights, Published(entrant))
+        own.prompt_args = prompt_args
+        own.runs.update(runs)
+    return found
+
+
+def _pairs(arguments: dict[str, Any], names: tuple[str, ...] | list[str]) -> str:
+    pairs = [f"{name}={arguments[name]}" for name in names if arguments.get(name) not in (None, "", "main")]
+    if any("," in pair for pair in pairs):
+        raise DeconIEPError("a comma in an argument would make it several")
+    return ",".join(pairs)
+
+
+def _runs(record: dict[str, Any], path: Path, unused: list[str]) -> Iterator[tuple[str, PublishedRun]]:
+    config, configs = record["config"], record.get("configs") or {}
+    given = config.get("gen_kwargs") or {}
+    given = generation_settings(given) if isinstance(given, str) else given
+    generation = {name: value for name, value in given.items() if name in PLAIN_OPTIONS}
+    unused = [
+        *unused,
+        *sorted(given.keys() - generation.keys()),
+        *["fewshot_seed"] * (config.get("fewshot_seed", 1234) != 1234),
+    ]
+    shared: dict[str, Any] = {"system_instruction": record.get("system_instruction") or None}
+    if record.get("chat_template") is not None:
+        shared |= {"apply_chat_template": True, "fewshot_as_multiturn": bool(record.get("fewshot_as_multiturn"))}
+    for name, scores in record["results"].items():
+        tasks = _leaves(name, record.get("group_subtasks") or {})
+        written = [task for task in tasks if configs.get(task, {}).get("output_type") == "generate_until"]
+        # The harness leaves a task that is set to 0 shots as it is. Other unequal numbers are the tasks' own.
+        shots = {record.get("n-shot", {}).get(task) for task in tasks}
+        shots = shots - {0} or shots
+        own = {"num_fewshot": shots.pop() if len(shots) == 1 else None}
+        own["gen_kwargs"] = json.dumps(generation) if generation and written else None
+        counts = [record.get("n-samples", {}).get(task, {}).get("effective") for task in tasks]
+        logs = (f"samples_{Path(task).name}_{path.stem.removeprefix('results_')}.jsonl" for task in written)
+        samples = [file for file in map(path.with_name, logs) if file.is_file()]
+        settings = built(RowSettings, shared | own, "its settings").given
+        yield name, PublishedRun({**scores}, settings, sum(counts) if all(counts) else None, samples, unused)
+
+
+def _leaves(name: str, groups: dict[str, list[str]]) -> list[str]:
+    seen, waiting = dict.fromkeys([name]), [name]
+    while waiting:
+        members = [each for each in groups.get(waiting.pop()) or () if each not in seen]
+        seen |= dict.fromkeys(members)
+        waiting += members
+    return [each for each in seen if not groups.get(each)]

@@ -1,0 +1,90 @@
+"""A leaderboard as CSV, Markdown and HTML."""
+
+import base64
+import csv
+import hashlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from deconiep_lm_eval.auditing.pages import asset, settings_text, write_page
+from deconiep_lm_eval.leaderboards.ranks import clean_score, plain_score
+from deconiep_lm_eval.leaderboards.standings import Standing, ranked
+from deconiep_lm_eval.storage import replacing
+from deconiep_lm_eval.text_table import Name
+
+
+def write_tables(out: Path, standings: Sequence[Standing]) -> list[Standing]:
+    """Returns the standings with their ranks, in the table's order."""
+    ordered = ranked(standings)
+    _write_csv(out / "leaderboard.csv", [_record(each) for each in ordered])
+    audited = [each for each in ordered if each.report]
+    ends = [end for each in audited for interval in each.intervals for end in interval] or [0, 1]
+    first, last = math.floor(10 * min(ends)), max(math.ceil(10 * max(ends)), math.floor(10 * min(ends)) + 1)
+    script = asset("leaderboard.js")
+    values: dict[str, Any] = {
+        "standings": ordered,
+        "clean_names": {each.clean_name for each in audited},
+        "tasks": list(dict.fromkeys(task["task"] for each in audited for task in each.tasks)),
+        "ticks": [tenth / 10 for tenth in range(first, last + 1)],
+        "scores_of": lambda task: (plain_score(task), clean_score(task)),
+        "script": script,
+        "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    }
+    for page in ("leaderboard.md", "leaderboard.html"):
+        write_page(out / page, **values)
+    return ordered
+
+
+def _write_csv(path: Path, records: Sequence[dict[str, str]]) -> None:
+    titles = dict.fromkeys(title for record in records for title in record)
+    # The two clean scores stand side by side, and the error last.
+    place = {title: at for at, title in enumerate(titles)}
+    beside = {title: place.get(title.replace("estimated_clean", "decontaminated"), at) for title, at in place.items()}
+    header = sorted(titles, key=lambda title: (title == "error", beside[title], title))
+    lines: list[Sequence[str]] = [
+        [*map(Name, header)],
+        *([record.get(title, "") for title in header] for record in records),
+    ]
+    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        csv.writer(file).writerows(map(_for_spreadsheet, line) for line in lines)
+
+
+def _for_spreadsheet(cell: str) -> str:
+    """A spreadsheet would run text that begins like a formula."""
+    return "'" + cell if isinstance(cell, Name) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+
+def _record(standing: Standing) -> dict[str, str]:
+    """A user's text is a `Name`."""
+    if not (standing.rank and standing.plain_rank):
+        return {"model": Name(standing.model), "verdict": standing.verdict, "error": Name(standing.error or "")}
+    scores, (plain, clean) = ("plain", standing.clean_name), standing.intervals
+    row = {
+        "rank": str(standing.rank.best),
+        "model": Name(standing.model),
+        "verdict": standing.verdict,
+        **{score: f"{standing.mean(score):.4f}" for score in scores},
+        "plain_rank": str(standing.plain_rank.best),
+        "rank_change": str(standing.rank_change),
+        "tied": str(standing.rank.is_tied).lower(),
+        "worst_rank": str(standing.rank.worst),
+        "inconclusive_tasks": Name("; ".join(standing.inconclusive)),
+    }
+    ends = {"plain_low": plain.low, "plain_high": plain.high, "clean_low": clean.low, "clean_high": clean.high}
+    row |= {title: f"{value:z.4f}" for title, value in ends.items()}
+    for task in standing.tasks:
+        several = len(standing.tasks) > 1
+        figures = {score: task[score]["value"] for score in scores if several}
+        figures |= {f"inflation_{end}": task["inflation"][end] for end in ("low", "high")}
+        published = standing.published.get(task.get("settings", {}).get("tasks", task["task"]), {})
+        if isinstance(published.get(task["metric"]), int | float):
+            figures["published"] = published[task["metric"]]
+        cells = {"verdict": task["verdict"]} if several else {}
+        cells |= {title: f"{value:z.4f}" for title, value in figures.items()}
+        cells["not_looked_for"] = Name("; ".join(each["kind"] for each in task.get("not_looked_for", ())))
+        cells |= {"items": str(task["items"]), "settings": Name(settings_text(task))}
+        row |= {f"{task['task']} " * several + title: cell for title, cell in cells.items()}
+    texts = {"reference": standing.reference, "reason": standing.reason, "notes": " ".join(standing.notes)}
+    return row | {title: Name(text) for title, text in (texts | {"report": standing.page or ""}).items()}
