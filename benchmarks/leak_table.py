@@ -115,6 +115,7 @@ def run(case: Case, given: argparse.Namespace) -> dict[str, Any]:
         controls=given.controls,
         batch_size=16,
         out=out,
+        overwrite=True,  # Several cases share a checkpoint, and so its scores.
     )
     report = audit(settings)["tasks"][0]
     generator, checkpoint = out / report["generator"], checkpoint_of(settings, out / "scores")

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 # Before the libraries read them. No test reaches the network or the user's caches.
 _HOME = tempfile.TemporaryDirectory(prefix="deconiep-tests-")
@@ -88,6 +89,21 @@ def cli(capsys):
         return code, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The folder's name, for each time that a model's weights were loaded."""
+    from lm_eval.models.huggingface import HFLM
+
+    names, create = [], HFLM._create_model
+
+    def counting(self, pretrained, **arguments):
+        names.append(Path(pretrained).name)
+        create(self, pretrained, **arguments)
+
+    monkeypatch.setattr(HFLM, "_create_model", counting)
+    return names
 
 
 @pytest.fixture

@@ -4,14 +4,12 @@ import json
 import re
 import shlex
 import shutil
-from pathlib import Path
 
 import peft
 import pytest
 import tiny
 from harness_runs import evaluate
 from lm_eval.config.task import TaskConfig
-from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, audit, read_report
 from deconiep_lm_eval.auditing import audit as audit_module
@@ -30,18 +28,6 @@ def command(cli, leaks, tmp_path):
         return cli("audit", *(word for flag in flags.items() for word in flag), *more)
 
     return call
-
-
-@pytest.fixture
-def loads(monkeypatch):
-    names, create = [], HFLM._create_model
-
-    def counting(self, pretrained, **arguments):
-        names.append(Path(pretrained).name)
-        create(self, pretrained, **arguments)
-
-    monkeypatch.setattr(HFLM, "_create_model", counting)
-    return names
 
 
 @pytest.mark.parametrize("leak", ["whole", "answer"])

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from deconiep_lm_eval import read_report
-from deconiep_lm_eval.auditing import audit as audit_module
-from deconiep_lm_eval.leaderboards import standings
+from deconiep_lm_eval.auditing import audit as audit_module, whole_report
+from deconiep_lm_eval.leaderboards import tables
 from deconiep_lm_eval.storage import superseding
 
 
@@ -33,8 +33,8 @@ def full_disk(*_, **__):
     ("name", "module", "step"),
     [
         ("audit", audit_module, "with_reference"),
-        ("audit", audit_module, "write_json"),
-        ("leaderboard", standings, "write_page"),
+        ("audit", whole_report, "write_json"),
+        ("leaderboard", tables, "write_page"),
     ],
 )
 def test_a_failed_run_leaves_no_verdict_and_loses_none(command, tmp_path, monkeypatch, name, module, step):
@@ -45,7 +45,8 @@ def test_a_failed_run_leaves_no_verdict_and_loses_none(command, tmp_path, monkey
         for _ in range(2):
             assert command("--limit", 3, name=name)[0] == 2
             assert files(tmp_path) == {f"{file}.superseded": text for file, text in before.items()}
-    assert command(name=name)[0] == code != 2 and files(tmp_path).keys() == before.keys() and len(before) == 3
+    assert command(name=name)[0] == code != 2 and files(tmp_path).keys() == before.keys()
+    assert len(before) == {"audit": 4, "leaderboard": 3}[name]
 
 
 def test_pages_of_a_killed_run_do_not_join_the_old_report(tmp_path):
@@ -90,9 +91,11 @@ def test_a_damaged_report_yields_to_overwrite(command, tmp_path):
     assert command("--overwrite")[0] == 3
 
 
-def test_a_leaderboard_audits_again_where_a_report_is_damaged(command, tmp_path):
+@pytest.mark.parametrize("damaged", ["report.json", "report.html", "tasks/*/task.json"])
+def test_a_leaderboard_mends_what_is_damaged_or_edited(command, tmp_path, damaged):
     command(name="leaderboard")
-    (report,), before = tmp_path.glob("out/audits/*/report.json"), files(tmp_path)
-    report.write_text("{")
+    (file,), before = tmp_path.glob(f"out/audits/*/{damaged}"), files(tmp_path)
+    file.write_text(file.read_text().replace("inconclusive", "pass"))
     code, _, log = command(name="leaderboard")
-    assert code == 0 and "is damaged" in log and files(tmp_path) == before
+    assert code == 0 and files(tmp_path) == before and "inconclusive" in file.read_text()
+    assert ("is damaged" in log) == ("task" in damaged)

@@ -8,6 +8,7 @@ import yaml
 from local_hub import TOKEN
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, audit
+from deconiep_lm_eval.auditing import lineage
 from deconiep_lm_eval.auditing.base_model import with_reference
 from deconiep_lm_eval.models.arguments import parsed_arguments
 from deconiep_lm_eval.models.hf_engine import hf_model
@@ -51,25 +52,76 @@ def test_a_quantised_copy_is_followed_to_the_real_base(hub, found, copy, model_a
     assert found("team/copy", model_args).reference == "team/base"
 
 
-def test_a_fine_tune_keeps_the_base_that_it_names(hub, found):
-    hub.repositories |= {"team/stated": files("team/tuned", "finetune", **QUANTISED), "team/plain": files("team/tuned")}
-    assert found("team/stated").reference == found("team/plain").reference == "team/tuned"
+def adapter(base):
+    return {"adapter_config.json": json.dumps({"base_model_name_or_path": base}).encode()}
+
+
+@pytest.mark.parametrize(
+    ("own", "model_args"),
+    [
+        (files("team/tuned", "finetune", **QUANTISED), ""),
+        (files("team/tuned"), ""),
+        (adapter("team/tuned"), ""),
+        (files("team/lora"), ""),
+        (files(["team/lora", "Team/Tuned", "team/base"], "merge"), ""),
+        (files(["team/gone", "team/tuned"]), ""),
+        (files("team/tuned"), "peft=team/lora"),
+    ],
+)
+def test_the_reference_is_the_root(hub, found, own, model_args):
+    hub.repositories |= {"team/own": own, "team/lora": adapter("team/tuned")}
+    assert found("team/own", model_args).reference == "team/base"
+
+
+def test_an_adapters_revision_is_not_asked_of_the_root(hub, found):
+    hub.repositories |= {"team/lora": adapter("team/tuned")}
+    assert "revision=" in found("team/base", "peft=team/lora,revision=v2").reference_args
+    assert "revision=" not in found("team/tuned", "peft=team/lora,revision=v2").reference_args
+
+
+@pytest.mark.parametrize(
+    ("others", "root", "note", "is_doubted"),
+    [
+        ({"team/b": files("team/gone")}, "team/b", "'team/gone' is missing", True),
+        ({"team/b": files("team/c"), "team/c": files("team/b")}, "team/c", "cycle: 'team/c' names 'team/b'", True),
+        ({"team/b": {"config.json": b"{}", "README.md": b"---\na: [\n---\n"}}, "team/b", "cannot be read", True),
+        ({"team/b": files(["team/tuned", "team/c"]), "team/c": files()}, "team/base", "several base models", False),
+    ],
+)
+def test_a_lineage_that_ends_early_is_noted(hub, tmp_path, others, root, note, is_doubted):
+    hub.repositories |= {"team/base": files(), "team/tuned": files("team/base"), "team/a": files("team/b", "merge")}
+    hub.repositories |= others
+    found = with_reference(AuditSettings(model="team/a", model_args=f"cache_dir={tmp_path}", tasks="any", out=tmp_path))
+    assert (found.settings.reference, bool(found.doubt)) == (root, is_doubted) and note in found.lineage.notes[0]
 
 
 @pytest.mark.parametrize(
     ("others", "message"),
     [
+        ({"team/a": files()}, "names no base_model"),
         ({"team/a": files("team/base", "quantized")}, "quantised copy of 'team/base'.* names no base_model"),
-        ({"team/a": files("team/gone", "quantized")}, "quantised copy of 'team/gone'.* no Hub repository"),
-        ({"team/a": files("Team/A")}, "names the model itself"),
-        ({"team/a": files("team/b", "quantized"), "team/b": files("team/a", "quantized")}, "only quantised copies"),
-        ({f"team/{'a' * n}": files(f"team/{'a' * (n + 1)}", "quantized") for n in range(1, 20)}, "only quantised"),
+        ({"team/a": files("team/gone", "quantized")}, "'team/gone' is missing.* no Hub repository"),
+        ({"team/a": files("Team/A")}, "cycle"),
+        ({"team/a": files("team/b", "quantized"), "team/b": files("team/a", "quantized")}, "cycle"),
+        ({f"team/{'a' * n}": files(f"team/{'a' * (n + 1)}", "quantized") for n in range(1, 20)}, "over 9 ancestors"),
     ],
 )
-def test_the_same_weights_are_never_the_reference(hub, found, others, message):
+def test_the_same_weights_are_never_the_reference(hub, found, monkeypatch, others, message):
+    monkeypatch.setattr(lineage, "MOST_ANCESTORS", 9)
     hub.repositories |= others
     with pytest.raises(DeconIEPError, match=f"{message}.*--reference"):
         found("team/a")
+
+
+def test_a_reference_whose_own_base_is_missing_clears_no_one(leaks, tmp_path):
+    parent, child = (shutil.copytree(leaks.model(name), tmp_path / name) for name in ("base", "clean"))
+    (parent / "README.md").write_bytes(files("/no/such")["README.md"])
+    (child / "README.md").write_bytes(files("../base")["README.md"])
+    given = {"model": str(child), "tasks": leaks.file, "limit": 60, "tolerance": 0.1, "out": tmp_path / "out"}
+    report = audit(AuditSettings(**given))
+    assert (report["verdict"], report["reference"]["name"]) == ("inconclusive", str(parent))
+    assert "/no/such" in (tmp_path / "out/report.md").read_text() and "--reference" not in report["command"]
+    assert audit(AuditSettings(**given, trust_reference=True))["verdict"] == "pass"
 
 
 @pytest.mark.parametrize("named", ["team/own", "{folder}/../model"])

@@ -7,9 +7,10 @@ import pytest
 import yaml
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, TrainSettings, audit, read_report
+from deconiep_lm_eval.auditing.suite import suite_of
 from deconiep_lm_eval.data.identity import item_id
 from deconiep_lm_eval.evaluation.benchmark import Benchmark
-from deconiep_lm_eval.evaluation.controls import controls_for, controls_of_each
+from deconiep_lm_eval.evaluation.controls import controls_for
 
 
 @pytest.fixture
@@ -86,7 +87,8 @@ def test_a_reference_that_is_left_out_is_not_none(tmp_path):
 
 def test_several_tasks_take_one_or_one_each(tmp_path):
     def each(controls):
-        return controls_of_each(AuditSettings(model="any", tasks="a,b,c", controls=controls, out=tmp_path))
+        settings = AuditSettings(model="any", tasks="a,b,c", controls=controls, out=tmp_path)
+        return [task.settings.controls for task in suite_of(settings).plan(settings)]
 
     assert each("train") == ["train"] * 3 and each("x, none,auto") == ["x", "none", "auto"]
     with pytest.raises(DeconIEPError, match="names 2 for 3 tasks"):

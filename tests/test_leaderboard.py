@@ -1,19 +1,14 @@
 import csv
-import json
-from pathlib import Path
+import shutil
 
 import peft
 import pytest
 import tiny
 import torch
-from harness_runs import run
-from leaks import HOSTILE
-from lm_eval.models.huggingface import HFLM
 
-from deconiep_lm_eval import DeconIEPError
-from deconiep_lm_eval.auditing.report_file import read_report
-from deconiep_lm_eval.leaderboards.entrants import Entrant, listed_entrants, published_entrants
-from deconiep_lm_eval.leaderboards.standings import Standing, write_tables
+from deconiep_lm_eval import DeconIEPError, LeaderboardSettings, leaderboard, read_report
+from deconiep_lm_eval.auditing import audit_run, verdict
+from deconiep_lm_eval.leaderboards.entrants import Entrant, listed_entrants
 
 
 def table(folder):
@@ -21,15 +16,9 @@ def table(folder):
         return list(csv.DictReader(file))
 
 
-def test_goes_past_a_failure_reads_the_reference_once_and_resumes(cli, leaks, tmp_path, monkeypatch):
-    models, loads, create = [leaks.model("clean"), "/no/such", leaks.model("whole")], [], HFLM._create_model
-
-    def counting(self, pretrained, **arguments):
-        loads.append(Path(pretrained).name)
-        create(self, pretrained, **arguments)
-
+def test_goes_past_a_failure_reads_the_reference_once_and_resumes(cli, leaks, tmp_path, monkeypatch, loads):
+    models = [leaks.model("clean"), "/no/such", leaks.model("whole")]
     monkeypatch.setenv("DECONIEP_CACHE", str(tmp_path / "cold"))
-    monkeypatch.setattr(HFLM, "_create_model", counting)
     words = ["leaderboard", "--models", ",".join(models), "--reference", leaks.model("base"), "--tasks", leaks.file]
     words += ["--limit", 60, "--tolerance", 0.1, "--out", tmp_path / "board"]
     assert cli(*words)[0] == 2 and loads.count("base") == 1
@@ -41,33 +30,109 @@ def test_goes_past_a_failure_reads_the_reference_once_and_resumes(cli, leaks, tm
     assert cli(*words)[0] == 2 and not loads and table(tmp_path / "board") == first
 
 
+def descendant(folder, weights, base=None):
+    """With a file of its own, so that it is no other model's twin."""
+    shutil.copytree(weights, folder)
+    (folder / "name.txt").write_text(folder.name)
+    if base:
+        (folder / "README.md").write_text(f"---\nbase_model: {base}\n---\n")
+    return str(folder)
+
+
 @pytest.mark.slow
-def test_adds_the_column_to_harness_results_and_leaves_them(bare_harness, cli, leaks, tmp_path):
-    results, task = tmp_path / "results", ["--tasks", "deconiep_file", "--metadata", json.dumps({"file": leaks.file})]
-    task += ["--limit", 20]
-    run("lm_eval", "--model_args", f"pretrained={leaks.model('clean')}", "--device", "cpu", *task, "-o", results)
-    (results / "results_broken.json").write_text("{")
-    before = {file: file.read_bytes() for file in results.rglob("*.json")}
-    words = ["leaderboard", "--results", results, "--reference", leaks.model("base"), *task, "--out"]
-    code, _, log = cli(*words, tmp_path / "board")
-    (row,) = table(tmp_path / "board")
-    assert code == 0 and row["published"] == row["plain"] and "results_broken.json is left out" in log
-    assert cli(*words, results / "board")[0] == 2
-    assert {file: file.read_bytes() for file in results.rglob("*") if file.is_file()} == before
+def test_an_inherited_leak_is_traced_and_no_row_fails(leaks, tmp_path):
+    family = {"base": ("base", None), "honest": ("clean", "../base"), "leaked": ("whole", "../base")}
+    family |= {"heir": ("whole", "../leaked"), "orphan": ("clean", "/no/such")}
+    folders = {name: descendant(tmp_path / name, leaks.model(own), base) for name, (own, base) in family.items()}
+
+    def board(*names):
+        (tmp_path / "models.csv").write_text("model,name\n" + "".join(f"{folders[name]},{name}\n" for name in names))
+        given = {"tasks": leaks.file, "controls": leaks.controls, "limit": 60, "tolerance": 0.1}
+        found = leaderboard(LeaderboardSettings(models=str(tmp_path / "models.csv"), out=tmp_path / "board", **given))
+        return {each.model: each for each in found}
+
+    assert "or before it" in board("heir")["heir"].reason
+    rows = board(*family)
+    assert not any(each.error for each in rows.values())
+    assert [rows[name].verdict for name in ("honest", "leaked", "heir")] == ["pass", "inflated", "inflated"]
+    assert {rows[name].reference for name in ("honest", "leaked", "heir")} == {folders["base"]}
+    assert rows["leaked"].reason.endswith("entered at this checkpoint.")
+    assert rows["heir"].reason.endswith("entered at its ancestor leaked.")
+    assert (
+        rows["base"].reference == rows["orphan"].reference == "none"
+        and "'/no/such' is missing" in rows["orphan"].notes[0]
+    )
+    assert all((tmp_path / "board" / each.page).exists() for each in rows.values())
 
 
-def test_ranks_change_and_names_stay_text(leaks, tmp_path):
-    def standing(name, plain, decontaminated):
-        report = read_report(leaks.audited("clean"))
-        report["tasks"][0]["plain"]["value"], report["tasks"][0]["decontaminated"]["value"] = plain, decontaminated
-        return Standing(name, report, None, {})
+def test_a_model_whose_reference_is_inflated_on_the_board_does_not_pass(leaks, tmp_path, monkeypatch):
+    # Without this check, which needs a reference that recites, the board's own is all that stands in the way.
+    monkeypatch.setattr(verdict, "reference_doubt", lambda *_: None)
+    heir, leaked = descendant(tmp_path / "heir", leaks.model("whole")), leaks.model("whole")
+    rows = [f"{heir},{leaked}\n", f"{leaked},{leaks.model('base')}\n"]
+    for count, expected in ((1, "pass"), (2, "inconclusive")):
+        (tmp_path / "models.csv").write_text("model,reference\n" + "".join(rows[:count]))
+        given = {"tasks": leaks.file, "limit": 60, "tolerance": 0.1, "out": tmp_path / "board"}
+        (found,) = (
+            e for e in leaderboard(LeaderboardSettings(models=str(tmp_path / "models.csv"), **given)) if e.model == heir
+        )
+        assert found.verdict == read_report((tmp_path / "board" / found.page).parent)["verdict"] == expected
 
-    failed = Standing("d", None, "@SUM(1)", {})
-    write_tables(tmp_path, [standing("=1+1", 0.9, 0.4), failed, standing(HOSTILE, 0.6, 0.6), standing("c", 0.6, 0.6)])
-    rows = table(tmp_path)
-    expected = [(HOSTILE, "1", "1"), ("c", "1", "1"), ("'=1+1", "3", "-2"), ("d", "", "")]
-    assert [(row["model"], row["rank"], row["rank_change"]) for row in rows] == expected
-    assert rows[-1]["error"] == "'@SUM(1)" and "<script" not in (tmp_path / "leaderboard.html").read_text()
+
+def test_only_what_is_added_is_audited(cli, model_folder, quiz, leaks, tmp_path, monkeypatch):
+    audited, measure = [], audit_run.measure
+
+    def noting(benchmark, controls, checkpoint, reference, settings, *more, **options):
+        audited.append((settings.model, settings.tasks))
+        return measure(benchmark, controls, checkpoint, reference, settings, *more, **options)
+
+    def added(models, tasks):
+        audited.clear()
+        given = ["--models", ",".join(models), "--tasks", ",".join(tasks), "--reference", "none", "--limit", 3]
+        assert cli("leaderboard", *given, "--out", tmp_path)[0] == 0
+        return audited
+
+    monkeypatch.setattr(audit_run, "measure", noting)
+    models, tasks = [model_folder(), model_folder(seed=1)], [quiz, leaks.file]
+    assert added(models[:1], tasks[:1]) == [(models[0], quiz)]
+    assert added(models, tasks[:1]) == [(models[1], quiz)]
+    assert added(models, tasks) == [(model, leaks.file) for model in models]
+    assert added(models[::-1], tasks[1:]) == added(models, tasks) == []
+    assert [len(read_report(folder)["tasks"]) for folder in tmp_path.glob("audits/*")] == [2, 2]
+
+
+def test_the_given_reference_gets_a_row_too(model_folder, quiz, tmp_path):
+    given = {"models": f"{model_folder()},{model_folder(seed=1)}", "reference": model_folder(), "tasks": quiz}
+    rows = {each.model: each for each in leaderboard(LeaderboardSettings(**given, limit=3, out=tmp_path))}
+    assert [rows[name].reference for name in given["models"].split(",")] == ["none", model_folder()]
+
+
+def test_a_row_sets_its_own_prompts(cli, model_folder, quiz, tmp_path):
+    chat = model_folder(chat=True)
+    (tmp_path / "models.csv").write_text(f"Model,Chat template,Shots,Owner\n{chat},,,me\n{chat},YES,2,you\n")
+    given = ["--models", tmp_path / "models.csv", "--tasks", quiz, "--num_fewshot", 1, "--limit", 3]
+    code, _, log = cli("leaderboard", *given, "--out", tmp_path)
+    assert code == 0 and "are not used: owner" in log
+    assert {row["model"]: row["settings"] for row in table(tmp_path)} == {
+        chat: "acc, 1-shot",
+        f"{chat} (num_fewshot=2, apply_chat_template=True)": "acc, 2-shot, chat template",
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model,num_fewshots\na/one,5", "Did you mean 'num_fewshot'"),
+        ("model,shots\na/one,few", "line 2: num_fewshot must be a whole number"),
+        ("model,shots,num_fewshot\na/one,1,2", "two columns set num_fewshot"),
+        ("model,chat_template\na/one,chatml", "line 2: apply_chat_template must be true or false"),
+        ("model,name\na/one,x\na/two,x", "both be called 'x'"),
+    ],
+)
+def test_a_wrong_table_is_refused(tmp_path, text, message):
+    (tmp_path / "models.csv").write_text(text)
+    with pytest.raises(DeconIEPError, match=message):
+        listed_entrants(str(tmp_path / "models.csv"))
 
 
 @pytest.mark.parametrize(
@@ -99,19 +164,3 @@ def test_a_changed_adapter_is_audited_again(cli, leaks, tmp_path):
         peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False)).save_pretrained(tmp_path / "adapter")
         cli("leaderboard", "--models", tmp_path / "models.csv", "--tasks", leaks.file, "--limit", 2, "--out", tmp_path)
         assert len(list(tmp_path.glob("audits/*/report.json"))) == count
-
-
-def test_a_results_file_cannot_add_arguments(tmp_path):
-    for number, revision in enumerate(["v1", "v2,trust_remote_code=True"]):
-        record = {"config": {"model_args": {"pretrained": "a/one", "revision": revision}}, "results": {}}
-        (tmp_path / f"results_{number}.json").write_text(json.dumps(record))
-    assert published_entrants(tmp_path) == [Entrant("a/one", "revision=v1")]
-
-
-@pytest.mark.parametrize(
-    "given", [{"pretrained": "a/base", "lora_local_path": "tuned"}, "pretrained=a/base,lora_local_path=tuned"]
-)
-def test_an_adapter_that_vllm_scored_is_not_taken_for_its_base(tmp_path, given):
-    record = {"config": {"model": "vllm", "model_args": given}, "results": {}}
-    (tmp_path / "results_1.json").write_text(json.dumps(record))
-    assert published_entrants(tmp_path) == [Entrant("a/base", "peft=tuned")]

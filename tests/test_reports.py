@@ -44,9 +44,10 @@ def report(leaks):
 
 def pages(report, folder, text):
     report["checkpoint"]["name"] = report["command"] = report["tasks"][0]["task"] = text
-    report["tasks"][0]["signs"][0]["subject"] = text
+    report["tasks"][0]["signs"][0]["subject"] = report["tasks"][0]["settings"]["gen_kwargs"] = text
+    report["lineage"] = {"parents": {text: [text]}, "root": text, "notes": [text]}
     for item in report["tasks"][0]["flagged"]:
-        item["question"] = item["before"]["answer"] = text
+        item["question"] = item["target"] = item["before"]["answer"] = item["reference"]["answer"] = text
     for name in ("report.md", "report.html"):
         write_page(folder / name, report=report)
     return MarkdownIt().enable("table").render((folder / "report.md").read_text()), (folder / "report.html").read_text()
@@ -150,6 +151,15 @@ def test_an_estimate_is_never_exported_as_deconieps_score(exported, report, kind
     text = exported(kind).read_text().replace("deconiep-lm-eval", "")
     assert "arc_easy_estimated_clean" in text and "0.4321" in text
     assert not {"deconiep", "decontaminated"} & set(re.findall("[a-z]+", text.lower()))
+
+
+@pytest.mark.parametrize("kind", ["harness", "model-index", "eval-results", "every-eval-ever"])
+@pytest.mark.parametrize("has_delta", [True, False])
+def test_every_export_carries_the_verdict_and_the_reference(exported, report, kind, has_delta):
+    report["reference"]["name"], report["tasks"][0]["verdict"] = "team/root", "inconclusive"
+    report["tasks"][0] |= {} if has_delta else {"decontaminated": None}
+    text = " ".join(exported(kind).read_text().split())
+    assert "team/root" in text and ("verdict: inconclusive" if kind == "eval-results" else "(inconclusive)") in text
 
 
 def test_tasks_with_like_names_are_all_exported(exported, report):

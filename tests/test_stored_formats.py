@@ -85,7 +85,8 @@ def test_a_tuned_gate_loads_whole(model_folder):
 
 
 @pytest.mark.parametrize(
-    ("version", "flagged", "score"), [("v1", 20, 0.175), ("v2", 10, 0.35), ("v3", 12, 0.2192233251023612)]
+    ("version", "flagged", "score"),
+    [("v1", 20, 0.175), ("v2", 10, 0.35), ("v3", 12, 0.2192233251023612), ("v4", 12, 0.2916666666666667)],
 )
 def test_report_opens_whole_and_exports(cli, tmp_path, version, flagged, score):
     file = STORED.with_name(version) / "report.json"

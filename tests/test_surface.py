@@ -62,7 +62,8 @@ def test_released_names_are_all_there(present, part):
 def test_released_parameters_keep_their_defaults_and_new_ones_are_optional(present, part):
     for owner, released in RELEASED[part].items():
         now = present[part][owner]
-        assert {name: now.get(name) for name in released} == released, owner
+        # One that was required may become optional.
+        assert {name: released[name] and now[name] for name in released.keys() & now.keys()} == released, owner
         assert all(now[name] for name in now.keys() - released.keys()), owner
         if owner in deconiep_lm_eval.__all__ and not dataclasses.is_dataclass(getattr(deconiep_lm_eval, owner)):
             assert list(now)[: len(released)] == list(released), owner

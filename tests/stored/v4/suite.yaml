@@ -1,0 +1,2 @@
+tasks:
+- {task: words.jsonl, name: words, limit: 24, controls: none, tolerance: 0.05}

@@ -1,0 +1,144 @@
+"""A leaderboard's ranks, tables and page."""
+
+import copy
+import csv
+import json
+import random
+import shutil
+
+import pytest
+from harness_runs import ROOT
+from hypothesis import given, strategies as st
+from leaks import HOSTILE
+from markdown_it import MarkdownIt
+
+from deconiep_lm_eval.cli import output
+from deconiep_lm_eval.evaluation.intervals import Interval
+from deconiep_lm_eval.leaderboards.origins import Verdicts
+from deconiep_lm_eval.leaderboards.ranks import ranks_of
+from deconiep_lm_eval.leaderboards.standings import Standing
+from deconiep_lm_eval.leaderboards.tables import write_tables
+
+REPORT = json.loads((ROOT / "tests/stored/v4/report.json").read_text())
+
+
+def standing(name, plain, clean, *verdicts, hidden=0.0):
+    """Each score is sure to ±0.02, and a leak worth `hidden` is not ruled out."""
+
+    def around(value, below=0.0):
+        return {"value": value, "low": value - 0.02 - below, "high": value + 0.02}
+
+    verdicts = verdicts or ["inflated" if plain > clean else "pass"]
+    scores = {"plain": around(plain), "decontaminated": around(clean), "estimated_clean": around(clean, hidden)}
+    scores |= {"inflation": around(plain - clean), "disagreement": None}
+    tasks = [REPORT["tasks"][0] | scores | {"task": f"t{n}", "verdict": each} for n, each in enumerate(verdicts)]
+    report = copy.copy(REPORT) | {"tasks": tasks, "verdict": verdicts[0]}
+    return Standing(name, report, None, {}, page="audits/a #1/report.html")
+
+
+def table(folder, *standings):
+    write_tables(folder, standings)
+    with (folder / "leaderboard.csv").open(newline="") as file:
+        return {row["model"]: row for row in csv.DictReader(file)}
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 4)), min_size=1, max_size=12))
+def test_a_rank_counts_only_those_that_are_surely_ahead(drawn):
+    scores = [Interval(value, value - reach, value + reach) for value, reach in drawn]
+    for own, rank in zip(scores, ranks_of(scores), strict=True):
+        overlapping = sum(other.low <= own.high and own.low <= other.high for other in scores)
+        assert rank.best == 1 + sum(other.low > own.high for other in scores)
+        assert (rank.worst - rank.best + 1, rank.is_tied) == (overlapping, overlapping > 1)
+
+
+def test_ranks_change_and_close_scores_are_tied(tmp_path):
+    rows = table(tmp_path, standing("leaked", 0.9, 0.4), standing("b", 0.6, 0.6), standing("a", 0.61, 0.61))
+    assert [[name, *map(row.get, ("rank", "tied", "rank_change"))] for name, row in rows.items()] == [
+        ["a", "1", "true", "1"],
+        ["b", "1", "true", "1"],
+        ["leaked", "3", "false", "-2"],
+    ]
+
+
+def test_an_inconclusive_score_is_marked_and_outranks_no_one_by_what_may_be_a_leak(tmp_path):
+    standings = [standing("unsure", 0.8, 0.8, "inconclusive", hidden=0.3), standing("honest", 0.6, 0.6)]
+    rows = table(tmp_path, *standings)
+    assert [(row["rank"], row["inconclusive_tasks"]) for row in rows.values()] == [("1", "t0"), ("1", "")]
+    standings = [standing("partly", 0.9, 0.8, "inflated", "inconclusive"), standing("honest", 0.6, 0.6, "pass", "pass")]
+    texts = [output.leaderboard(write_tables(tmp_path, standings), tmp_path), (tmp_path / "leaderboard.md").read_text()]
+    for text in texts:
+        assert [any("†" in line and name in line for line in text.splitlines()) for name in ("partly", "honest")] == [
+            1,
+            0,
+        ]
+    assert (tmp_path / "leaderboard.html").read_text().count('class="rank">1†') == 1
+
+
+def test_names_stay_text(tmp_path):
+    rows = table(tmp_path, standing("=1+1", 0.9, 0.4), Standing("d", None, "@SUM(1)", {}), standing(HOSTILE, 0.6, 0.6))
+    assert list(rows) == [HOSTILE, "'=1+1", "d"] and rows["d"]["error"] == "'@SUM(1)"
+    markdown = MarkdownIt().enable("table").render((tmp_path / "leaderboard.md").read_text())
+    assert "<script" not in markdown and "<img" not in markdown and markdown.count("<tr>") == 4
+    assert (tmp_path / "leaderboard.html").read_text().count("<script") == 1
+
+
+@pytest.mark.parametrize(
+    ("on_board", "expected"),
+    [
+        ({"left": "pass", "right": "pass"}, "entered at this checkpoint."),
+        ({"left": "pass"}, "entered at this checkpoint or before it: right is not on the board."),
+        ({"left": "pass", "right": "inconclusive"}, "entered at this checkpoint or before it: RIGHT is inconclusive."),
+        ({"left": "inflated", "early": "inflated"}, "entered at its ancestor EARLY."),
+        ({"left": "inflated", "early": "pass"}, "entered at its ancestor LEFT."),
+    ],
+)
+def test_a_leak_is_traced_no_further_than_the_board_shows(on_board, expected):
+    parents = {"merge": ["left", "right"], "left": ["early"], "early": ["root"], "right": ["root"], "root": []}
+    verdicts = Verdicts()
+    for name, verdict in on_board.items():
+        verdicts.add(name, name.upper(), "task", verdict)
+    assert verdicts.origin("task", parents, "root") == f"The leak {expected}"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+@pytest.mark.parametrize("models", [3, 500])
+def test_the_page_sorts_and_filters_by_keyboard_and_fits_a_phone(tmp_path, models):
+    from playwright.sync_api import sync_playwright
+
+    rng = random.Random(0)
+    others = [standing(f"team/{'long' * 20}-{n}", *[rng.uniform(0.45, 0.7)] * 2) for n in range(models - 2)]
+    write_tables(tmp_path, [standing(HOSTILE, 0.9, 0.3), Standing("broken", None, "It is gated.", {}), *others])
+    with sync_playwright() as playwright:
+        flags = ["--disable-background-networking", "--disable-component-update"]
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()
+        faults = []
+        for event in ("pageerror", "dialog", "console", "request"):
+            page.on(event, lambda each: getattr(each, "url", "").endswith("leaderboard.html") or faults.append(each))
+        page.goto((tmp_path / "leaderboard.html").as_uri())
+
+        def shown():
+            return page.locator("tbody:not([hidden])").evaluate_all("rows => rows.map(row => row.dataset.model)")
+
+        def press(*keys):
+            for key in keys:
+                page.keyboard.press(key)
+
+        assert len(shown()) == models and shown()[-2:] == [HOSTILE, "broken"]
+        press(*["Tab"] * 5, "Enter")  # The two filters, then Rank, Model and Plain.
+        assert (shown()[0], shown()[-1]) == (HOSTILE, "broken")
+        assert page.locator("[aria-sort=descending]").inner_text() == "Plain"
+        press("Space")
+        assert shown()[-2:] == [HOSTILE, "broken"]
+        press(*["Shift+Tab"] * 3, "ArrowDown", "ArrowDown")
+        assert shown() == [HOSTILE] and page.locator("output").inner_text() == f"1 of {models} shown"
+        press("Home", "Shift+Tab", *"BROK")
+        assert shown() == ["broken"]
+        page.fill("input", "")
+        assert page.locator(".model a").first.get_attribute("href") == "audits/a%20%231/report.html"
+        for width in (320, 800, 1000, 1400):
+            page.set_viewport_size({"width": width, "height": 700})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+        page.set_viewport_size({"width": 375, "height": 700})
+        page.select_option("[name=order]", "change")
+        assert shown()[0] == HOSTILE and not faults
