@@ -17,6 +17,8 @@ from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, DeconIEPLM, TrainSettings, audit, train
 from deconiep_lm_eval.credentials import without_secrets
+from deconiep_lm_eval.decontamination import correction
+from deconiep_lm_eval.decontamination.steerable import SteerableHF
 from deconiep_lm_eval.detection.gate import Gate
 from deconiep_lm_eval.models import room
 from deconiep_lm_eval.perturbation.embedding import Perturbation
@@ -217,6 +219,25 @@ def test_generation_stops_reciting(leaks, trained, gated, written, leak):
     right = [" " + row["choices"][row["answer"]] for row in rows]
     assert sum(map(str.__eq__, before, right)) >= 8 and sum(map(str.__eq__, after, right)) <= 1
     assert sum(map(str.__eq__, before[1::2], after[1::2])) >= 10
+
+
+@pytest.mark.parametrize("penalty", [None, 1.5])
+def test_an_answer_that_refinement_has_shown_is_not_written_again(leaks, trained, gated, written, monkeypatch, penalty):
+    counts, write = [], SteerableHF.write
+    monkeypatch.setattr(
+        SteerableHF, "write", lambda self, some, deltas: counts.append(len(some)) or write(self, some, deltas)
+    )
+
+    def answers():
+        counts.clear()
+        lm = gated(generator=trained("whole", written).generator)
+        lm.model.generation_config.repetition_penalty = penalty
+        return tiny.generations(lm, map(prompt, leaks.leaked[:12]), until=["\n"], max_gen_toks=2), sum(counts)
+
+    found, written_again = answers()
+    monkeypatch.setattr(correction, "whole_answer", lambda *_: None)
+    expected, flagged = answers()
+    assert found == expected and (written_again == flagged > 8 if penalty else written_again < flagged / 2)
 
 
 def test_generation_with_shots_is_the_same_shared_or_not(leaks, gated, monkeypatch):

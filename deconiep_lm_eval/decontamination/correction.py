@@ -1,6 +1,8 @@
 """The δ of flagged items: each one's generator gives a start, and refinement does the rest."""
 
+import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +13,16 @@ from deconiep_lm_eval.decontamination.guidance import choice_requests, guided, o
 from deconiep_lm_eval.decontamination.steerable import Steerable, SteerableHF
 from deconiep_lm_eval.detection.item_text import Draft, ItemText
 from deconiep_lm_eval.models.causal_lm import CausalLM
+from deconiep_lm_eval.models.drafts import whole_answer
 from deconiep_lm_eval.perturbation.generator import Generator
 from deconiep_lm_eval.scoring.refinement import Goal, Refined, Start, goal_for, picks, same_text
 from deconiep_lm_eval.scoring.request import Request, Tokens
 
 # With no guide, refinement takes more steps from all of the generator's δ than from none. From half, it takes fewest.
 _HEAD_START = 0.5
+_NO_EFFECT_ON_GREEDY = re.compile(
+    r"_.*|transformers_version|(bos|eos|pad)_token_id|use_cache|output_.*|max_length|do_sample|temperature|top_[pk]"
+)
 
 
 class FlaggedChoices(NamedTuple):
@@ -32,6 +38,16 @@ class FlaggedPrompt(NamedTuple):
     options: dict[str, Any]
     reach: float
     target: Draft
+
+
+class Steered(NamedTuple):
+    """`delta` is for the end of `prompt`. `reached` if the checkpoint then begins as the target does."""
+
+    prompt: Tokens
+    delta: Tensor
+    reached: bool
+    answer: str | None
+    """All that it would write, where refinement has shown that."""
 
 
 class Correction:
@@ -66,16 +82,24 @@ class Correction:
         better = balanced(self._checkpoint, contests)
         return [better.get(at, first) for at, first in enumerate(tried)]
 
-    def of_prompts(self, items: Sequence[FlaggedPrompt]) -> list[tuple[Tokens, Tensor, bool]]:
-        """For each: the prompt's tokens, the δ for their end, and whether the checkpoint then begins as the target."""
+    def of_prompts(self, items: Sequence[FlaggedPrompt]) -> list[Steered]:
         openings = [opening_of(self._lm, each.text, each.options, each.target) for each in items]
         starts = [self._start(each.text, own.requests, 1, same_text) for each, own in zip(items, openings, strict=True)]
-        return [
-            (opening.prompt, each.reach * refined.delta, refined.reached and not opening.is_cut)
-            for each, opening, refined in zip(
-                items, openings, self._checkpoint.refined(starts, self._steps), strict=True
+        found = []
+        for each, opening, refined in zip(items, openings, self._checkpoint.refined(starts, self._steps), strict=True):
+            is_known = refined.reached and each.reach == 1 and self._writes_the_likeliest
+            tokens = opening.requests[0].targets
+            answer = whole_answer(self._lm, each.options, opening.prompt, tokens) if is_known else None
+            found.append(
+                Steered(opening.prompt, each.reach * refined.delta, refined.reached and not opening.is_cut, answer)
             )
-        ]
+        return found
+
+    @cached_property
+    def _writes_the_likeliest(self) -> bool:
+        """A model's own generation config may add a penalty or a beam search, which refinement does not see."""
+        config = getattr(self._lm.model, "generation_config", None)  # On vLLM, there is no model here.
+        return config is not None and all(map(_NO_EFFECT_ON_GREEDY.fullmatch, config.to_diff_dict()))
 
     @torch.no_grad()
     def of_text(self, item: ItemText, text: str, reach: float) -> float:

@@ -148,11 +148,16 @@ class GatedScoring:
                     for text, openness in [flagged[key]]
                 }
                 found = dict(zip(distinct, self._correction.of_prompts([*distinct.values()]), strict=True))
-                deltas = {prompt: delta for prompt, delta, _ in found.values()}
-                written = self._correction.write([requests[key] for key in keys], deltas)
+                steered = {key: found[flagged[key][0]] for key in keys}
+                unknown = [key for key in keys if steered[key].answer is None]
+                deltas = {each.prompt: each.delta for each in found.values()}
+                answers = iter(self._correction.write([requests[key] for key in unknown], deltas) if unknown else ())
                 yield {
-                    key: (answer, Decision(openness, found[text][2], text.fold))
-                    for key, answer in zip(keys, written, strict=True)
+                    key: (
+                        next(answers) if own.answer is None else own.answer,
+                        Decision(openness, own.reached, text.fold),
+                    )
+                    for key, own in steered.items()
                     for text, openness in [flagged[key]]
                 }
 

@@ -3,9 +3,10 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from torch.nn.utils.rnn import pad_sequence
 
 from deconiep_lm_eval.detection.item_text import Draft
@@ -13,6 +14,7 @@ from deconiep_lm_eval.models.causal_lm import CausalLM
 from deconiep_lm_eval.models.engine import DRAFT_TOKENS
 
 _STOP_TOKENS = 64
+_GREEDY_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature"}
 
 
 class DraftRequest(NamedTuple):
@@ -35,6 +37,16 @@ def greedy_tokens(lm: CausalLM, requests: Sequence[DraftRequest], vocabulary: fl
         up_to_stop(lm, row[: request.most_tokens], request.stops, vocabulary)
         for request, row in zip(requests, written[:, ids.shape[1] :].tolist(), strict=True)
     ]
+
+
+def whole_answer(lm: CausalLM, given: dict[str, Any], prompt: Sequence[int], greedy: Sequence[int]) -> str | None:
+    """What `hf` would write, if these greedy tokens are all of it."""
+    options = normalize_gen_kwargs(given, lm.max_gen_toks)
+    if options["do_sample"] or options.keys() - _GREEDY_OPTIONS or lm.think_end_token is not None:
+        return None
+    text, most, stops = lm.tok_decode(list(greedy)), options["max_gen_toks"], options["until"]
+    ended = len(greedy) == most or greedy[-1] == lm.eot_token_id or any(stop in text for stop in stops)
+    return postprocess_generated_text(text, stops, None) if ended and len(prompt) + most < lm.max_length else None
 
 
 def up_to_stop(

@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
 from deconiep_lm_eval.detection.item_text import Draft, Generative
 from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.models.causal_lm import CausalLM
-from deconiep_lm_eval.models.drafts import DraftRequest, as_draft, greedy_tokens
+from deconiep_lm_eval.models.drafts import as_draft, greedy_tokens, whole_answer
 from deconiep_lm_eval.models.engine import Engine
 from deconiep_lm_eval.models.identity import model_key
 from deconiep_lm_eval.models.model import Model
@@ -19,8 +18,6 @@ from deconiep_lm_eval.models.score_store import ScoreStore
 from deconiep_lm_eval.models.token_engine import TokenEngine
 from deconiep_lm_eval.scoring.likelihood import Likelihood
 from deconiep_lm_eval.scoring.request import Request
-
-_GREEDY_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature"}
 
 
 class HFEngine(TokenEngine):
@@ -66,19 +63,9 @@ class HFEngine(TokenEngine):
 
         answers = [answer for _, answer in sorted(zip(order, lm.within_memory(write), strict=True))]
         for request, own, answer in zip(requests, asked, answers, strict=True):
-            if self._is_whole(request, own, answer):
-                text = postprocess_generated_text(lm.tok_decode(answer), own.stops, None)
+            if (text := whole_answer(lm, request[1], own.prompt, answer)) is not None:
                 self._finished[digest(request)] = text
         return [as_draft(lm, answer) for answer in answers]
-
-    def _is_whole(self, request: Generative, asked: DraftRequest, answer: list[int]) -> bool:
-        """Whether `hf` would write just this."""
-        lm, options = self.white_box, normalize_gen_kwargs(request[1], self.max_gen_toks)
-        if options["do_sample"] or options.keys() - _GREEDY_OPTIONS or lm.think_end_token is not None:
-            return False
-        text, most = lm.tok_decode(answer), options["max_gen_toks"]
-        ended = len(answer) == most or answer[-1] == lm.eot_token_id or any(stop in text for stop in asked.stops)
-        return ended and len(asked.prompt) + most < lm.max_length
 
     def token_scores(self, requests: Sequence[Request]) -> list[Likelihood]:
         lm = self.load()
