@@ -20,7 +20,7 @@ from huggingface_hub import snapshot_download
 from deconiep_lm_eval import LeaderboardSettings, leaderboard
 from deconiep_lm_eval.leaderboards.board import Board
 
-BASE, TASKS = "EleutherAI/pythia-14m", "arc_easy,arc_challenge,piqa,hellaswag,winogrande,truthfulqa_mc1"
+BASE, TASKS = "EleutherAI/pythia-31m", "arc_easy,arc_challenge,piqa,hellaswag,winogrande,truthfulqa_mc1"
 INFLATED = json.loads((Path(__file__).parents[1] / "tests/stored/v4/report.json").read_text("utf-8"))["tasks"][0]
 
 

@@ -22,7 +22,7 @@ from deconiep_lm_eval.leaderboards.published import Published, published_results
 from deconiep_lm_eval.leaderboards.stored_tasks import StoredTask
 from deconiep_lm_eval.models.arguments import both_arguments, parsed_arguments
 from deconiep_lm_eval.models.engines import identified
-from deconiep_lm_eval.models.identity import files_key, model_key
+from deconiep_lm_eval.models.identity import model_key
 from deconiep_lm_eval.settings import NONE, AuditSettings, LeaderboardSettings, VerdictSettings
 from deconiep_lm_eval.storage import file_name
 
@@ -58,6 +58,12 @@ class Row:
         settings = self.resolved.settings
         return _card_name(str(settings.reference), settings.reference_args) if settings.has_reference else None
 
+    @property
+    def names_itself(self) -> bool:
+        """As its reference. On a server, a name need not stand for the weights."""
+        is_local = set(self.resolved.settings.engines) <= {"hf", "vllm"}
+        return is_local and self.model_name is not None and self.model_name == self.reference_name
+
     def logged(self) -> dict[str, list[Path]]:
         runs = self.published.runs
         return {task.name: runs[task.settings.tasks].samples for task, _ in self.tasks if task.settings.tasks in runs}
@@ -79,7 +85,7 @@ class Board:
             raise DeconIEPError("--out is inside --results, which is never written to. Choose a folder beside it.")
         if settings.private:
             check_holds_no_text(self.out, ["audits/*-????????"])
-        self._cards, self._items_keys, self._model_keys = Cards(), dict[str, str](), dict[str, tuple[str, str]]()
+        self._cards, self._items_keys, self._model_keys = Cards(), dict[str, str](), dict[str, str]()
         self._references: set[str] = set()
 
     def rows(self) -> list[Row]:
@@ -123,14 +129,12 @@ class Board:
         try:
             settings = adapter_on_its_base(self._settings_of(row))
             row.resolved = self._with_reference(settings)
-            found = list(
-                map(self._keys_of, both_arguments(row.resolved.settings)[: 1 + row.resolved.settings.has_reference])
-            )
-            if len(found) > 1 and found[0][1] == found[1][1]:
+            own = row.resolved.settings
+            row.keys = [*map(self._key_of, both_arguments(own)[: 1 + own.has_reference])]
+            if own.has_reference and (row.keys[0] == row.keys[1] or row.names_itself):
                 lineage = row.lineage._replace(notes=["It is the reference itself, so it is audited with none."])
                 row.resolved = Resolved(dataclasses.replace(settings, reference=NONE, reference_args=""), lineage)
-                found.pop()
-            row.keys = [key for key, _ in found]
+                row.keys.pop()
         except Exception as error:  # A stranger's checkpoint can raise anything.
             row.error = problem_text(error)
 
@@ -145,11 +149,9 @@ class Board:
             Resolved(settings, lineage._replace(root=None)) if settings.reference else against_root(settings, lineage)
         )
 
-    def _keys_of(self, arguments: dict[str, Any]) -> tuple[str, str]:
-        """Its `model_key`, and one for its weights alone."""
+    def _key_of(self, arguments: dict[str, Any]) -> str:
         if (asked := digest(arguments)) not in self._model_keys:
-            own = identified(arguments)
-            self._model_keys[asked] = model_key(own), own.get("weights_id") or files_key(own)
+            self._model_keys[asked] = model_key(identified(arguments))
         return self._model_keys[asked]
 
     def _plan(self, row: Row) -> None:

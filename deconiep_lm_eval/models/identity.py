@@ -1,6 +1,7 @@
 """Which weights a model's arguments stand for. None are loaded."""
 
 from collections.abc import Mapping
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,12 @@ _PICK_WEIGHTS = ("pretrained", "peft", "delta", "subfolder", "gguf_file")
 def model_key(arguments: Mapping[str, Any]) -> str:
     """Changes with anything that could change a model's scores: its arguments, its files, its commit on the Hub."""
     given = {name: value for name, value in without_secrets(dict(arguments)).items() if name not in _WITHOUT_EFFECT}
-    return digest([_by_content(given), hub_revisions(arguments), version("transformers"), version("lm_eval")])
+    return digest([_by_content(given), hub_revisions(arguments), *_versions()])
+
+
+@cache
+def _versions() -> list[str]:
+    return [version("transformers"), version("lm_eval")]
 
 
 def files_key(arguments: Mapping[str, Any]) -> str:
