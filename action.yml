@@ -6,13 +6,16 @@ inputs:
     required: true
   tasks:
     description: Harness tasks or groups, separated by commas, or the path of your own benchmark file.
-    required: true
+    default: ""
+  suite:
+    description: A YAML file of tasks, each with its own settings, or the name of a shipped one. Give it, or tasks.
+    default: ""
   reference:
-    description: A less contaminated model. By default, the base that the checkpoint's model card names.
+    description: A less contaminated model. By default, the root of the bases that model cards name.
     default: ""
   tolerance:
-    description: The largest inflation that still passes.
-    default: "0.02"
+    description: The largest inflation that still passes. By default, the suite's, or 0.02.
+    default: ""
   limit:
     description: Use only the first so many items of each task.
     default: ""
@@ -49,6 +52,7 @@ runs:
       env:
         AUDIT_MODEL: ${{ inputs.model }}
         AUDIT_TASKS: ${{ inputs.tasks }}
+        AUDIT_SUITE: ${{ inputs.suite }}
         AUDIT_REFERENCE: ${{ inputs.reference }}
         AUDIT_TOLERANCE: ${{ inputs.tolerance }}
         AUDIT_LIMIT: ${{ inputs.limit }}

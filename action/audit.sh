@@ -16,7 +16,10 @@ fail() {
 [[ $AUDIT_OUT && $AUDIT_OUT != *[$'\r\n']* ]] || fail "The input 'out' must be a folder's path, on one line."
 [[ ${AUDIT_FAIL_ON_INCONCLUSIVE} =~ ^(true|false)$ ]] || fail "The input 'fail-on-inconclusive' must be true or false."
 
-words=("--model=$AUDIT_MODEL" "--tasks=$AUDIT_TASKS" "--tolerance=$AUDIT_TOLERANCE" "--out=$AUDIT_OUT" --overwrite)
+words=("--model=$AUDIT_MODEL" "--out=$AUDIT_OUT" --overwrite)
+[[ $AUDIT_TASKS ]] && words+=("--tasks=$AUDIT_TASKS")
+[[ $AUDIT_SUITE ]] && words+=("--suite=$AUDIT_SUITE")
+[[ $AUDIT_TOLERANCE ]] && words+=("--tolerance=$AUDIT_TOLERANCE")
 [[ $AUDIT_REFERENCE ]] && words+=("--reference=$AUDIT_REFERENCE")
 [[ $AUDIT_LIMIT ]] && words+=("--limit=$AUDIT_LIMIT")
 while IFS=$' \t\r' read -r word; do
@@ -24,7 +27,7 @@ while IFS=$' \t\r' read -r word; do
 done <<<"$AUDIT_ARGUMENTS"
 
 # A kept folder may hold an earlier verdict, which must not pass for this one.
-rm -f -- "$AUDIT_OUT"/report.{json,md,html}
+rm -f -- "$AUDIT_OUT"/report.{json,md,html} "$AUDIT_OUT"/flagged.jsonl
 deconiep audit "${words[@]}"
 code=$?
 verdicts=(pass inflated "" inconclusive)

@@ -7,6 +7,7 @@ import os
 import re
 import typing
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -19,6 +20,8 @@ REFINE_STEPS = 12
 FOLDS = 2
 NONE = "none"
 PROMPT_SETTINGS = ("num_fewshot", "apply_chat_template", "fewshot_as_multiturn", "system_instruction")
+# The settings that the command line named. A dataclass cannot tell `--tolerance 0.02` from its default.
+TYPED = ContextVar("typed", default=frozenset[str]())
 
 
 def checked_number(name: str, value: Any, *, least: float = 0, below: float = math.inf) -> float:
@@ -296,6 +299,12 @@ class VerdictSettings(AnsweringSettings):
             object.__setattr__(self, "limit", self.limit if self.limit < 1 else int(self.limit))
         self._at_least(0, "refine_steps")
         checked_number("--tolerance", self.tolerance, below=1)
+
+    def chosen(self) -> dict[str, Any]:
+        """The settings that are not at their default and, beside a suite, those that were typed."""
+        typed = TYPED.get() if self.suite else ()
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {field.name: value for field, value in values if value != field.default or field.name in typed}
 
     @property
     def engines(self) -> tuple[str, str]:

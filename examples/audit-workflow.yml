@@ -31,4 +31,6 @@ jobs:
         uses: actions/upload-artifact@v4
         with:
           name: audit-${{ steps.audit.outputs.verdict }}
-          path: deconiep-audit/report.*
+          path: |
+            deconiep-audit/report.*
+            deconiep-audit/flagged.jsonl

@@ -57,6 +57,12 @@ def test_inputs_stay_data_and_inconclusive_may_be_allowed(step, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_suite_keeps_its_own_tolerance(step, leaks, tmp_path):
+    (tmp_path / "suite.yaml").write_text(f"tasks: [{{task: {leaks.file}, limit: 60, tolerance: 0.1}}]")
+    code, outputs, summary = step(tasks="", suite="suite.yaml")
+    assert (code, outputs["verdict"]) == (0, "pass") and "tolerance of 0.1" in summary
+
+
 def test_pytest_example(leaks, tmp_path):
     env = {"CHECKPOINT": leaks.model("clean"), "REFERENCE": leaks.model("base"), "TASKS": leaks.file}
     out = run("pytest", "-p", "no:cacheprovider", ROOT / "examples/test_release.py", env=env, cwd=tmp_path)

@@ -88,6 +88,14 @@ def test_flags_override_tasks_and_tasks_override_defaults(tmp_path):
         planned(tmp_path, text, tasks="c")
 
 
+def test_a_typed_flag_overrides_the_suite_even_at_its_default(cli, model_folder, quiz, tmp_path):
+    (tmp_path / "s.yaml").write_text(f"tasks: [{{task: {quiz}, limit: 2, tolerance: 0.5, apply_chat_template: true}}]")
+    words = ["audit", "--model", model_folder(), "--reference", "none", "--suite", tmp_path / "s.yaml"]
+    assert cli(*words, "--tolerance", 0.02, "--apply_chat_template", "false", "--out", tmp_path)[0] == 3
+    assert cli(*shlex.split(read_report(tmp_path)["command"])[1:])[0] == 3
+    assert read_report(tmp_path)["tasks"][0]["settings"]["tolerance"] == 0.02
+
+
 def test_a_suite_as_people_type_it(tmp_path):
     (tmp_path / "quiz.csv").touch()
     text = "\ufeffTasks:\r\n\r\n- Task: quiz.csv\r\n  Num-Fewshot: '2'\r\n  apply-chat-template: On\r\n  metric:\r\n"

@@ -97,8 +97,8 @@ def blamed_on(place: str) -> Iterator[None]:
 
 
 def suite_of(settings: VerdictSettings) -> Suite:
-    """A flag that is not at its default overrides the suite, and --tasks picks from it."""
-    flags = {name: value for name, value in vars(settings).items() if name in _HINTS and value != _FIELDS[name].default}
+    """A flag overrides the suite, and --tasks picks from it."""
+    flags = {name: value for name, value in settings.chosen().items() if name in _HINTS}
     if settings.suite:
         entries, of_the_audit = _read(Path(settings.suite))
         entries = _picked(entries, settings)

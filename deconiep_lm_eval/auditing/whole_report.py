@@ -70,9 +70,7 @@ def _described(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _command(settings: AuditSettings) -> str:
-    fields = sorted(dataclasses.fields(settings), key=lambda field: field.name not in ("model", "reference"))
-    given = vars(settings) | {"metadata": settings.task_metadata(), "overwrite": False}
-    changed = {
-        field.name.replace("_", "-"): given[field.name] for field in fields if given[field.name] != field.default
-    }
-    return command_line("deconiep audit", changed)
+    given = {name: value for name, value in settings.chosen().items() if name != "overwrite"}
+    given["metadata"] = settings.task_metadata()
+    names = sorted(given, key=lambda name: name not in ("model", "reference"))
+    return command_line("deconiep audit", {name.replace("_", "-"): given[name] for name in names})

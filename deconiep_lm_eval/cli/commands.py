@@ -5,14 +5,14 @@ import sys
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
 import deconiep_lm_eval as api
 from deconiep_lm_eval.cli import output
 from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.settings import ExportFormat
+from deconiep_lm_eval.settings import TYPED, ExportFormat
 
 app = App(
     name="deconiep",
@@ -140,6 +140,15 @@ def evaluate(*arguments: str) -> None:
 
     sys.argv = ["lm_eval", *arguments]
     cli_evaluate()
+
+
+def call(words: Sequence[str]) -> Any:
+    flags = (word.partition("=")[0] for word in words if word.startswith("--"))
+    earlier = TYPED.set(frozenset(flag.removeprefix("--").replace("-", "_") for flag in flags))
+    try:
+        return app(words, exit_on_error=False, print_error=False)
+    finally:
+        TYPED.reset(earlier)
 
 
 def with_hyphens(words: Sequence[str]) -> list[str]:

@@ -19,7 +19,7 @@ def run(words: Sequence[str]) -> int:
     try:
         from cyclopts import CycloptsError
 
-        from deconiep_lm_eval.cli.commands import app, check_whole_numbers, evaluate, with_hyphens
+        from deconiep_lm_eval.cli.commands import call, check_whole_numbers, evaluate, with_hyphens
         from deconiep_lm_eval.errors import DeconIEPError
 
         expected += (DeconIEPError, CycloptsError)
@@ -28,7 +28,7 @@ def run(words: Sequence[str]) -> int:
             evaluate(*words[1:])
             return 0
         check_whole_numbers(words := with_hyphens(words))
-        result = app(words, exit_on_error=False, print_error=False)
+        result = call(words)
         report, code = result if isinstance(result, tuple) else (result, 0)
         if report and _is_first_process():
             print(report)
