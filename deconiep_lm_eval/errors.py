@@ -1,5 +1,6 @@
 """The error that users can act on."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -35,7 +36,9 @@ def problem_text(error: Exception) -> str:
 @contextmanager
 def withholding_text(private: bool) -> Iterator[None]:
     """Under --private, no message quotes a file's or a benchmark's text."""
-    token = _PRIVATE.set(private or _PRIVATE.get())
+    token, harness = _PRIVATE.set(private or _PRIVATE.get()), logging.getLogger("lm_eval")
+    level = harness.level
+    harness.setLevel(logging.CRITICAL if private else level)  # Its warnings print whole items.
     try:
         yield
     except Exception as error:
@@ -44,6 +47,7 @@ def withholding_text(private: bool) -> Iterator[None]:
         raise DeconIEPError(f"The run failed ({problem_text(error)}).") from None
     finally:
         _PRIVATE.reset(token)
+        harness.setLevel(level)
 
 
 def excerpt(text: str, length: int = 60) -> str:

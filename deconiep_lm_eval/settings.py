@@ -301,8 +301,8 @@ class VerdictSettings(AnsweringSettings):
         checked_number("--tolerance", self.tolerance, below=1)
 
     def chosen(self) -> dict[str, Any]:
-        """The settings that are not at their default and, beside a suite, those that were typed."""
-        typed = TYPED.get() if self.suite else ()
+        """The settings that are not at their default and, beside a suite or results, those that were typed."""
+        typed = TYPED.get() if self.suite or getattr(self, "results", None) else ()
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: value for field, value in values if value != field.default or field.name in typed}
 

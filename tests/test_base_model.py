@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import huggingface_hub
 import pytest
 import yaml
 from local_hub import TOKEN
@@ -111,6 +112,33 @@ def test_the_same_weights_are_never_the_reference(hub, found, monkeypatch, other
     hub.repositories |= others
     with pytest.raises(DeconIEPError, match=f"{message}.*--reference"):
         found("team/a")
+
+
+def test_a_card_that_cannot_be_fetched_is_not_taken_for_none(hub, tmp_path, monkeypatch):
+    hub.repositories |= {
+        "team/base": {"config.json": b"{}"},
+        "team/tuned": files("team/base"),
+        "team/a": files("team/tuned"),
+    }
+    settings = AuditSettings(model="team/a", model_args=f"cache_dir={tmp_path}", tasks="any", out=tmp_path)
+    assert with_reference(settings).doubt is None
+    next(tmp_path.glob("*--tuned/snapshots/*/README.md")).unlink()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    found = with_reference(settings)
+    assert found.doubt and "card of 'team/tuned' is not in the cache" in found.lineage.notes[0]
+
+
+def test_a_missing_parent_of_a_merge_stays_in_the_lineage(hub, tmp_path):
+    hub.repositories |= {"team/base": files(), "team/a": files(["team/base", "team/gone"])}
+    found = with_reference(AuditSettings(model="team/a", model_args=f"cache_dir={tmp_path}", tasks="any", out=tmp_path))
+    assert found.lineage.parents == {"team/a": ["team/base", "team/gone"], "team/base": [], "team/gone": []}
+
+
+def test_an_adapters_name_cannot_add_arguments(found, tmp_path):
+    (folder := tmp_path / "a,trust_remote_code=True").mkdir()
+    (folder / "adapter_config.json").write_bytes(adapter("team/base")["adapter_config.json"])
+    with pytest.raises(DeconIEPError, match="comma in its name"):
+        found(folder)
 
 
 def test_a_reference_whose_own_base_is_missing_clears_no_one(leaks, tmp_path):

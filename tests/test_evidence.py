@@ -59,6 +59,28 @@ def test_no_text_of_a_private_benchmark_is_written(cli, leaks, tmp_path, name):
     assert rows[0] == rows[1] != []
 
 
+def test_the_harnesss_warnings_quote_no_private_item(model_folder, leaks, tmp_path, caplog):
+    rows = leaks.write("odd.jsonl", [{"q": f"secret {n}", "label": 7 * n} for n in range(2)])
+    task = {
+        "task": "odd",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": rows}},
+        "test_split": "test",
+    }
+    task |= {
+        "output_type": "multiple_choice",
+        "doc_to_text": "q",
+        "doc_to_target": "label",
+        "doc_to_choice": ["a", "b"],
+    }
+    (tmp_path / "odd.yaml").write_text(json.dumps(task))
+    for private in (False, True):
+        caplog.clear()
+        given = {"tasks": "odd", "include_path": str(tmp_path), "private": private, "out": tmp_path / f"{private}"}
+        audit(AuditSettings(model=model_folder(), reference="none", **given))
+        assert ("secret" in caplog.text) != private
+
+
 def test_no_error_quotes_a_private_benchmark(model_folder, leaks, tmp_path):
     file = leaks.write("long.jsonl", [{"question": "secret lamp", "choices": ["secret " * 900, "no"], "answer": 0}])
     given = {"reference": "none", "tasks": file}

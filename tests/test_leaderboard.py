@@ -8,6 +8,7 @@ import torch
 
 from deconiep_lm_eval import DeconIEPError, LeaderboardSettings, leaderboard, read_report
 from deconiep_lm_eval.auditing import audit_run, verdict
+from deconiep_lm_eval.leaderboards.board import _card_name
 from deconiep_lm_eval.leaderboards.entrants import Entrant, listed_entrants
 
 
@@ -126,6 +127,7 @@ def test_a_row_sets_its_own_prompts(cli, model_folder, quiz, tmp_path):
         ("model,shots\na/one,few", "line 2: num_fewshot must be a whole number"),
         ("model,shots,num_fewshot\na/one,1,2", "two columns set num_fewshot"),
         ("model,chat_template\na/one,chatml", "line 2: apply_chat_template must be true or false"),
+        ("model,model_args.revision\na/one,v2", "Write all of `model_args` in one cell"),
         ("model,name\na/one,x\na/two,x", "both be called 'x'"),
     ],
 )
@@ -148,6 +150,16 @@ def test_lists_as_people_save_them(tmp_path, name, text):
     assert (
         listed_entrants(str(tmp_path / name)) == listed_entrants("a/one, a/two") == [Entrant("a/one"), Entrant("a/two")]
     )
+
+
+def test_a_row_is_named_after_the_weights_that_it_loads():
+    assert Entrant("a/base", "dtype=half,lora_local_path=a/tuned").label == "a/base,peft=a/tuned"
+
+
+def test_a_row_pinned_to_the_present_commit_is_the_model_that_cards_name(hub, tmp_path):
+    hub.repositories["team/a"] = {"config.json": b"{}"}
+    assert _card_name({"pretrained": "team/a", "revision": "v1", "cache_dir": str(tmp_path)}) == "team/a"
+    assert _card_name({"pretrained": "team/a", "subfolder": "early"}) is None
 
 
 def test_a_row_with_no_model_is_refused(tmp_path):

@@ -55,6 +55,13 @@ def test_a_runs_prompts_are_taken_from_its_file(publish, model_folder, tmp_path)
     assert before == {file: file.read_bytes() for file in (tmp_path / "results").rglob("*") if file.is_file()}
 
 
+def test_a_typed_flag_overrides_a_runs_setting(cli, publish, model_folder, tmp_path):
+    publish(model_folder(chat=True), "arc_easy", apply_chat_template=True)
+    words = ["leaderboard", "--results", tmp_path / "results", "--tasks", "arc_easy", "--limit", 2]
+    assert cli(*words, "--apply_chat_template", "false", "--out", tmp_path / "board")[0] == 0
+    assert '"acc, 0-shot",' in (tmp_path / "board/leaderboard.csv").read_text()
+
+
 def test_another_plain_score_is_a_warning_with_its_likely_cause(publish, model_folder, tmp_path, caplog):
     publish(model_folder(), "arc_easy", num_fewshot=2)
     file = next((tmp_path / "results").rglob("results_*.json"))

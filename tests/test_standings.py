@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 
 from deconiep_lm_eval.cli import output
 from deconiep_lm_eval.evaluation.intervals import Interval
-from deconiep_lm_eval.leaderboards.origins import Verdicts
+from deconiep_lm_eval.leaderboards.origins import Judged, Verdicts, with_ancestors
 from deconiep_lm_eval.leaderboards.ranks import ranks_of
 from deconiep_lm_eval.leaderboards.standings import Standing
 from deconiep_lm_eval.leaderboards.tables import write_tables
@@ -96,8 +96,32 @@ def test_a_leak_is_traced_no_further_than_the_board_shows(on_board, expected):
     parents = {"merge": ["left", "right"], "left": ["early"], "early": ["root"], "right": ["root"], "root": []}
     verdicts = Verdicts()
     for name, verdict in on_board.items():
-        verdicts.add(name, name.upper(), "task", verdict)
+        verdicts.add(name, name.upper(), "task", Judged(verdict))
     assert verdicts.origin("task", parents, "root") == f"The leak {expected}"
+
+
+def test_doubt_passes_down_a_chain_of_references_and_from_a_references_ancestors():
+    verdicts = Verdicts()
+    for name, verdict, reference in [
+        ("leaked", "inflated", "base"),
+        ("heir", "pass", "leaked"),
+        ("grand", "pass", "heir"),
+    ]:
+        verdicts.add(name, name, "task", Judged(verdict, [reference]))
+    verdicts.add("honest", "honest", "task", Judged("pass", ["base", "honest"]))
+    assert [verdicts.of(name, "task") for name in ("grand", "honest")] == ["inconclusive", "pass"]
+    held_against = with_ancestors("absent", {"own": ["absent"], "absent": ["leaked"], "leaked": []})
+    assert verdicts.doubt(Judged("pass", held_against), "task").endswith("is inflated on this board")
+
+
+def test_what_is_in_doubt_or_uncorrected_shows_in_the_row(tmp_path):
+    doubted, left = standing("doubted", 0.8, 0.8, "inconclusive"), standing("left", 0.9, 0.5)
+    doubted.tasks[0]["reference_doubt"] = "it recites"
+    left.tasks[0] |= {"disagreement": "δ took less", "drop": {"value": 0.1}}
+    rows = table(tmp_path, doubted, left)
+    assert rows["left"]["rank"] == "1" and "may be too high" in rows["left"]["reason"]
+    doubted.tasks[0]["decontaminated"] = None
+    assert doubted.mean("decontaminated") == -1
 
 
 @pytest.mark.slow

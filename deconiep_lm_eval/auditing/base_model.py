@@ -43,6 +43,8 @@ def adapter_on_its_base(settings: AuditSettings) -> AuditSettings:
     given = parsed_arguments(settings.model_args)
     if "peft" in given or not (base := adapter_base(settings.model, given)):
         return settings
+    if "," in settings.model:  # What follows it would be read as further arguments.
+        raise DeconIEPError(f"The adapter '{settings.model}' has a comma in its name. Rename it.")
     model_args = ",".join(filter(None, [settings.model_args, f"peft={settings.model}"]))
     return dataclasses.replace(settings, model=base, model_args=model_args)
 

@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import metadata_load
+from huggingface_hub import hf_hub_download, metadata_load, try_to_load_from_cache
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from transformers.utils import cached_file
 from yaml import YAMLError
 
@@ -28,7 +29,7 @@ class Card(NamedTuple):
 
 
 class Lineage(NamedTuple):
-    """`parents` has the checkpoint first, then each ancestor that was found. `notes` say where the search ended early.
+    """`parents` has the checkpoint first, then each ancestor that is named. `notes` say where the search ended early.
 
     `root` is the best reference among them. Unless it `is_first`, it was itself made from a model that is out of reach.
     """
@@ -79,13 +80,14 @@ def lineage_of(model: str, arguments: dict[str, Any], access: dict[str, Any], ca
             elif len(parents) > MOST_ANCESTORS:
                 notes.append(f"The model cards name over {MOST_ANCESTORS} ancestors, and the rest were not read.")
             else:
+                parents[name].append(base)
                 try:
                     own = cards.of(base, arguments_of.get(base, access))
                 except DeconIEPError as error:
+                    parents[base], spelled[key] = [], base
                     notes.append(f"The ancestor '{base}' is missing. {error}")
-                    continue
-                parents[name].append(base)
-                visit(base, own, line, has_same_weights and card.is_copy)
+                else:
+                    visit(base, own, line, has_same_weights and card.is_copy)
 
     plain = {key: value for key, value in arguments.items() if key != "peft"}
     own_card, arguments_of = cards.of(model, plain), {model: plain}
@@ -117,7 +119,8 @@ def _card(model: str, arguments: dict[str, Any]) -> Card:
         return Card([base], is_adapter=True)
     hub_revisions(arguments | {"pretrained": model})
     if not (file := _file(model, _CARD, arguments)):
-        return Card([])
+        fault = f"The model card of '{model}' is not in the cache, and the Hub did not send it."
+        return Card([], fault=None if _has_no_card(model, arguments) else fault)
     try:
         card = metadata_load(file) or {}
     except (YAMLError, ValueError):
@@ -134,6 +137,21 @@ def _card(model: str, arguments: dict[str, Any]) -> Card:
     config = _file(model, "config.json", arguments, str(arguments.get("subfolder", "")))
     quantised = "gguf_file" in arguments or is_quantised(_json(config) if config else {}, arguments)
     return Card(bases, quantised and len(bases) == 1)
+
+
+def _has_no_card(model: str, arguments: dict[str, Any]) -> bool:
+    """For certain. Loading a model does not cache its card, so offline one that is absent may well exist."""
+    if Path(model).is_dir():
+        return True
+    options = hub_options(arguments)
+    try:
+        hf_hub_download(model, _CARD, **options)
+    except RemoteEntryNotFoundError:
+        return True
+    except Exception:  # The Hub's client and its HTTP library each have errors of their own.
+        known = try_to_load_from_cache(model, _CARD, options.get("cache_dir"), options.get("revision"))
+        return not isinstance(known, str | None)  # The cache remembers that there is none.
+    return False
 
 
 def _beside(model: str, base: str) -> str:

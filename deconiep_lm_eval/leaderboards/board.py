@@ -20,9 +20,9 @@ from deconiep_lm_eval.keys import content_of, digest
 from deconiep_lm_eval.leaderboards.entrants import IDENTIFYING, Entrant, listed_entrants
 from deconiep_lm_eval.leaderboards.published import Published, published_results
 from deconiep_lm_eval.leaderboards.stored_tasks import StoredTask
-from deconiep_lm_eval.models.arguments import both_arguments, parsed_arguments
+from deconiep_lm_eval.models.arguments import both_arguments
 from deconiep_lm_eval.models.engines import identified
-from deconiep_lm_eval.models.identity import model_key
+from deconiep_lm_eval.models.identity import hub_revisions, model_key
 from deconiep_lm_eval.settings import NONE, AuditSettings, LeaderboardSettings, VerdictSettings
 from deconiep_lm_eval.storage import file_name
 
@@ -41,22 +41,15 @@ class Row:
     resolved: Resolved = field(init=False)
     keys: list[str] = field(default_factory=list)
     """The `model_key` of the checkpoint, and of any reference."""
+    model_name: str | None = None
+    reference_name: str | None = None
+    """Both as a model card would name them. None if none could, as at an earlier revision."""
     folder: Path = Path()
     tasks: list[tuple[PlannedTask, StoredTask]] = field(default_factory=list)
 
     @property
     def lineage(self) -> Lineage:
         return self.resolved.lineage or Lineage({}, None, False, [])
-
-    @property
-    def model_name(self) -> str | None:
-        """As a model card would name these weights. None if none could, as at another revision."""
-        return _card_name(self.resolved.settings.model, self.resolved.settings.model_args)
-
-    @property
-    def reference_name(self) -> str | None:
-        settings = self.resolved.settings
-        return _card_name(str(settings.reference), settings.reference_args) if settings.has_reference else None
 
     @property
     def names_itself(self) -> bool:
@@ -69,9 +62,16 @@ class Row:
         return {task.name: runs[task.settings.tasks].samples for task, _ in self.tasks if task.settings.tasks in runs}
 
 
-def _card_name(model: str, model_args: str) -> str | None:
-    given = {name: own for name, own in parsed_arguments(model_args).items() if name in IDENTIFYING and own != "main"}
-    return None if given.keys() - {"peft"} else same_model_key(str(given.get("peft") or model))
+def _card_name(arguments: dict[str, Any]) -> str | None:
+    if any(arguments.get(name) for name in IDENTIFYING if name not in ("peft", "revision")):
+        return None
+    if arguments.get("revision") not in (None, "main"):
+        try:
+            if hub_revisions(arguments) != hub_revisions(arguments | {"revision": None}):
+                return None
+        except DeconIEPError:  # Offline, the cache may hold the one revision alone.
+            return None
+    return same_model_key(str(arguments.get("peft") or arguments["pretrained"]))
 
 
 class Board:
@@ -130,11 +130,13 @@ class Board:
             settings = adapter_on_its_base(self._settings_of(row))
             row.resolved = self._with_reference(settings)
             own = row.resolved.settings
-            row.keys = [*map(self._key_of, both_arguments(own)[: 1 + own.has_reference])]
+            models = both_arguments(own)[: 1 + own.has_reference]
+            row.keys = [*map(self._key_of, models)]
+            row.model_name, row.reference_name, *_ = *map(_card_name, models), None
             if own.has_reference and (row.keys[0] == row.keys[1] or row.names_itself):
                 lineage = row.lineage._replace(notes=["It is the reference itself, so it is audited with none."])
                 row.resolved = Resolved(dataclasses.replace(settings, reference=NONE, reference_args=""), lineage)
-                row.keys.pop()
+                row.keys, row.reference_name = row.keys[:1], None
         except Exception as error:  # A stranger's checkpoint can raise anything.
             row.error = problem_text(error)
 

@@ -20,7 +20,7 @@ from deconiep_lm_eval.validation import UserWritten, built
 log = logging.getLogger(__name__)
 
 # What says which weights were scored.
-IDENTIFYING = ("revision", "subfolder", "peft", "delta")
+IDENTIFYING = ("revision", "subfolder", "peft", "delta", "gguf_file")
 _ALIASES = {"chat_template": "apply_chat_template", "shots": "num_fewshot", "num_few_shot": "num_fewshot"}
 
 
@@ -60,7 +60,8 @@ class Entrant:
 
     @property
     def weights(self) -> str:
-        return ",".join([self.model, *sorted(arguments_where(self.model_args, IDENTIFYING.__contains__))])
+        given = self.model_args.replace("lora_local_path=", "peft=")
+        return ",".join([self.model, *sorted(arguments_where(given, IDENTIFYING.__contains__))])
 
     @property
     def label(self) -> str:
@@ -81,8 +82,10 @@ def listed_entrants(models: str) -> list[Entrant]:
 
 def _check_columns(path: Path, rows: Sequence[Row]) -> None:
     filled = dict.fromkeys(name for row in rows for name, value in row.cells.items() if is_filled(value))
-    unknown = [name for name in filled if name not in _COLUMNS and name.partition(".")[0] not in _COLUMNS]
+    unknown = [name for name in filled if name not in _COLUMNS]
     for name in unknown:
+        if (whole := name.partition(".")[0]) in _COLUMNS:
+            raise DeconIEPError(f"{path} has `{name}`. Write all of `{whole}` in one cell, as key=value,key=value.")
         if hint := did_you_mean(name, _COLUMNS, cutoff=0.85):
             raise DeconIEPError(
                 f"{path} has the unknown column `{name}`.{hint} Correct it, or rename it if it is a note."

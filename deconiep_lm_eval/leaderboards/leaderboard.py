@@ -11,7 +11,7 @@ from deconiep_lm_eval.auditing.samples import write_samples
 from deconiep_lm_eval.auditing.whole_report import lineage_record, whole_report
 from deconiep_lm_eval.errors import problem_text, withholding_text
 from deconiep_lm_eval.leaderboards.board import Board, Row
-from deconiep_lm_eval.leaderboards.origins import Verdicts
+from deconiep_lm_eval.leaderboards.origins import Judged, Verdicts, with_ancestors
 from deconiep_lm_eval.leaderboards.standings import Standing
 from deconiep_lm_eval.leaderboards.stored_tasks import joined_report
 from deconiep_lm_eval.leaderboards.tables import write_tables
@@ -51,18 +51,25 @@ def _audit(board: Board, row: Row, progress: Overall) -> None:
                 write_samples(stored.folder / "samples", finished)
                 finished.report["samples"] = (stored.folder / "samples").relative_to(row.folder).as_posix()
             alone = dataclasses.replace(task.settings, out=Path(stored.folder.name))
-            stored.keep(whole_report(alone, Resolved(alone), run.models, [finished.report]), finished.flagged)
+            typed = dataclasses.replace(alone, reference=None) if row.resolved.doubt else alone
+            report = whole_report(typed, Resolved(alone, doubt=row.resolved.doubt), run.models, [finished.report])
+            stored.keep(report, finished.flagged)
     except Exception as error:  # A stranger's checkpoint can raise anything.
         row.error = problem_text(error)
     release_memory()
 
 
+def _judged(row: Row) -> dict[str, Judged]:
+    held_against = with_ancestors(row.reference_name, row.lineage.parents)
+    return {task.name: Judged(own.report["verdict"], held_against, row.resolved.doubt) for task, own in row.tasks}
+
+
 def _verdicts(rows: Sequence[Row]) -> Verdicts:
     verdicts = Verdicts()
     for row in rows:
-        if row.error is None and (model := row.model_name):
-            for task, stored in row.tasks:
-                verdicts.add(model, row.entrant.label, task.name, stored.report["verdict"])
+        if row.error is None and row.model_name:
+            for task, judged in _judged(row).items():
+                verdicts.add(row.model_name, row.entrant.label, task, judged)
     return verdicts
 
 
@@ -73,14 +80,15 @@ def _standing(row: Row, verdicts: Verdicts, out: Path) -> Standing:
         log.warning(f"{label} failed: {row.error}")
         return Standing(label, None, row.error, published)
     reference, parents = row.reference_name, row.lineage.parents
-    shared = [verdicts.of(reference, task.name) == "inflated" for task, _ in row.tasks]
-    doubts = ["it is itself inflated on this board" if each else row.resolved.doubt for each in shared]
+    doubts = [verdicts.doubt(judged, task) for task, judged in _judged(row).items()]
     lineage = lineage_record(row.resolved.lineage)
     report = joined_report(row.folder, [stored for _, stored in row.tasks], doubts, lineage)
     notes, origins = list(lineage["notes"] if lineage else ()), {}
     for task in report["tasks"]:
         if (run := runs.get(task["settings"]["tasks"])) and (mismatch := run.mismatch(task)):
             notes.append(mismatch)
+        if reused := task["reused_generations"]:
+            notes.append(f"On {task['task']}, {reused} plain answers are from the published run's samples.")
         if task["verdict"] == "inflated" and (origin := verdicts.origin(task["task"], parents, reference)):
             origins[task["task"]] = origin
     for note in notes:

@@ -1,25 +1,53 @@
 """Where in a checkpoint's lineage a leak entered, as far as its ancestors are on the board."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from deconiep_lm_eval.auditing.lineage import same_model_key
 
 _MILDEST_FIRST = ("pass", "inconclusive", "inflated")
 
 
+class Judged(NamedTuple):
+    """A row's own verdict on a task. `held_against` are its reference and the known ancestors of that."""
+
+    verdict: str
+    held_against: Sequence[str] = ()
+    doubt: str | None = None
+
+
+def with_ancestors(reference: str | None, parents: Mapping[str, list[str]]) -> list[str]:
+    earlier = (_ancestors(name, parents) for name in parents if same_model_key(name) == reference)
+    return [reference, *sorted(map(same_model_key, set[str]().union(*earlier)))] if reference else []
+
+
 class Verdicts:
     """Those of the models on a board, which are known by their `same_model_key`."""
 
     def __init__(self) -> None:
-        self._verdicts, self._labels = dict[tuple[str | None, str], str](), dict[str, str]()
+        self._rows, self._labels = defaultdict[tuple[str, str], list[Judged]](list), dict[str, str]()
 
-    def add(self, model: str, label: str, task: str, verdict: str) -> None:
-        """Of a model that has several rows, the worst counts."""
+    def add(self, model: str, label: str, task: str, judged: Judged) -> None:
         self._labels.setdefault(model, label)
-        self._verdicts[model, task] = max(self.of(model, task) or verdict, verdict, key=_MILDEST_FIRST.index)
+        self._rows[model, task].append(judged)
 
-    def of(self, model: str | None, task: str) -> str | None:
-        return self._verdicts.get((model, task))
+    def of(self, model: str, task: str) -> str | None:
+        """Of a model that has several rows, the worst."""
+        rows = self._rows.get((model, task), [])
+        found = ("inconclusive" if each.verdict == "pass" and self.doubt(each, task) else each.verdict for each in rows)
+        return max(found, key=_MILDEST_FIRST.index, default=None)
+
+    def doubt(self, judged: Judged, task: str) -> str | None:
+        """A reference may share the leak of an ancestor, or of a model that it was itself held against."""
+        seen, waiting = set[str](), [*judged.held_against]
+        while waiting:
+            seen.add(model := waiting.pop())
+            for row in self._rows.get((model, task), ()):
+                if row.verdict == "inflated":
+                    return "it, or a model behind it, is inflated on this board"
+                waiting += [each for each in row.held_against if each not in seen]
+        return judged.doubt
 
     def origin(self, task: str, parents: Mapping[str, list[str]], reference: str | None) -> str | None:
         """For a checkpoint that is inflated on `task`, and is the first of `parents`. None if it has no ancestors."""

@@ -39,7 +39,9 @@ def clean_score(task: dict[str, Any]) -> Interval:
     score = Interval(**task[clean_score_name(task)])
     if "estimated_clean" in task and (task["verdict"] == "inconclusive" or task["disagreement"]):
         estimate = task["estimated_clean"]
-        return Interval(score.value, min(score.low, estimate["low"]), max(score.high, estimate["high"]))
+        # Nothing bounds a leak that the reference shares.
+        low = 0.0 if task["verdict"] == "inconclusive" and task["reference_doubt"] else min(score.low, estimate["low"])
+        return Interval(score.value, low, max(score.high, estimate["high"]))
     return score
 
 

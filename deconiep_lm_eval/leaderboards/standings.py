@@ -32,7 +32,9 @@ class Standing:
     plain_rank: Rank | None = None
 
     def mean(self, score: str) -> float:
-        return round(fmean(task[score]["value"] for task in self.report["tasks"]), 9) if self.report else -1
+        """Over the tasks. It is −1 where there is no such score."""
+        scores = [task[score] for task in self.tasks]
+        return round(fmean(each["value"] for each in scores), 9) if scores and all(scores) else -1
 
     @property
     def tasks(self) -> list[dict[str, Any]]:
@@ -82,7 +84,9 @@ class Standing:
         more = f" {len(own) - 1} more of its tasks {'is' if len(own) == 2 else 'are'} {self.verdict}." * (len(own) > 1)
         if self.verdict == "inflated":
             gain = f"Memorised items add {100 * first['inflation']['value']:.0f} points{where}."
-            return " ".join(filter(None, [gain, self.origins.get(first["task"])])) + more
+            is_left = any(task["disagreement"] and task["drop"]["value"] < task["inflation"]["low"] for task in own)
+            left = "Not all of that was corrected, so the score may be too high." * is_left
+            return " ".join(filter(None, [gain, left, self.origins.get(first["task"])])) + more
         most = f"A leak worth up to {100 * first['inflation']['high']:.0f} points{where} is not ruled out."
         return (f"The reference may share a leak{where}." if first["reference_doubt"] else most) + more
 
