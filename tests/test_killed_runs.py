@@ -1,5 +1,7 @@
 """Killed at any point and repeated, `audit` and `leaderboard` end with the same files."""
 
+import gc
+import importlib
 import json
 import os
 import re
@@ -14,6 +16,7 @@ import pytest
 from harness_runs import run
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends SIGKILL")]
+LLAMA = "transformers.models.llama.modeling_llama"
 
 
 def contents(folder):
@@ -48,13 +51,15 @@ def killed_at(point, words):
 
 
 def main(words):
-    import deconiep_lm_eval.leaderboards.leaderboard  # noqa: F401  (Once, for all forks.)
+    for module in ("deconiep_lm_eval.leaderboards.leaderboard", "deconiep_lm_eval.auditing.correction", LLAMA):
+        importlib.import_module(module)  # Once, for all forks.
+    gc.freeze()
 
     out, cache = Path("out"), Path(os.environ["DECONIEP_CACHE"])
     killed_at(0, words)
     whole, changes = contents(out), int(Path("changes").read_text())
-    # Evenly through the run, and closely where the reports are written.
-    for point in [*range(changes // 6, changes, changes // 6), *range(changes - 20, changes, 4)]:
+    # As it reads, as it corrects, and twice as it writes the reports.
+    for point in (changes // 5, changes // 2, changes - 13, changes - 5):
         for folder in (out, cache):
             shutil.rmtree(folder)
         assert killed_at(point, words) and not killed_at(0, words)

@@ -65,6 +65,7 @@ def train_unless_saved(run: TrainingRun, calibration: Calibration | None = None)
     """For a folder whose name holds the key of all that decides the generator."""
     out = Path(run.settings.out)
     if out.exists():
+        shutil.rmtree(f"{out}.partial", ignore_errors=True)  # A run may have been killed as it cleared up.
         try:
             return SavedGenerator.from_pretrained(out)
         except DeconIEPError:
