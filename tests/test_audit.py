@@ -12,7 +12,7 @@ from harness_runs import evaluate
 from lm_eval.config.task import TaskConfig
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, audit, read_report
-from deconiep_lm_eval.auditing import audit as audit_module
+from deconiep_lm_eval.auditing import audit_run
 from deconiep_lm_eval.auditing.base_model import with_reference
 from deconiep_lm_eval.auditing.task_report import hub_dataset
 from deconiep_lm_eval.data.identity import item_id
@@ -72,7 +72,7 @@ def test_a_crash_is_2(command, monkeypatch, crash):
     def crashing(*_):
         raise crash
 
-    monkeypatch.setattr(audit_module, "measure", crashing)
+    monkeypatch.setattr(audit_run, "measure", crashing)
     assert command("clean")[0] == 2
 
 
@@ -146,7 +146,7 @@ def test_a_generative_leak(leaks, tmp_path):
 def test_reference_from_the_model_card(leaks, tmp_path):
     folder = shutil.copytree(leaks.model("clean"), tmp_path / "model")
     settings = AuditSettings(model=str(folder), tasks=leaks.file, limit=10, out=tmp_path / "out")
-    for card, message in (("# Mine", "no base_model"), ("---\nbase_model: [a/b, c/d]\n---\n", "several base models")):
+    for card, message in (("# Mine", "no base_model"), ("---\nbase_model: [a/b, c/d]\n---\n", "'c/d' is missing")):
         (folder / "README.md").write_text(card)
         with pytest.raises(DeconIEPError, match=f"{message}.*--reference"):
             audit(settings)
@@ -182,7 +182,7 @@ def test_bad_input_is_refused_before_any_work(command, tmp_path, loads, flags, m
 
 @pytest.mark.parametrize(
     ("damage", "message"),
-    [({"format_version": 4}, "Upgrade"), ({"verdict": "fine"}, "$.verdict"), ({"tasks": [{}]}, "$.tasks[0]")],
+    [({"format_version": 5}, "Upgrade"), ({"verdict": "fine"}, "$.verdict"), ({"tasks": [{}]}, "$.tasks[0]")],
 )
 def test_damaged_report_is_refused(leaks, tmp_path, damage, message):
     (tmp_path / "report.json").write_text(json.dumps(read_report(leaks.audited("clean")) | damage))
@@ -212,16 +212,17 @@ def test_corrected_answers_never_meet_the_old_gate(leaks, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model_args", "inherited"),
+    ("has_base", "model_args", "inherited"),
     [
-        ("revision=7,parallelize=True,dtype=float16", "parallelize=True,dtype=float16"),
-        ("subfolder=.,peft=adapter,dtype=float16", "subfolder=.,dtype=float16"),
+        (True, "revision=7,parallelize=True,dtype=float16", "parallelize=True,dtype=float16"),
+        (True, "subfolder=.,peft=adapter,dtype=float16", "dtype=float16"),
+        (False, "subfolder=.,peft=adapter,dtype=float16", "subfolder=.,dtype=float16"),
     ],
 )
-def test_a_reference_that_was_left_out_loads_as_the_checkpoint_does(tmp_path, model_args, inherited):
-    (tmp_path / "README.md").write_text("---\nbase_model: team/base\n---\n")
+def test_a_reference_left_out_loads_as_the_checkpoint_does(tmp_path, model_folder, has_base, model_args, inherited):
+    (tmp_path / "README.md").write_text(f"---\nbase_model: {model_folder()}\n---\n" if has_base else "# Mine")
     settings = AuditSettings(model=str(tmp_path), model_args=model_args, tasks="any", out=tmp_path)
-    assert with_reference(settings).reference_args == inherited
+    assert with_reference(settings).settings.reference_args == inherited
 
 
 def test_a_revision_may_be_all_digits(tmp_path):
