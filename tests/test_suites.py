@@ -209,10 +209,16 @@ def test_a_boards_dry_run_names_the_checkpoints_that_would_fail(cli, model_folde
     assert code == 2 and "/no/such: The model folder" in log and not loads and (tmp_path / "leaderboard.csv").exists()
 
 
-def test_expected_memory_is_that_of_the_documented_8b_shape(model_folder, tmp_path):
-    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
-    transformers.LlamaConfig(**shape, vocab_size=128256, dtype="bfloat16").save_pretrained(tmp_path)
+@pytest.mark.parametrize(
+    ("width", "inner", "layers", "tied", "documented"),
+    [(2048, 8192, 16, True, [2.5, 3.8, 6.1, 3.7]), (4096, 14336, 32, False, [16.1, 17.9, 26.9, 17.9])],
+    ids=["1B", "8B"],
+)
+def test_expected_memory_is_as_documented(model_folder, tmp_path, width, inner, layers, tied, documented):
+    shape = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "tie_word_embeddings": tied}
+    config = transformers.LlamaConfig(**shape, num_key_value_heads=8, vocab_size=128256, dtype="bfloat16")
+    config.save_pretrained(tmp_path)
     lm = CausalLM(str(tmp_path), tokenizer=model_folder(), device="cpu")
     lm._device = type(lm.device)("cuda")
     found = [*expected_bytes(lm, False), expected_bytes(lm, True).training]
-    assert [count / 1e9 for count in found] == pytest.approx([16.1, 17.9, 26.9, 17.9], abs=0.11)
+    assert [count / 1e9 for count in found] == pytest.approx(documented, abs=0.11)

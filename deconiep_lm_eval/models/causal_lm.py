@@ -114,7 +114,9 @@ class CausalLM(HFLM):
         """The model's modules, with no weights."""
         trusted = bool(self._absent and self._absent.arguments.get("trust_remote_code"))
         with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
-            return AutoModelForCausalLM.from_config(copy.deepcopy(self.config), trust_remote_code=trusted)
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), trust_remote_code=trusted)
+        model.tie_weights()  # Empty weights come untied, and a shared table would count twice.
+        return model
 
     @cached_property
     def weights_bytes(self) -> int | None:
