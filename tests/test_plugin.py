@@ -90,6 +90,18 @@ def test_each_patch_stops_on_a_harness_that_differs_and_is_documented(patch, mon
     assert f"`{patch.__name__}`" in (ROOT / "docs/architecture.md").read_text()
 
 
+def test_a_prompt_template_is_compiled_once():
+    script = """
+from lm_eval import utils
+from deconiep_lm_eval.harness.catalogue import Catalogue
+compiled, compile = [], utils.env.compile
+utils.env.compile = lambda source: compiled.append(source) or compile(source)
+Catalogue(None, {})
+print([utils.apply_template("{{x}}!", {"x": x}) for x in "ab"], len(compiled))
+"""
+    assert run(sys.executable, "-c", script).splitlines()[-1] == "['a!', 'b!'] 1"
+
+
 def test_a_response_cache_that_differs_is_refused():
     with pytest.raises(DeconIEPError, match="it has no tablename"):
         patches.scope_response_cache({}, "scope")

@@ -16,6 +16,7 @@ from lm_eval.utils import pattern_match
 from deconiep_lm_eval.credentials import without_secrets
 from deconiep_lm_eval.data.tables import is_table
 from deconiep_lm_eval.errors import DeconIEPError, did_you_mean, problem_text
+from deconiep_lm_eval.harness.patches import patch_for_our_commands
 from deconiep_lm_eval.settings import TaskSettings, task_names
 
 # The stock task downloads and runs its metric as it loads. Ours has the same items and prompts.
@@ -36,6 +37,7 @@ class Catalogue:
     def __init__(self, include_path: str | Path | None, metadata: dict[str, Any]) -> None:
         if include_path and not Path(include_path).is_dir():
             raise DeconIEPError(f"--include_path {include_path} is not a folder. Check the path.")
+        patch_for_our_commands()
         ours = Path(deconiep_hook.task_folder())
         users = [include_path] if include_path and not Path(include_path).is_relative_to(ours) else []
         self._manager = TaskManager(

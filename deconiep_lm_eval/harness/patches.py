@@ -20,6 +20,7 @@ MODEL = "deconiep_lm_eval.lm:DeconIEPLM"
 NAME_SUFFIX = "-deconiep"
 _SPLIT_ARGUMENTS = ("splits", "paraphrases")
 _REQUEST_TYPES = ("loglikelihood", "loglikelihood_rolling", "generate_until")
+_TEMPLATES_KEPT = 1024
 
 
 def _relied_on(owner: Any, path: str, *parameters: str) -> Any:
@@ -129,6 +130,11 @@ def _keep_tokens_from_results(module: ModuleType) -> None:
     module.EvaluationTracker.save_results_aggregated = save_results_aggregated
 
 
+def _compile_templates_once(module: ModuleType) -> None:
+    """The harness compiles a template again for each item and shot, which is most of the time before a model reads."""
+    module.env.from_string = functools.lru_cache(_TEMPLATES_KEPT)(_relied_on(module, "env.from_string", "source"))
+
+
 def scope_response_cache(database: Any, scope: str) -> None:
     """`--use_cache` keys on the request alone. Point its open SqliteDict at a table for these settings."""
     _relied_on(database, "tablename")
@@ -149,6 +155,7 @@ ON_USE = {
     _show_cached_requests: "lm_eval.api.model",
     _name_results_folder: "lm_eval.loggers.evaluation_tracker",
     _keep_tokens_from_results: "lm_eval.loggers.evaluation_tracker",
+    _compile_templates_once: "lm_eval.utils",
 }
 
 
@@ -161,6 +168,10 @@ def plug_into(module: ModuleType) -> None:
     for patch, name in ON_IMPORT.items():
         if name == module.__name__:
             _apply(patch, module)
+
+
+def patch_for_our_commands() -> None:
+    _apply(_compile_templates_once, import_module(ON_USE[_compile_templates_once]))
 
 
 def patch_for_our_model() -> None:
