@@ -1,9 +1,10 @@
-"""The search between two guides. Tiny models follow no guide, so here δ is one number that favours a choice."""
+"""The search among guides. Tiny models follow no guide, so here δ is one number that favours a choice."""
 
 import pytest
 import torch
 
 from deconiep_lm_eval.decontamination.balancing import Contest, balanced
+from deconiep_lm_eval.decontamination.guidance import spare_guides
 from deconiep_lm_eval.scoring.refinement import Refined, Start, same_choice
 from deconiep_lm_eval.scoring.steering import Outcome
 
@@ -23,9 +24,10 @@ class Leaning:
         return [Refined(s.delta, o, s.goal(o) is None) for s, o in zip(starts, outcomes, strict=True)]
 
 
-def searched(best):
+def searched(best, spare=()):
     checkpoint, start = Leaning(best), Start([], torch.tensor(0.0), same_choice(TARGET, ANSWERS))
-    contest = Contest(start, checkpoint.refined([start], 0)[0], ANSWERS, [0, 1], [*torch.tensor([1.0, -1.0])])
+    alone, spare = [*torch.tensor([1.0, -1.0])], [*torch.tensor(spare)]
+    contest = Contest(start, checkpoint.refined([start], 0)[0], ANSWERS, [0, 1], alone, spare)
     return contest, balanced(checkpoint, {7: contest})[7]
 
 
@@ -38,3 +40,16 @@ def test_it_finds_the_balance_that_suits_both_metrics(best):
 def test_with_no_such_balance_acc_comes_first_and_the_item_is_uncorrected():
     contest, found = searched(0.375)
     assert not found.reached and contest.agrees(found) == [True, False] != contest.agrees(contest.first)
+
+
+@pytest.mark.parametrize(("spare", "kept"), [([2.0, 3.0, 4.0], 3), ([2.0, 4.0, 3.0], 4), ([2.0], 0)])
+def test_spare_guides_are_tried_until_acc_is_right(spare, kept):
+    assert searched(3, spare)[1].delta == kept
+
+
+@pytest.mark.parametrize(
+    ("choices", "expected"),
+    [([(1, 2, 3), (1, 4)], [(2,), (2, 3, 1), (2, 3)]), ([(1, 2), (2, 1)], [(1,), (2, 1)]), ([(1,), (2,)], [])],
+)
+def test_spare_guides_differ_from_the_answer_and_each_other(choices, expected):
+    assert spare_guides(choices, 0) == expected

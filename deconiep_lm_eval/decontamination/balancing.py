@@ -1,4 +1,4 @@
-"""With no gradients: shifting δ between two guides, where `acc` and `acc_norm` are to pick different choices."""
+"""With no gradients: trying other guides, where the first δ does not give the target's choices."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -13,13 +13,17 @@ _SHIFTS = (1, 0.5, 0.25)
 
 
 class Contest(NamedTuple):
-    """`first` is what came of `start`. `alone` has, for each of the `winners`, the δ of a guide that holds only it."""
+    """`first` is what came of `start`. `alone` has, for each of the `winners`, the δ of a guide that holds only it.
+
+    `spare` are those of other guides to the winner of `acc`.
+    """
 
     start: Start
     first: Refined
     answers: Sequence[str]
     winners: Sequence[int]
     alone: Sequence[Tensor]
+    spare: Sequence[Tensor]
 
     def at(self, balance: float) -> Start:
         return self.start._replace(delta=self.start.delta.lerp(self.alone[balance < 0], abs(balance)))
@@ -31,11 +35,21 @@ class Contest(NamedTuple):
 
 def balanced(checkpoint: Steerable, contests: Mapping[int, Contest]) -> dict[int, Refined]:
     """The best try of each. Where none suits both metrics, `acc` comes first."""
-    tries, balance = {at: [each.first] for at, each in contests.items()}, dict.fromkeys(contests, 0.0)
+    tries = {at: [each.first] for at, each in contests.items()}
+
+    def attempt(starts: Mapping[int, Start]) -> None:
+        for at, tried in zip(starts, checkpoint.refined([*starts.values()], 0), strict=True):
+            tries[at].append(tried)
+
+    def best(at: int) -> Refined:
+        return max(tries[at], key=lambda tried: (tried.reached, contests[at].agrees(tried)))
+
+    balance = {at: 0.0 for at, each in contests.items() if len(set(each.winners)) > 1}
     for shift in _SHIFTS:
         moved = {at: balance[at] + (-shift if contests[at].agrees(tries[at][-1])[0] else shift) for at in balance}
         balance = {at: new for at, new in moved.items() if abs(new) <= 1 and not tries[at][-1].reached}
-        starts = [contests[at].at(own) for at, own in balance.items()]
-        for at, tried in zip(balance, checkpoint.refined(starts, 0), strict=True):
-            tries[at].append(tried)
-    return {at: max(own, key=lambda tried: (tried.reached, contests[at].agrees(tried))) for at, own in tries.items()}
+        attempt({at: contests[at].at(own) for at, own in balance.items()})
+    for turn in range(max((len(each.spare) for each in contests.values()), default=0)):
+        left = {at: each for at, each in contests.items() if turn < len(each.spare) and not each.agrees(best(at))[0]}
+        attempt({at: each.start._replace(delta=each.spare[turn]) for at, each in left.items()})
+    return {at: best(at) for at in contests}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deconiep_lm_eval.decontamination.balancing import Contest, balanced
-from deconiep_lm_eval.decontamination.guidance import choice_requests, guided, opening_of
+from deconiep_lm_eval.decontamination.guidance import choice_requests, guided, opening_of, spare_guides
 from deconiep_lm_eval.decontamination.steerable import Steerable, SteerableHF
 from deconiep_lm_eval.detection.item_text import Draft, ItemText
 from deconiep_lm_eval.models.causal_lm import CausalLM
@@ -74,13 +74,17 @@ class Correction:
         ]
 
     def _balanced(self, items: Sequence[FlaggedChoices], starts: list[Start], tried: list[Refined]) -> list[Refined]:
-        contests = {}
-        for at, ((text, _, target), start, first) in enumerate(zip(items, starts, tried, strict=True)):
-            if start.is_near and not first.reached and len(set(winners := picks(target, text.answers))) > 1:
-                guides = (guided(start.requests, start.requests[winner].targets)[0] for winner in winners)
-                contests[at] = Contest(start, first, text.answers, winners, [self._proposed(text, g) for g in guides])
-        better = balanced(self._checkpoint, contests)
+        failed = [at for at, start in enumerate(starts) if start.is_near and not tried[at].reached]
+        better = balanced(self._checkpoint, {at: self._contest(items[at], starts[at], tried[at]) for at in failed})
         return [better.get(at, first) for at, first in enumerate(tried)]
+
+    def _contest(self, item: FlaggedChoices, start: Start, first: Refined) -> Contest:
+        def towards(answer: Tokens) -> Tensor:
+            return self._proposed(item.text, guided(start.requests, answer)[0])
+
+        choices, winners = [request.targets for request in start.requests], picks(item.target, item.text.answers)
+        alone, spare = [towards(choices[at]) for at in winners], [*map(towards, spare_guides(choices, winners[0]))]
+        return Contest(start, first, item.text.answers, winners, alone, spare)
 
     def of_prompts(self, items: Sequence[FlaggedPrompt]) -> list[Steered]:
         openings = [opening_of(self._lm, each.text, each.options, each.target) for each in items]

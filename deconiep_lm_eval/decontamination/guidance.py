@@ -71,6 +71,16 @@ def own_tokens(lm: CausalLM, text: ItemText, tokens: Sequence[int]) -> int:
     return len(tokens) - lm.tokens_before(text.prompt, text.start, tokens)
 
 
+def spare_guides(choices: Sequence[Tokens], winner: int) -> list[Tokens]:
+    """Other answers to repeat: the first token that sets the winner apart, it begun a token later, and all such tokens.
+
+    None is better than the winner as it stands, but each fails on other items.
+    """
+    whole, others = choices[winner], {token for at, own in enumerate(choices) if at != winner for token in own}
+    apart = tuple(token for token in whole if token not in others) or whole
+    return [each for each in dict.fromkeys([apart[:1], whole[1:] + whole[:1], apart]) if each != whole]
+
+
 def guided(requests: Sequence[Request], answer: Sequence[int]) -> list[Request]:
     """The guide ends with a whole answer, so that the next token would begin it again."""
     own = len(requests[0].prompt) - requests[0].plain
