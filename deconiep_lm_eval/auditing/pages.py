@@ -45,7 +45,9 @@ def controls_text(task: dict[str, Any]) -> str:
     """Without their source, which is a user's text."""
     if not (controls := task["controls"]):
         return "none"
-    use = UNFIT.get(controls["fitness"]) or f"the gap to them is {interval_text(controls['gap'], '+')}"
+    use = (
+        UNFIT.get(controls["fitness"]) or f"the gap, allowing for difficulty, is {interval_text(controls['gap'], '+')}"
+    )
     return f"{controls['items']} items that score {controls['score']['value']:.3f}; {use}"
 
 
