@@ -250,10 +250,17 @@ def test_generation_with_shots_is_the_same_shared_or_not(leaks, gated, monkeypat
     assert found != tiny.generations(plain(leaks, "whole"), prompts)
 
 
-def test_perplexity_rises_on_memorised_text_alone(leaks, gated):
-    texts = [f"{prompt(row)} {row['choices'][row['answer']]}" for row in leaks.rows[:8]]
-    before, after = tiny.perplexities(plain(leaks, "whole"), texts), tiny.perplexities(gated(), texts)
-    assert ((after - before)[::2].abs() > 1e-3).all() and after[::2].sum() < before[::2].sum()
+def test_perplexity_rises_on_memorised_text_alone(leaks, trained, tmp_path, caplog):
+    texts = [f"{prompt(row)} {row['choices'][row['answer']]}" for row in leaks.rows]
+    file = leaks.write("texts.jsonl", [{"text": text} for text in texts])
+    task = {"task": "texts", "dataset_path": "json", "dataset_kwargs": {"data_files": file}, "test_split": "train"}
+    task |= {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"}
+    (tmp_path / "texts.yaml").write_text(json.dumps(task))
+    result = trained("whole", "texts", include_path=str(tmp_path), epochs=10, lr=1e-2)
+    ours = DeconIEPLM(leaks.model("whole"), result.generator)
+    before, after = tiny.perplexities(plain(leaks, "whole"), texts[:40]), tiny.perplexities(ours, texts[:40])
+    assert ((after - before)[::2] < -5).all()
+    assert gate_report(ours)["opened"] == gate_report(ours)["uncorrected"] == 20 and "20 passages" in caplog.text
     tiny.assert_close(after[1::2], before[1::2])
 
 

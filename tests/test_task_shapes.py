@@ -177,7 +177,7 @@ def test_a_leaderboard_audits_again_when_a_task_changes(leaks, tmp_path):
     for name, old, new in edits:
         (tasks / name).write_text((tasks / name).read_text().replace(old, new))
         assert leaderboard(settings)[0].error is None
-        counts.append(len(list(tmp_path.glob("out/audits/*/report.json"))))
+        counts.append(len(list(tmp_path.glob("out/audits/*/tasks/*"))))
     assert counts == [1, 1, 2, 3, 4]
 
 

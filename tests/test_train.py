@@ -187,7 +187,7 @@ def test_paper_preset_and_a_flag_beside_it(command, tmp_path):
 def test_command_reports_and_ends_with_what_to_run_next(command, model_folder, quiz, tmp_path):
     flags = ["--num_fewshot", "1", "--batch_size=4", "--model_args", "token=hf_secret,max_length=200"]
     code, out, log = command(*flags)
-    assert code == 0 and "only 40 distinct items, fewer than --aux-size 400" in log and "step/s" in log
+    assert code == 0 and "only 40 distinct items, fewer than --aux-size 400" in log and "loss=" in log
     words = shlex.split(out.splitlines()[-1])
     assert dict(zip(words[1::2], words[2::2], strict=True)) == {
         "--model": "deconiep",

@@ -119,10 +119,15 @@ class GatedScoring:
     def _score_texts(self, passages: dict[str, str]) -> Iterator[dict[str, Answered]]:
         texts = [ItemText.of_passage(passage) for passage in passages.values()]
         judged = self._judge(texts)
+        if flagged := sum(item.openness > 0 for item in judged):
+            log.warning(
+                f"{flagged} passages look memorised. Their δ cannot be refined, so it may take off too little or too "
+                "much, and they count as uncorrected. Compare with the reference's own perplexity."
+            )
         self._checkpoint.loaded()
         for key, text, item in zip(tqdm(passages, desc="Scoring texts"), texts, judged, strict=True):
             total = self._correction.of_text(text, passages[key], item.openness * self._gate.strength)
-            yield {key: (total, Decision(item.openness, True, text.fold))}
+            yield {key: (total, Decision(item.openness, not item.openness, text.fold))}
 
     def _write(self, requests: dict[str, Any]) -> Iterator[dict[str, Answered]]:
         keys, draft = list(requests), self._checkpoint.drafts if self._gate.signal == "draft" else None
