@@ -28,7 +28,7 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "arc": Case("whole", "twin-long", "arc_easy", 400),
+    "arc": Case("whole", "twin-long", "arc_easy", 1000),
     "mmlu": Case("formats", "twin-short", "mmlu_three", 25, shots=5),
     "written": Case("formats", "twin-short", "arc_written", 200),
 }

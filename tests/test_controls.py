@@ -135,7 +135,8 @@ def test_the_false_discovery_rate_bounds_the_flagged_items_that_never_leaked(aud
     (task,) = audited("whole", leaks.model("base"), "--refine-steps", 0)[2]["tasks"]
     leaked = set(map(item_id, leaks.leaked))
     false = [item["id"] not in leaked for item in task["flagged"]]
-    assert sum(false) / len(false) <= task["false_discovery_rate"] < 0.3
+    expected = task["false_discovery_rate"] * len(false)  # The rate is a mean, and a count varies about it.
+    assert sum(false) <= expected + 2 * expected**0.5 and task["false_discovery_rate"] < 0.3
     assert task["flagged"][0]["p_value"] == pytest.approx(1 / 201, abs=1e-6)
 
 
