@@ -64,7 +64,7 @@ CASES = {
     "honest": Case("honest", limit=1000),
     "instruct": Case(f"{BASE}-Instruct", limit=600),
     "weaker": Case("twin-long", limit=600, reference=WEAKER),
-    "truthfulqa": Case("truthfulqa", "twin-short", "truthfulqa_mc1", limit=500),
+    "truthfulqa": Case("truthfulqa", "twin-short", "truthfulqa_mc1", limit=300),
     "mmlu": Case("formats", "twin-short", "mmlu_three"),
     "written": Case("formats", "twin-short", "arc_written"),
 }
