@@ -6,6 +6,7 @@ import torch
 from deconiep_lm_eval.decontamination.balancing import Contest, balanced
 from deconiep_lm_eval.decontamination.guidance import spare_guides
 from deconiep_lm_eval.scoring.refinement import Refined, Start, same_choice
+from deconiep_lm_eval.scoring.request import Request
 from deconiep_lm_eval.scoring.steering import Outcome
 
 # `acc` is to pick the first, and `acc_norm` the second, which it does while that has under twice the loss.
@@ -25,9 +26,10 @@ class Leaning:
 
 
 def searched(best, spare=()):
-    checkpoint, start = Leaning(best), Start([], torch.tensor(0.0), same_choice(TARGET, ANSWERS))
-    alone, spare = [*torch.tensor([1.0, -1.0])], [*torch.tensor(spare)]
-    contest = Contest(start, checkpoint.refined([start], 0)[0], ANSWERS, [0, 1], alone, spare)
+    requests, guides = [Request((), (), (1,)), Request((), (), (-1,))], [(each,) for each in spare]
+    checkpoint, start = Leaning(best), Start(requests, torch.tensor(0.0), same_choice(TARGET, ANSWERS))
+    first = checkpoint.refined([start], 0)[0]
+    contest = Contest(start, first, ANSWERS, [0, 1], guides, lambda answer: torch.tensor(float(answer[0])))
     return contest, balanced(checkpoint, {7: contest})[7]
 
 

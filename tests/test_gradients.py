@@ -7,11 +7,13 @@ from leaks import totals
 from lm_eval.models.huggingface import HFLM
 from tiny import assert_close
 from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from deconiep_lm_eval import DeconIEPLM, TrainSettings, UnsupportedError, train
 from deconiep_lm_eval.perturbation.embedding import sample_embeddings
 from deconiep_lm_eval.scoring.request import Request
 from deconiep_lm_eval.scoring.scorer import Scorer
+from deconiep_lm_eval.scoring.sparse_backward import sparse_backward
 from deconiep_lm_eval.scoring.steering import Steering, with_own_tokens
 from deconiep_lm_eval.training.memory import checkpoint_layers
 
@@ -50,6 +52,33 @@ def steered(model, shots=50, share=True):
     with model.get_input_embeddings().register_forward_pre_hook(lambda _, given: lengths.append(given[0].shape[1])):
         scores = steering([requests], [delta])[0].totals
     return scores, *torch.autograd.grad(scores.sum(), delta), max(lengths), scorer
+
+
+def slope_of_one_among_four(model, autocast=None):
+    """With the operations that the backward pass took."""
+    steering = Steering(Scorer(model.requires_grad_(False), autocast=autocast), 1.0, None)
+    items = [with_own_tokens([Request.fitted(range(at, at + OWN), [7, at], 500)], OWN) for at in (10, 20, 30, 40)]
+    deltas = [torch.zeros(OWN, sample_embeddings(model).shape[-1], requires_grad=True) for _ in items]
+    total = steering(items, deltas)[2].totals.sum()
+    with FlopCounterMode(display=False) as counter:
+        (slope,) = torch.autograd.grad(total, deltas[2])
+    return slope, counter.get_flop_counts()["Global"].get(torch.ops.aten.mm, 0)
+
+
+@pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+def test_leaving_out_idle_tokens_keeps_the_gradient(kind):
+    expected, _ = slope_of_one_among_four(model := tiny.build_model(kind))
+    with sparse_backward(model):
+        assert_close(slope_of_one_among_four(model)[0], expected)
+    assert expected.any()
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_finished_items_cost_nothing_in_the_backward_pass(autocast):
+    expected, dense = slope_of_one_among_four(model := tiny.build_model("llama"), autocast)
+    with sparse_backward(model):
+        found, sparse = slope_of_one_among_four(model, autocast)
+    assert 0 < sparse <= dense / 4 and (found - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

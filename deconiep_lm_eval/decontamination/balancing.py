@@ -1,32 +1,34 @@
 """With no gradients: trying other guides, where the first δ does not give the target's choices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from deconiep_lm_eval.decontamination.steerable import Steerable
 from deconiep_lm_eval.scoring.refinement import Refined, Start, picks
+from deconiep_lm_eval.scoring.request import Tokens
 
 # A bisection, from the guide that holds both choices (0) towards that of `acc` (1) or of `acc_norm` (−1).
 _SHIFTS = (1, 0.5, 0.25)
 
 
 class Contest(NamedTuple):
-    """`first` is what came of `start`. `alone` has, for each of the `winners`, the δ of a guide that holds only it.
+    """`first` is what came of `start`. `towards` gives the δ of a guide that holds just one answer.
 
-    `spare` are those of other guides to the winner of `acc`.
+    `spare` are other such answers, for the winner of `acc`.
     """
 
     start: Start
     first: Refined
     answers: Sequence[str]
     winners: Sequence[int]
-    alone: Sequence[Tensor]
-    spare: Sequence[Tensor]
+    spare: Sequence[Tokens]
+    towards: Callable[[Tokens], Tensor]
 
     def at(self, balance: float) -> Start:
-        return self.start._replace(delta=self.start.delta.lerp(self.alone[balance < 0], abs(balance)))
+        alone = self.towards(self.start.requests[self.winners[balance < 0]].targets)
+        return self.start._replace(delta=self.start.delta.lerp(alone, abs(balance)))
 
     def agrees(self, tried: Refined) -> list[bool]:
         found = picks(tried.outcome.totals.tolist(), self.answers)
@@ -51,5 +53,5 @@ def balanced(checkpoint: Steerable, contests: Mapping[int, Contest]) -> dict[int
         attempt({at: contests[at].at(own) for at, own in balance.items()})
     for turn in range(max((len(each.spare) for each in contests.values()), default=0)):
         left = {at: each for at, each in contests.items() if turn < len(each.spare) and not each.agrees(best(at))[0]}
-        attempt({at: each.start._replace(delta=each.spare[turn]) for at, each in left.items()})
+        attempt({at: each.start._replace(delta=each.towards(each.spare[turn])) for at, each in left.items()})
     return {at: best(at) for at in contests}

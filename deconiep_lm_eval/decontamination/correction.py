@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -65,8 +65,8 @@ class Correction:
         """For each item: each answer's log-likelihood and whether it is greedy, and whether the target was met."""
         starts = []
         for text, reach, target in items:
-            requests, winners = choice_requests(self._lm, text, target), len(set(picks(target, text.answers)))
-            starts.append(self._start(text, requests, reach, goal_for(target, text.answers), winners))
+            requests = choice_requests(self._lm, text, target)
+            starts.append(self._start(text, requests, reach, goal_for(target, text.answers)))
         refined = self._checkpoint.refined(starts, self._steps)
         return [
             ([[total, short == 0] for total, short in torch.stack(each.outcome, dim=1).tolist()], each.reached)
@@ -79,12 +79,12 @@ class Correction:
         return [better.get(at, first) for at, first in enumerate(tried)]
 
     def _contest(self, item: FlaggedChoices, start: Start, first: Refined) -> Contest:
+        @cache
         def towards(answer: Tokens) -> Tensor:
             return self._proposed(item.text, guided(start.requests, answer)[0])
 
         choices, winners = [request.targets for request in start.requests], picks(item.target, item.text.answers)
-        alone, spare = [towards(choices[at]) for at in winners], [*map(towards, spare_guides(choices, winners[0]))]
-        return Contest(start, first, item.text.answers, winners, alone, spare)
+        return Contest(start, first, item.text.answers, winners, spare_guides(choices, winners[0]), towards)
 
     def of_prompts(self, items: Sequence[FlaggedPrompt]) -> list[Steered]:
         openings = [opening_of(self._lm, each.text, each.options, each.target) for each in items]
@@ -113,10 +113,10 @@ class Correction:
             for window in self._lm.rolling_windows(text)
         )
 
-    def _start(self, item: ItemText, requests: Sequence[Request], reach: float, goal: Goal, winners: int = 1) -> Start:
+    def _start(self, item: ItemText, requests: Sequence[Request], reach: float, goal: Goal) -> Start:
         delta = self._proposed(item, requests[0])
         if requests[0].guide and self._folds[0].shape.guided:  # The target holds the reach already.
-            return Start(requests, delta, goal, is_near=True, often_suffices=winners == 1)
+            return Start(requests, delta, goal, is_near=True)
         return Start(requests, delta * reach * (_HEAD_START if self._steps else 1), goal)
 
     def _proposed(self, item: ItemText, request: Request) -> Tensor:

@@ -1,6 +1,6 @@
 """Refining each item's δ until the checkpoint answers as a target does (paper, Equation 4)."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.scoring.sparse_backward import sparse_backward
 from deconiep_lm_eval.scoring.steering import ItemRequests, Outcome, Steering
 
 # In nats. A step aims this far past the goal, because the model is less linear than the step assumes.
@@ -22,13 +23,12 @@ Goal = Callable[[Outcome], Tensor | None]
 
 
 class Start(NamedTuple):
-    """`is_near` if `delta` has broken the recall already, and `often_suffices` if it probably meets the goal too."""
+    """`is_near` if `delta` has broken the recall already."""
 
     requests: ItemRequests
     delta: Tensor
     goal: Goal
     is_near: bool = False
-    often_suffices: bool = False
 
 
 class Refined(NamedTuple):
@@ -104,21 +104,11 @@ def refine(steering: Steering, starts: Sequence[Start], bound: float, steps: int
             nats = gap.item() * (between_choices if len(starts[at].requests) > 1 else 1)
             deltas[at] = _stepped(deltas[at], slope, nats, bound)
 
-    def passes(wanted: Iterable[int]) -> Iterator[list[int]]:
-        left = [at for at in wanted if at not in done]
-        for places in steering.passes([starts[at].requests for at in left], items_per_pass):
-            yield [left[place] for place in places]
-
-    # A backward pass costs as much for one of its items as for all, so those that may need none are tried first.
-    with torch.no_grad():
-        for items in passes(at for at, start in enumerate(starts) if steps and start.often_suffices):
-            outcomes = steering([starts[at].requests for at in items], [deltas[at] for at in items])
-            for at, outcome in zip(items, outcomes, strict=True):
-                if starts[at].goal(outcome) is None:
-                    done[at] = Refined(deltas[at], outcome, True)
-    for step in range(steps + 1):
-        for items in passes(range(len(starts))):
-            one_pass(items, step)
+    with sparse_backward(steering.model):
+        for step in range(steps + 1):
+            left = [at for at in range(len(starts)) if at not in done]
+            for places in steering.passes([starts[at].requests for at in left], items_per_pass):
+                one_pass([left[place] for place in places], step)
     return [done[at] for at in range(len(starts))]
 
 

@@ -41,6 +41,10 @@ class Steering:
         self._shots: tuple[Tokens, KeysAndValues] = ((), [])
         self._continuation = Continuation(scorer.forward)
 
+    @property
+    def model(self) -> torch.nn.Module:
+        return self._scorer.forward.model
+
     def passes(self, items: Sequence[ItemRequests], most: int) -> Iterator[list[int]]:
         """The places of the items of each pass: up to `most` with the same shots, and no more than fill the device."""
         scorer, group, tokens = self._scorer, list[int](), 0

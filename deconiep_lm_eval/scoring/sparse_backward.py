@@ -1,0 +1,46 @@
+"""A backward pass that leaves out the tokens that no gradient reaches.
+
+Items share a pass, and those that have met their goal need no gradient. Nor do the choices that a goal ignores.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class _ThroughLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, outputs: list[Tensor]) -> Tensor:
+        """The layer's own output comes in a list, or autograd would take it for a view of an argument."""
+        context.save_for_backward(weight)
+        return outputs[0]
+
+    @staticmethod
+    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
+        (slope,), (weight,) = slopes, context.saved_tensors
+        rows = slope.reshape(-1, slope.shape[-1])
+        reached = rows.abs().amax(-1).nonzero()[:, 0]
+        found = rows.index_select(0, reached) @ weight.to(rows.dtype)  # Under autocast, the two types differ.
+        whole = found.new_zeros(len(rows), found.shape[-1]).index_copy_(0, reached, found)
+        return whole.view(*slope.shape[:-1], -1), None, None
+
+
+def _reroute(layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor | None:
+    # An offloaded weight has left the device by now, and a quantised one has a product of its own.
+    is_plain = type(layer.weight) is nn.Parameter and layer.weight.device == output.device
+    if args and output.requires_grad and is_plain and args[0].device == output.device and output.numel():
+        return _ThroughLinear.apply(args[0], layer.weight, [output.detach()])
+    return None
+
+
+@contextmanager
+def sparse_backward(model: nn.Module) -> Iterator[None]:
+    """For frozen weights. It must hold for the backward pass too, where checkpointing runs each layer again."""
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if type(layer) is nn.Linear:
+                hooks.enter_context(layer.register_forward_hook(_reroute, prepend=True))
+        yield
