@@ -148,7 +148,9 @@ class AuditRun:
         for model in self.models[::-1]:
             work = job.workload(model, _ITEMS_COUNTED)
             draft = work.tokens_each + _WRITTEN * min(work.most_written, DRAFT_TOKENS)
-            overall.expect(job.name, f"{model.label} reads", work.reads, work.tokens_each)
+            # On hf, an item's two readings come with its draft.
+            reads = max(0, work.reads - 2 * work.drafts) if model.engine.white_box else work.reads
+            overall.expect(job.name, f"{model.label} reads", reads, work.tokens_each)
             overall.expect(job.name, f"{model.label} drafts", work.drafts, draft)
             overall.expect(job.name, f"{model.label} answers", work.writes, draft + _WRITTEN * work.most_written / 2)
         return draft

@@ -63,12 +63,16 @@ class ItemText(NamedTuple):
     def of_draft(cls, request: Any, draft: Draft, locate: Locator) -> "ItemText":
         prompt = request.args[0]
         questions = (locate(prompt, _document(request, [])),) if prompt.strip() else ()
-        return cls(prompt, questions, ((prompt, draft.answer),) if draft.answer.strip() else (), draft.reasoning, True)
+        return cls(prompt, questions, is_written=True).with_draft(draft)
 
     @classmethod
     def of_passage(cls, text: str) -> "ItemText":
         opening = text[:MAX_QUESTION_CHARACTERS]
         return cls(opening, (OwnText(opening, 0, ((0, len(opening)),)),) if opening.strip() else ())
+
+    def with_draft(self, draft: Draft) -> "ItemText":
+        pairs = ((self.prompt, draft.answer),) if draft.answer.strip() else ()
+        return self._replace(pairs=pairs, reasoning=draft.reasoning)
 
     @property
     def question(self) -> str:

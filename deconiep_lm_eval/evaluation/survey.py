@@ -11,7 +11,7 @@ from deconiep_lm_eval.detection.calibration import calibrate
 from deconiep_lm_eval.detection.document_text import long_lines
 from deconiep_lm_eval.detection.findings import Findings
 from deconiep_lm_eval.detection.gate import Gate
-from deconiep_lm_eval.detection.item_text import Drafter, ItemText, items_in
+from deconiep_lm_eval.detection.item_text import ItemText, items_in
 from deconiep_lm_eval.detection.observation import Observation
 from deconiep_lm_eval.detection.option_order import Rotation, rotations, shared_options
 from deconiep_lm_eval.detection.own_text import Locator, Template
@@ -107,9 +107,10 @@ class Asked:
 
     def texts(self, checkpoint: Model) -> list[ItemText]:
         """Each question's, with its draft. Then the generative ones again with none, which scoring seldom needs."""
-        drafted = iter(texts_of(self.generative, self.locate, partial(_shared_out, checkpoint.drafts)))
-        own = [next(drafted) if text.is_written else text for text in self.undrafted]
-        return own + [text for text in self.undrafted if text.is_written]
+        written = [text for text in self.undrafted if text.is_written]
+        requests = [question.requests[0].args[:2] for question in self.generative]
+        drafts = iter(_shared_out(checkpoint.draft_and_read, list(zip(requests, written, strict=True))))
+        return [text.with_draft(next(drafts)) if text.is_written else text for text in self.undrafted] + written
 
 
 def set_gate(
@@ -186,11 +187,11 @@ def _by_template(tasks: Sequence[str], texts: Sequence[ItemText], items: int) ->
     return [found[at] for at in range(len(texts))]
 
 
-def texts_of(questions: Sequence[Question], locate: Locator, draft: Drafter | None = None) -> list[ItemText]:
+def texts_of(questions: Sequence[Question], locate: Locator) -> list[ItemText]:
     """Each question as scoring will meet it, by its first request."""
     found: dict[int, ItemText] = {}
     for kind, requests in numbered_requests(questions, repeated=False).items():
-        for places, text in items_in(kind, requests, locate, draft):
+        for places, text in items_in(kind, requests, locate):
             if questions[number := requests[places[0]].doc_id].kind == kind:
                 found.setdefault(number, text)
     return [found[number] for number in range(len(questions))]

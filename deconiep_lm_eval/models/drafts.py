@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from deconiep_lm_eval.detection.item_text import Draft
 from deconiep_lm_eval.models.causal_lm import CausalLM
 from deconiep_lm_eval.models.engine import DRAFT_TOKENS
+from deconiep_lm_eval.scoring.prefill import Prefill
 
 _STOP_TOKENS = 64
 _GREEDY_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature"}
@@ -23,7 +24,9 @@ class DraftRequest(NamedTuple):
     most_tokens: int
 
 
-def greedy_tokens(lm: CausalLM, requests: Sequence[DraftRequest], vocabulary: float = float("inf")) -> list[list[int]]:
+def greedy_tokens(
+    lm: CausalLM, requests: Sequence[DraftRequest], vocabulary: float = float("inf"), prefill: Prefill | None = None
+) -> list[list[int]]:
     """Each answer up to and with its stop, or with its first token beyond `vocabulary`."""
     new_tokens = min(max(request.most_tokens for request in requests), lm.max_length - 1)
     prompts = [torch.tensor(request.prompt[new_tokens - lm.max_length :]) for request in requests]
@@ -32,7 +35,8 @@ def greedy_tokens(lm: CausalLM, requests: Sequence[DraftRequest], vocabulary: fl
     shared_stops = sorted(set.intersection(*(set(request.stops) for request in requests)))
     # A max_new_tokens in the model's own generation config would win over a max_length.
     generate = partial(lm.generate_unshared, ids, None, shared_stops, max_new_tokens=new_tokens)
-    written = lm.generation.run(generate, ids, ids.shape[1] + new_tokens, {"attention_mask": mask, "do_sample": False})
+    options = {"attention_mask": mask, "do_sample": False}
+    written = lm.generation.run(generate, ids, ids.shape[1] + new_tokens, options, prefill)
     return [
         up_to_stop(lm, row[: request.most_tokens], request.stops, vocabulary)
         for request, row in zip(requests, written[:, ids.shape[1] :].tolist(), strict=True)

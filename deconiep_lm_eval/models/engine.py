@@ -89,6 +89,12 @@ class Engine:
             asked.append((prompt, greedy | {"max_gen_toks": draft_room(options, thinks)}))
         return [Draft("", text) for text in self._ask("generate_until", asked)]
 
+    def draft_and_read(
+        self, requests: Sequence[Generative], texts: Sequence[ItemText]
+    ) -> tuple[list[Draft], dict[ItemText, Reading]]:
+        """With readings of the requests' `texts`, drafted and not, if the engine gets them from the same pass."""
+        return self.draft(requests), {}
+
     def read(self, texts: Sequence[ItemText]) -> list[Reading]:
         questions = [[_pieces(own) for own in text.questions] for text in texts]
         closings = [[_pieces(own.closing) for own in text.questions] for text in texts]

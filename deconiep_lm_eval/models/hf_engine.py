@@ -1,22 +1,27 @@
 """The harness's `hf` as an engine: one pass over a prefix tree for each reading, with δ and gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from deconiep_lm_eval.detection.item_text import Draft, Generative
+from deconiep_lm_eval.detection.item_text import Draft, Generative, ItemText
+from deconiep_lm_eval.detection.reading import Reading
 from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.models.causal_lm import CausalLM
-from deconiep_lm_eval.models.drafts import as_draft, greedy_tokens, whole_answer
+from deconiep_lm_eval.models.drafts import DraftRequest, as_draft, greedy_tokens, whole_answer
 from deconiep_lm_eval.models.engine import Engine
 from deconiep_lm_eval.models.identity import model_key
+from deconiep_lm_eval.models.item_tokens import Scored, answers_of, item_passages
 from deconiep_lm_eval.models.model import Model
 from deconiep_lm_eval.models.room import has_room_for
 from deconiep_lm_eval.models.score_store import ScoreStore
 from deconiep_lm_eval.models.token_engine import TokenEngine
 from deconiep_lm_eval.scoring.likelihood import Likelihood
+from deconiep_lm_eval.scoring.log_probs import likelihoods
+from deconiep_lm_eval.scoring.prefill import Prefill
 from deconiep_lm_eval.scoring.request import Request
 
 
@@ -51,17 +56,40 @@ class HFEngine(TokenEngine):
         written = iter(self.load().respond(kind, others) if others else ())
         return [next(written) if text is None else text for text in known]
 
-    @torch.no_grad()
     def draft(self, requests: Sequence[Generative]) -> list[Draft]:
-        """With its stop, if it reaches one."""
+        return self._drafts(requests, lambda batch, _: greedy_tokens(self.white_box, batch))
+
+    def draft_and_read(
+        self, requests: Sequence[Generative], texts: Sequence[ItemText]
+    ) -> tuple[list[Draft], dict[ItemText, Reading]]:
+        lm, known = self.white_box, dict[Request, Likelihood]()
+        scoring = partial(likelihoods, softmax_dtype=lm.softmax_dtype, standardise=self._standardise)
+
+        def write(batch: list[DraftRequest], places: list[int]) -> list[list[int]]:
+            prefill = Prefill(lm.scorer, [_requests(item_passages(lm, texts[at])[0]) for at in places], scoring)
+            written = greedy_tokens(lm, batch, prefill=prefill)
+            drafted = (texts[at].with_draft(as_draft(lm, own)) for at, own in zip(places, written, strict=True))
+            prefill.score_answers([_requests(answers_of(lm, text)) for text in drafted])
+            known.update(prefill.found)
+            return written
+
+        drafts = self._drafts(requests, write)
+        read = [*texts, *map(ItemText.with_draft, texts, drafts)]
+        return drafts, dict(zip(read, self.read(read, known), strict=True))
+
+    @torch.no_grad()
+    def _drafts(
+        self, requests: Sequence[Generative], write: Callable[[list[DraftRequest], list[int]], list[list[int]]]
+    ) -> list[Draft]:
+        """Each with its stop, if it reaches one. `write` takes a batch, and its places among the requests."""
         lm, asked = self.load(), list(map(self._draft_request, requests))
         order = sorted(range(len(asked)), key=lambda at: -len(asked[at].prompt))
 
-        def write(size: int) -> list[list[int]]:
-            batches = ([asked[at] for at in order[start : start + size]] for start in range(0, len(order), size))
-            return [row for batch in batches for row in greedy_tokens(lm, batch)]
+        def write_all(size: int) -> list[list[int]]:
+            batches = (order[start : start + size] for start in range(0, len(order), size))
+            return [row for places in batches for row in write([asked[at] for at in places], places)]
 
-        answers = [answer for _, answer in sorted(zip(order, lm.within_memory(write), strict=True))]
+        answers = [answer for _, answer in sorted(zip(order, lm.within_memory(write_all), strict=True))]
         for request, own, answer in zip(requests, asked, answers, strict=True):
             if (text := whole_answer(lm, request[1], own.prompt, answer)) is not None:
                 self._finished[digest(request)] = text
@@ -72,6 +100,10 @@ class HFEngine(TokenEngine):
         options = lm.softmax_dtype, True, self._standardise
         found = lm.within_memory(lambda size: dict(lm.scorer.token_scores(requests, size, *options)))
         return [found[index] for index in range(len(requests))]
+
+
+def _requests(passages: Sequence[Scored | None]) -> list[Request]:
+    return [each.request for each in passages if each]
 
 
 def hf_model(label: str, arguments: dict[str, Any], scores: Path | None, batch_size: int | None = None) -> Model:

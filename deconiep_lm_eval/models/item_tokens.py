@@ -22,13 +22,15 @@ class Scored(NamedTuple):
 def item_passages(lm: CausalLM, text: ItemText) -> list[list[Scored | None]]:
     """Its questions, its answers and its questions' last paragraphs. None is one with no token to score."""
     asked = [_question(lm, own) for own in text.questions]
-    if text.is_written:
-        before = text.prompt + text.reasoning
-        context = lm.tok_encode(before) or [lm.prefix_token_id]
-        answers = [_scored(lm, context, written_tokens(lm, before, answer)) for answer in text.answers]
-    else:
-        answers = [_scored(lm, *pair) for pair in lm.encode_pairs(text.pairs)]
-    return [[whole for whole, _ in asked], answers, [closing for _, closing in asked]]
+    return [[whole for whole, _ in asked], answers_of(lm, text), [closing for _, closing in asked]]
+
+
+def answers_of(lm: CausalLM, text: ItemText) -> list[Scored | None]:
+    if not text.is_written:
+        return [_scored(lm, *pair) for pair in lm.encode_pairs(text.pairs)]
+    before = text.prompt + text.reasoning
+    context = lm.tok_encode(before) or [lm.prefix_token_id]
+    return [_scored(lm, context, written_tokens(lm, before, answer)) for answer in text.answers]
 
 
 def _scored(lm: CausalLM, context: list[int], targets: list[int], places: list[int] | None = None) -> Scored | None:

@@ -90,6 +90,20 @@ class Model:
         found = self._stored(dict(zip(keys, requests, strict=True)), self.engine.draft, "drafts")
         return [Draft(*found[key]) for key in keys]
 
+    def draft_and_read(self, items: Sequence[tuple[Generative, ItemText]]) -> list[Draft]:
+        """As `drafts`. The store also keeps any readings that come with them."""
+
+        def compute(some: list[tuple[Generative, ItemText]]) -> list[Draft]:
+            drafts, readings = self.engine.draft_and_read(*zip(*some, strict=True))
+            self._check_numbers(readings.values())
+            if self.store:
+                self.store.keep({text.key: reading for text, reading in readings.items()})
+            return drafts
+
+        keys = draft_keys(request for request, _ in items)
+        found = self._stored(dict(zip(keys, items, strict=True)), compute, "drafts")
+        return [Draft(*found[key]) for key in keys]
+
     def respond(self, kind: str, requests: Sequence[Any], locate: Locator | None = None) -> list[Any]:
         """The harness's responses. Log-likelihoods come from the readings of the items as `locate` finds them."""
         if kind == "loglikelihood":
@@ -108,10 +122,12 @@ class Model:
         return [key for key in wanted if key not in held and key not in self.logged]
 
     def _read(self, texts: Sequence[ItemText]) -> list[Reading]:
-        readings = self.engine.read(texts)
+        self._check_numbers(readings := self.engine.read(texts))
+        return readings
+
+    def _check_numbers(self, readings: Iterable[Reading]) -> None:
         if any(math.isnan(each.total) for reading in readings for part in reading for each in part):
             raise DeconIEPError(f"{self.label}'s scores are NaN. Check its weights, or use dtype=float32.")
-        return readings
 
     def _stored(self, work: dict[str, T], compute: Callable[[list[T]], Sequence[Any]], verb: str) -> dict[str, Any]:
         found = self.store.find(list(work)) if self.store else {}

@@ -1,6 +1,6 @@
 """An engine that takes token ids and gives a figure for each. All such engines read the very tokens that `hf` does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -48,10 +48,12 @@ class TokenEngine(Engine):
             options = normalize_gen_kwargs(request.args[1], self.max_gen_toks)
             self.encoder.encode_prompt(request.args[0], options["max_gen_toks"])
 
-    def read(self, texts: Sequence[ItemText]) -> list[Reading]:
+    def read(self, texts: Sequence[ItemText], known: Mapping[Request, Likelihood] | None = None) -> list[Reading]:
         items = [item_passages(self.encoder, text) for text in texts]
-        flat = list({passage.request: None for item in items for part in item for passage in part if passage})
-        found = dict(zip(flat, self.token_scores(flat), strict=True))
+        found = dict(known or {})
+        asked = {passage.request: None for item in items for part in item for passage in part if passage}
+        flat = [request for request in asked if request not in found]
+        found |= zip(flat, self.token_scores(flat), strict=True)
         return [
             Reading(*([found[each.request].at(each.places) if each else UNREAD for each in part] for part in item))
             for item in items

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from transformers.cache_utils import Cache, DynamicLayer
 from deconiep_lm_eval.perturbation.embedding import Perturbation, editing_embeddings
 from deconiep_lm_eval.prefixes import common_prefix
 from deconiep_lm_eval.scoring import exactness
+from deconiep_lm_eval.scoring.generation_cache import padded_cache
+from deconiep_lm_eval.scoring.prefill import Prefill
 from deconiep_lm_eval.scoring.request import KeysAndValues, Tokens
 from deconiep_lm_eval.scoring.scorer import Scorer
 
@@ -19,28 +22,6 @@ _WORTH_SHARING = 16
 # Under these options, generation only ever appends to the cache, with one row for each prompt.
 _PLAIN_OPTIONS = {"attention_mask", "do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
 _CACHE_SETTINGS = ("cache_implementation", "prefill_chunk_size", "prompt_lookup_num_tokens", "guidance_scale")
-
-
-class _AppendingLayer(DynamicLayer):
-    """Keeps room for the next tokens. The stock layer copies the whole cache for each one."""
-
-    _room: tuple[Tensor, ...] = ()
-
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        start = self.get_seq_length()
-        stop = start + key_states.shape[-2]
-        if not self._room or stop > self._room[0].shape[-2]:
-            grown = tuple(
-                new.new_empty(*new.shape[:-2], stop + 32, new.shape[-1]) for new in (key_states, value_states)
-            )
-            for larger, old in zip(grown, self._room, strict=False):
-                larger[..., :start, :] = old[..., :start, :]
-            self._room = grown
-        self._room[0][..., start:stop, :], self._room[1][..., start:stop, :] = key_states, value_states
-        self.keys, self.values = (room[..., :stop, :] for room in self._room)
-        return self.keys, self.values
 
 
 class _PromptEdit:
@@ -77,7 +58,14 @@ class Generation:
         self.corrections: tuple[Perturbation, Mapping[Tokens, Tensor]] | None = None
 
     @torch.no_grad()
-    def run(self, generate: Callable[..., Tensor], ids: Tensor, max_length: int, options: dict[str, Any]) -> Tensor:
+    def run(
+        self,
+        generate: Callable[..., Tensor],
+        ids: Tensor,
+        max_length: int,
+        options: dict[str, Any],
+        prefill: Prefill | None = None,
+    ) -> Tensor:
         """Call `generate(**options)` for the left-padded prompts `ids`."""
         perturbation, model = self._scorer.perturbation, self._forward.model
         prompts = [tuple(row[kept.bool()].tolist()) for row, kept in zip(ids, options["attention_mask"], strict=True)]
@@ -89,8 +77,11 @@ class Generation:
             delta = torch.stack([F.pad(part, (0, 0, ids.shape[1] - len(part), 0)) for part in own]).to(ids.device)
             shareable = min(len(prompt) - len(part) for prompt, part in zip(prompts, own, strict=True))
         if self._takes_own_cache(max_length, options):
-            cached = self._share_prefix(prompts, delta, shareable)
-            options = {**options, self._forward.cache_argument: _padded_cache(self._prefix_states, prompts, cached)}
+            cache = prefill.cache(prompts, partial(self._shots, prompts)) if prefill and delta is None else None
+            if cache is None:
+                cached = self._share_prefix(prompts, delta, shareable)
+                cache = padded_cache(self._prefix_states, prompts, cached)
+            options = {**options, self._forward.cache_argument: cache}
         editing: Any = nullcontext()
         if perturbation and delta is not None:
             editing = editing_embeddings(model, _PromptEdit(perturbation, ids, delta, cached))
@@ -133,7 +124,7 @@ class Generation:
         ids = torch.tensor([tokens, (0, 0, *tokens[:6])], device=self._forward.device)
         mask = torch.ones_like(ids)
         mask[1, :2] = 0
-        cache = _padded_cache(self._states_of(tokens[:5], None), prompts, 5)
+        cache = padded_cache(self._states_of(tokens[:5], None), prompts, 5)
         options = {"do_sample": False, "max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
         found, expected = (
             torch.cat(model.generate(input_ids=ids, attention_mask=mask, pad_token_id=0, **options, **extra).logits)
@@ -152,25 +143,12 @@ class Generation:
             self._prefix, self._prefix_states = wanted, self._states_of(wanted, own)
         return len(common_prefix([common, self._prefix]))
 
+    def _shots(self, prompts: list[Tokens], most: int) -> KeysAndValues:
+        length = self._share_prefix(prompts, None, min(most, min(map(len, prompts)) - 1))
+        return [(keys[..., :length, :], values[..., :length, :]) for keys, values in self._prefix_states if length]
+
     def _states_of(self, tokens: Tokens, delta: Tensor | None) -> KeysAndValues:
         ids, perturbation = torch.tensor([tokens]), self._scorer.perturbation
         edit = _PromptEdit(perturbation, ids, delta, 0) if perturbation and delta is not None else None
         cache = self._forward.filled(Cache(layer_class_to_replicate=DynamicLayer), tokens, edit)
         return [(layer.keys, layer.values) for layer in cache.layers]
-
-
-def _padded_cache(states: KeysAndValues, prompts: list[Tokens], columns: int) -> Cache:
-    """The first `columns` columns of a left-padded batch: in each row, its padding and then the prefix."""
-    longest = max(map(len, prompts))
-
-    def padded(prefix: Tensor) -> Tensor:
-        rows = prefix.new_zeros(len(prompts), *prefix.shape[1:-2], columns, prefix.shape[-1])
-        for row, prompt in enumerate(prompts):
-            padding = min(columns, longest - len(prompt))
-            rows[row, ..., padding:, :] = prefix[0, ..., : columns - padding, :]
-        return rows
-
-    cache = Cache(layer_class_to_replicate=_AppendingLayer)
-    for index, (keys, values) in enumerate(states if columns else []):
-        cache.update(padded(keys), padded(values), index)
-    return cache

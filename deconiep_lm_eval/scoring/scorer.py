@@ -1,7 +1,6 @@
 """Scores requests by the cheapest path that is exact for the model. Training uses it too, with gradients."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
 from typing import Any
@@ -14,6 +13,7 @@ from deconiep_lm_eval.scoring import exactness
 from deconiep_lm_eval.scoring.forward import Forward
 from deconiep_lm_eval.scoring.gradients import check_gradients
 from deconiep_lm_eval.scoring.likelihood import Likelihood
+from deconiep_lm_eval.scoring.log_probs import likelihoods
 from deconiep_lm_eval.scoring.request import Readout, Request
 from deconiep_lm_eval.scoring.rows import score_rows
 from deconiep_lm_eval.scoring.tree import PrefixTree, score_tree
@@ -115,22 +115,7 @@ class Scorer:
         share: bool = True,
         standardise: bool = False,
     ) -> Iterator[tuple[int, Likelihood]]:
-        """Each request's index and its scores, as soon as it is whole."""
-        unfinished: dict[int, list[tuple[float, float, bool]]] = defaultdict(list)
-        for readout in self.readouts(requests, batch_size, share):
-            log_probs = readout.logits.log_softmax(-1, dtype=softmax_dtype)
-            values = log_probs[readout.row, readout.token]
-            greedy = log_probs.argmax(-1)[readout.row] == readout.token
-            standard = _standardised(values, log_probs, readout.row) if standardise else values
-            reads = list(zip(*(column.tolist() for column in (readout.request, values, standard, greedy)), strict=True))
-            del readout, log_probs  # Not to be held during the next pass.
-            for index, value, deviations, is_greedy in reads:
-                unfinished[index].append((value, deviations, is_greedy))
-                if len(unfinished[index]) == len(requests[index].targets):
-                    parts, standards, matches = map(list, zip(*unfinished.pop(index), strict=True))
-                    # Rounded as `hf` rounds it: in bfloat16, ties between choices move accuracy.
-                    total = float(torch.tensor(parts, dtype=values.dtype).sum())
-                    yield index, Likelihood(total, all(matches), len(parts), parts[0], parts, standards * standardise)
+        yield from likelihoods(self.readouts(requests, batch_size, share), requests, softmax_dtype, standardise)
 
     def log_likelihoods(self, requests: Sequence[Request], batch_size: int) -> Tensor:
         """Each request's summed log-probability, in float32, with gradients where they are enabled."""
@@ -139,13 +124,3 @@ class Scorer:
             log_probs = readout.logits.log_softmax(-1, dtype=torch.float32)[readout.row, readout.token]
             totals = totals.index_add(0, readout.request.to(totals.device), log_probs.to(totals.device))
         return totals
-
-
-def _standardised(values: Tensor, log_probs: Tensor, row: Tensor) -> Tensor:
-    moments = []
-    for part in log_probs.split(16):  # A few rows at a time stay in the processor's cache.
-        logs = part.float().clamp_min(-80)
-        weighted = logs.exp() * logs
-        moments.append(torch.stack([weighted.sum(-1), (weighted * logs).sum(-1)]))
-    mean, square = torch.cat(moments, dim=1)[:, row]
-    return (values - mean) / (square - mean.square()).clamp_min(1e-8).sqrt()

@@ -43,6 +43,7 @@ class PrefixTree:
         token, guide, position, in_prompt, end, reads = (array("q") for _ in range(6))
         path: list[int] = []
         previous, last = Request((), (), ()), 0
+        self._last_node: dict[int, int] = {}
 
         def close_branch(depth: int) -> None:
             for node in path[depth:]:
@@ -63,7 +64,7 @@ class PrefixTree:
             first = request.length - len(request.targets)
             for offset, target in enumerate(request.targets):
                 reads.extend((path[first + offset], index, offset, target))
-            previous, last = request, owner
+            previous, last, self._last_node[index] = request, owner, path[-1] if path else -1
         close_branch(0)
 
         self.token, self.guide, self.position, self.in_prompt, self.end = (
@@ -74,6 +75,10 @@ class PrefixTree:
 
     def __len__(self) -> int:
         return len(self.token)
+
+    def nodes_of(self, request: int) -> Tensor:
+        last = self._last_node[request]
+        return (self.end[: last + 1] > last).nonzero()[:, 0]
 
     def reads(self, start: int, stop: int) -> Tensor:
         """Node, request, offset and target of each read from these nodes."""
@@ -88,11 +93,12 @@ def score_tree(
     pass_tokens: int,
     first_pass: int = 0,
     past: KeysAndValues | None = None,
+    kept: list[KeysAndValues] | None = None,
 ) -> Iterator[Readout]:
-    """`past` holds the states of a text that comes before the whole tree, which must then fit one pass."""
+    """`past` holds the states of a text that comes before the whole tree. `kept` gains those of each pass."""
     cuts = [0, *range(first_pass or pass_tokens, len(tree), pass_tokens), len(tree)]
     device, dtype = forward.device, forward.model.dtype
-    cache: Any = DynamicCache() if len(cuts) > 2 or past else None
+    cache: Any = DynamicCache() if len(cuts) > 2 or past or kept is not None else None
     before = past[0][0].shape[-2] if past else 0
     for layer, (keys, values) in enumerate(past or []):
         cache.update(keys, values, layer)
@@ -125,10 +131,13 @@ def score_tree(
             use_cache=cache is not None,
             **({} if cache is None else {forward.cache_argument: cache}),
         )
+        if kept is not None:
+            new = (..., slice(start - stop, None), slice(None))
+            kept.append([(layer.keys[new].clone(), layer.values[new].clone()) for layer in cache.layers])
         if stop < len(tree):
             still_open = (tree.end[seen] > stop).nonzero()[:, 0]
             remembered = seen[still_open]
-            _keep_columns(cache, memory, still_open, len(seen))
+            _keep_columns(cache, memory, torch.cat([torch.arange(before), before + still_open]), before + len(seen))
         if len(scored):
             yield Readout(logits, row.to(logits.device), *reads[1:].to(logits.device))
         del logits  # Not to be held during the next pass.
