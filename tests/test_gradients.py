@@ -3,6 +3,7 @@
 import pytest
 import tiny
 import torch
+from accelerate.hooks import attach_align_device_hook
 from leaks import totals
 from lm_eval.models.huggingface import HFLM
 from tiny import assert_close
@@ -71,6 +72,25 @@ def test_leaving_out_idle_tokens_keeps_the_gradient(kind):
     with sparse_backward(model):
         assert_close(slope_of_one_among_four(model)[0], expected)
     assert expected.any()
+
+
+def test_a_linear_layer_with_a_product_of_its_own_keeps_its_own_gradient():
+    """As the scaled weights of compressed-tensors have."""
+    layer = (model := tiny.build_model("llama")).model.layers[0].mlp.down_proj
+    layer.forward = lambda x: F.linear(x, 5 * layer.weight)
+    expected, _ = slope_of_one_among_four(model)
+    with sparse_backward(model):
+        assert_close(slope_of_one_among_four(model)[0], expected)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_model_that_accelerate_has_placed_keeps_its_gradient(offload):
+    expected, dense = slope_of_one_among_four(model := tiny.build_model("llama"))
+    attach_align_device_hook(model, execution_device="cpu", offload=offload)
+    with sparse_backward(model):
+        found, operations = slope_of_one_among_four(model)
+    assert_close(found, expected)
+    assert (operations < dense) != offload
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])

@@ -66,6 +66,13 @@ def test_an_item_with_no_question_among_others():
         assert_same_apart(lambda: engine_of("llama", batch_size=8), requests, own)
 
 
+def test_readings_do_not_depend_on_earlier_calls():
+    """So a resumed run stores what a whole one would."""
+    used, fresh = (engine_of("llama", batch_size=2) for _ in range(2))
+    used.draft_and_read(*items(SHOTS[:-9]))
+    assert used.draft_and_read(*items()) == fresh.draft_and_read(*items())
+
+
 def test_each_prompt_is_computed_once_and_its_readings_are_stored(model_folder, tmp_path):
     model, (requests, texts) = hf_model("", {"pretrained": model_folder(bos=True)}, tmp_path, 8), items()
     model.engine.draft_and_read(requests, texts)  # The trials of exactness are over after this.

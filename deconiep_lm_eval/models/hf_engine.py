@@ -62,7 +62,8 @@ class HFEngine(TokenEngine):
     def draft_and_read(
         self, requests: Sequence[Generative], texts: Sequence[ItemText]
     ) -> tuple[list[Draft], dict[ItemText, Reading]]:
-        lm, known = self.white_box, dict[Request, Likelihood]()
+        lm, known = self.load(), dict[Request, Likelihood]()
+        lm.generation.forget_prefix()
         scoring = partial(likelihoods, softmax_dtype=lm.softmax_dtype, standardise=self._standardise)
 
         def write(batch: list[DraftRequest], places: list[int]) -> list[list[int]]:

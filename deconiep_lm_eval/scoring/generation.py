@@ -88,6 +88,10 @@ class Generation:
         with editing:
             return generate(**options)
 
+    def forget_prefix(self) -> None:
+        """Where a prefix ends moves the rounding, so what follows then depends on nothing that came before."""
+        self._previous, self._prefix, self._prefix_states = (), (), []
+
     def _deltas(self, perturbation: Perturbation, ids: Tensor, prompts: list[Tokens]) -> Tensor:
         """Each prompt's δ is computed without its padding, so it does not depend on the batch."""
         embeddings = self._forward.model.get_input_embeddings()(ids)

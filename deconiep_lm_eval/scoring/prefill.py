@@ -48,7 +48,7 @@ class Prefill:
         columns = _padded([[*range(before), *(before + path).tolist()] for path in paths], "left")
 
         def rows(parts: Sequence[Tensor]) -> Tensor:
-            return torch.cat(list(parts), dim=-2)[0, :, columns.to(parts[0].device)].transpose(0, 1)
+            return torch.cat(list(parts), dim=-2)[0][..., columns.to(parts[0].device), :].movedim(-3, 0)
 
         layers = (zip(*layer, strict=True) for layer in zip(*passes, strict=True))
         self._prompts, self._cache = prompts, cache_of((rows(keys), rows(values)) for keys, values in layers)

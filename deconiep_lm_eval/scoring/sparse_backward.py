@@ -28,10 +28,15 @@ class _ThroughLinear(torch.autograd.Function):
         return whole.view(*slope.shape[:-1], -1), None, None
 
 
+def _is_plain_linear(layer: nn.Module) -> bool:
+    """A quantised one has a product or a tensor type of its own. accelerate wraps `forward` and keeps the old one."""
+    forward = getattr(layer, "_old_forward", layer.forward)
+    return getattr(forward, "__func__", None) is nn.Linear.forward and type(layer.weight) is nn.Parameter
+
+
 def _reroute(layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor | None:
-    # An offloaded weight has left the device by now, and a quantised one has a product of its own.
-    is_plain = type(layer.weight) is nn.Parameter and layer.weight.device == output.device
-    if args and output.requires_grad and is_plain and args[0].device == output.device and output.numel():
+    # An offloaded weight has left the device by now.
+    if args and output.requires_grad and output.numel() and args[0].device == layer.weight.device == output.device:
         return _ThroughLinear.apply(args[0], layer.weight, [output.detach()])
     return None
 
@@ -41,6 +46,6 @@ def sparse_backward(model: nn.Module) -> Iterator[None]:
     """For frozen weights. It must hold for the backward pass too, where checkpointing runs each layer again."""
     with ExitStack() as hooks:
         for layer in model.modules():
-            if type(layer) is nn.Linear:
+            if _is_plain_linear(layer):
                 hooks.enter_context(layer.register_forward_hook(_reroute, prepend=True))
         yield
