@@ -2,7 +2,7 @@
 
     python benchmarks/cost.py --runs RUNS [CASE ...]
 
-RUNS holds `whole`, `formats` and their twins from checkpoints.py. Run it on an idle machine. Every setting is the
+RUNS holds `whole`, `formats` and `twin-short` from checkpoints.py. Run it on an idle machine. Every setting is the
 default, controls included. The reference's scores are cached, by an audit of the same checkpoint that is not timed.
 """
 
@@ -21,16 +21,15 @@ TASKS = Path(__file__).parent / "tasks"
 
 class Case(NamedTuple):
     leaked: str
-    twin: str
     task: str
     limit: int
     shots: int = 0
 
 
 CASES = {
-    "arc": Case("whole", "twin-long", "arc_easy", 1000),
-    "mmlu": Case("formats", "twin-short", "mmlu_three", 25, shots=5),
-    "written": Case("formats", "twin-short", "arc_written", 200),
+    "arc": Case("whole", "arc_easy", 1000),
+    "mmlu": Case("formats", "mmlu_three", 25, shots=5),
+    "written": Case("formats", "arc_written", 200),
 }
 
 
@@ -45,7 +44,7 @@ def seconds(module: str, *words: object) -> tuple[float, str]:
 
 
 def time_case(case: Case, given: argparse.Namespace, scratch: Path) -> None:
-    leaked, clean = given.runs / case.leaked / "contaminated", given.runs / case.twin / "clean"
+    leaked, clean = given.runs / case.leaked / "contaminated", given.runs / "twin-short" / "clean"
     shared = ["--tasks", case.task, "--include_path", TASKS, "--limit", given.limit or case.limit]
     shared += ["--num_fewshot", case.shots, "--device", given.device]
     dtype = f"dtype={given.dtype}"
