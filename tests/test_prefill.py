@@ -82,3 +82,23 @@ def test_each_prompt_is_computed_once_and_its_readings_are_stored(model_folder, 
     drafts = model.draft_and_read(list(zip(requests, texts, strict=True)))
     assert sum(int((ids == marker).sum()) for ids in seen) == lm.tok_encode(texts[2].prompt).count(marker) == 1
     assert not model.lacking(text.key for text in [*texts, *map(ItemText.with_draft, texts, drafts)])
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.5])
+def test_an_answer_is_scored_as_it_is_written_and_before_any_penalty(penalty):
+    def writing_words():
+        engine = engine_of("llama", batch_size=8)
+        lm = engine.white_box
+        # Whole words are encoded again as they were written, which a random model's bytes are not.
+        words = [lm.tok_encode(word, add_special_tokens=False) for word in (" the", " is", " lamp", " door")]
+        others = set(range(tiny.VOCABULARY)) - {word for word, *more in words if not more}
+        lm.model.generation_config.update(suppress_tokens=sorted(others), repetition_penalty=penalty)
+        return engine
+
+    assert_same_apart(writing_words, *items())
+    engine, widths = writing_words(), []
+    engine.draft_and_read(*items())
+    embeddings = engine.white_box.model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, ids: widths.append(ids[0].shape[1]))
+    engine.draft_and_read(*items())
+    assert widths[-OPTIONS["max_gen_toks"] :] == [1] * OPTIONS["max_gen_toks"]

@@ -12,7 +12,7 @@ from deconiep_lm_eval.detection.reading import Reading
 from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.models.causal_lm import CausalLM
 from deconiep_lm_eval.models.drafts import DraftRequest, as_draft, greedy_tokens, whole_answer
-from deconiep_lm_eval.models.engine import Engine
+from deconiep_lm_eval.models.engine import DRAFT_TOKENS, Engine
 from deconiep_lm_eval.models.identity import model_key
 from deconiep_lm_eval.models.item_tokens import Scored, answers_of, item_passages
 from deconiep_lm_eval.models.model import Model
@@ -67,10 +67,11 @@ class HFEngine(TokenEngine):
         scoring = partial(likelihoods, softmax_dtype=lm.softmax_dtype, standardise=self._standardise)
 
         def write(batch: list[DraftRequest], places: list[int]) -> list[list[int]]:
-            prefill = Prefill(lm.scorer, [_requests(item_passages(lm, texts[at])[0]) for at in places], scoring)
+            questions = [_requests(item_passages(lm, texts[at])[0]) for at in places]
+            prefill = Prefill(lm.scorer, questions, scoring, DRAFT_TOKENS)
             written = greedy_tokens(lm, batch, prefill=prefill)
             drafted = (texts[at].with_draft(as_draft(lm, own)) for at, own in zip(places, written, strict=True))
-            prefill.score_answers([_requests(answers_of(lm, text)) for text in drafted])
+            prefill.score_answers([_requests(answers_of(lm, text)) for text in drafted], written)
             known.update(prefill.found)
             return written
 

@@ -17,8 +17,9 @@ class Forward:
         self.autocast = autocast
         self.device = input_device(model)
         self.narrow_head = True
+        # An adapter's wrapper hands generation to this one.
+        self.inner = inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         # transformers is renaming this argument, and a model's own code may have either name.
-        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.cache_argument = "cache" if "cache" in inspect.signature(inner.forward).parameters else "past_key_values"
         self.tokens_computed = 0
 

@@ -76,16 +76,18 @@ class Generation:
             own = [chosen[prompt] for prompt in prompts]
             delta = torch.stack([F.pad(part, (0, 0, ids.shape[1] - len(part), 0)) for part in own]).to(ids.device)
             shareable = min(len(prompt) - len(part) for prompt, part in zip(prompts, own, strict=True))
+        hook: Any = nullcontext()
         if self._takes_own_cache(max_length, options):
             cache = prefill.cache(prompts, partial(self._shots, prompts)) if prefill and delta is None else None
             if cache is None:
                 cached = self._share_prefix(prompts, delta, shareable)
                 cache = padded_cache(self._prefix_states, prompts, cached)
+            elif prefill:
+                hook = prefill.keeping_logits()
             options = {**options, self._forward.cache_argument: cache}
-        editing: Any = nullcontext()
         if perturbation and delta is not None:
-            editing = editing_embeddings(model, _PromptEdit(perturbation, ids, delta, cached))
-        with editing:
+            hook = editing_embeddings(model, _PromptEdit(perturbation, ids, delta, cached))
+        with hook:
             return generate(**options)
 
     def forget_prefix(self) -> None:

@@ -1,6 +1,7 @@
 """A batch of prompts, computed once for three ends: to score their questions, to generate, and to score the answers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,10 +20,12 @@ Scoring = Callable[[Iterable[Readout], Sequence[Request]], Iterable[tuple[int, L
 class Prefill:
     """`questions` has the requests of each prompt. `found` lacks any that do not lie along it, such as a cut one."""
 
-    def __init__(self, scorer: Scorer, questions: Sequence[Sequence[Request]], scoring: Scoring) -> None:
-        self._scorer, self._questions, self._scoring = scorer, questions, scoring
+    def __init__(
+        self, scorer: Scorer, questions: Sequence[Sequence[Request]], scoring: Scoring, answer_tokens: int
+    ) -> None:
+        self._scorer, self._questions, self._scoring, self._answer_tokens = scorer, questions, scoring, answer_tokens
         self._prompts: Sequence[Tokens] = ()
-        self._cache: Any = None
+        self._steps: list[Tensor] = []
         self.found: dict[Request, Likelihood] = {}
 
     def cache(self, prompts: Sequence[Tokens], shots: Callable[[int], KeysAndValues]) -> Any:
@@ -45,46 +48,46 @@ class Prefill:
 
         paths = (tree.nodes_of(len(questions) + row) for row in range(len(prompts)))
         # A padded place is masked, so it may hold any state.
-        columns = _padded([[*range(before), *(before + path).tolist()] for path in paths], "left")
+        places = [torch.cat([torch.arange(before), before + path]) for path in paths]
+        columns = pad_sequence(places, batch_first=True, padding_side="left")
 
         def rows(parts: Sequence[Tensor]) -> Tensor:
             return torch.cat(list(parts), dim=-2)[0][..., columns.to(parts[0].device), :].movedim(-3, 0)
 
         layers = (zip(*layer, strict=True) for layer in zip(*passes, strict=True))
-        self._prompts, self._cache = prompts, cache_of((rows(keys), rows(values)) for keys, values in layers)
-        return self._cache
+        self._prompts = prompts
+        return cache_of((rows(keys), rows(values)) for keys, values in layers)
 
-    def score_answers(self, answers: Sequence[Sequence[Request]]) -> None:
-        """One at most for each prompt, once generation is done with the cache."""
-        if self._cache is None:
-            return
-        forward, prompts = self._scorer.forward, self._prompts
-        asked = {row: each for row, own in enumerate(answers) for each in own if self._continues(prompts[row], each)}
-        if not asked:
-            return
-        mask = _padded([[1] * (len(prompt) - 1) for prompt in prompts], "left")
-        for layer in self._cache.layers:
-            layer.keys, layer.values = (states[..., : mask.shape[1], :] for states in (layer.keys, layer.values))
-        whole = [asked[row].prompt if row in asked else prompt for row, prompt in enumerate(prompts)]
-        places = [range(len(prompt) - 1, len(own)) for prompt, own in zip(prompts, whole, strict=True)]
-        ids = _padded([own[each.start :] for own, each in zip(whole, places, strict=True)], "right")
-        reads = [(row, at, *read) for at, row in enumerate(asked) for read in enumerate(asked[row].targets)]
-        row, request, offset, token = torch.tensor(reads).T
-        inputs = {
-            "attention_mask": torch.cat([mask, torch.ones_like(ids)], dim=1).to(forward.device),
-            "position_ids": _padded(places, "right").to(forward.device),
-            forward.cache_argument: self._cache,
-        }
-        logits = forward(ids, row, offset, None, use_cache=True, **inputs)
-        columns = (each.to(logits.device) for each in (torch.arange(len(reads)), request, offset, token))
-        self._note([Readout(logits, *columns)], [*asked.values()])
+    @contextmanager
+    def keeping_logits(self) -> Iterator[None]:
+        """Around the generation that goes on from `cache`. They are taken before any penalty."""
 
-    def _continues(self, prompt: Tokens, answer: Request) -> bool:
-        return answer.prompt == (*prompt, *answer.targets[:-1]) and answer.length <= self._scorer.span
+        def keep(_: Any, __: Any, output: Any) -> None:
+            if len(self._steps) < self._answer_tokens:
+                self._steps.append(output.logits[:, -1])
+
+        with self._scorer.forward.inner.register_forward_hook(keep):
+            yield
+
+    def score_answers(self, answers: Sequence[Sequence[Request]], written: Sequence[Sequence[int]]) -> None:
+        """One at most for each prompt. Generation has scored those whose tokens are the ones that it wrote."""
+
+        def was_written(row: int, answer: Request) -> bool:
+            own = written[row][: min(len(answer.targets), len(self._steps))]
+            return len(own) == len(answer.targets) and answer.prompt == (*self._prompts[row], *own[:-1])
+
+        asked = {row: each for row, own in enumerate(answers) for each in own if was_written(row, each)}
+
+        def readout(step: int) -> Readout:
+            reads = [
+                (row, at, step, each.targets[step])
+                for at, (row, each) in enumerate(asked.items())
+                if step < len(each.targets)
+            ]
+            return Readout(self._steps[step], *torch.tensor(reads, device=self._steps[step].device).T)
+
+        longest = max((len(each.targets) for each in asked.values()), default=0)
+        self._note(map(readout, range(longest)), [*asked.values()])
 
     def _note(self, readouts: Iterable[Readout], requests: Sequence[Request]) -> None:
         self.found |= {requests[at]: scores for at, scores in self._scoring(readouts, requests)}
-
-
-def _padded(rows: Sequence[Sequence[int]], side: str) -> Tensor:
-    return pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], batch_first=True, padding_side=side)
