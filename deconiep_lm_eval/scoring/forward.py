@@ -17,11 +17,15 @@ class Forward:
         self.autocast = autocast
         self.device = input_device(model)
         self.narrow_head = True
-        # An adapter's wrapper hands generation to this one.
-        self.inner = inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         # transformers is renaming this argument, and a model's own code may have either name.
-        self.cache_argument = "cache" if "cache" in inspect.signature(inner.forward).parameters else "past_key_values"
+        parameters = inspect.signature(self.inner.forward).parameters
+        self.cache_argument = "cache" if "cache" in parameters else "past_key_values"
         self.tokens_computed = 0
+
+    @property
+    def inner(self) -> Any:
+        """What an adapter's wrapper hands generation to. It is not kept, so that the weights can be freed."""
+        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
 
     def __call__(self, ids: Tensor, rows: Tensor, columns: Tensor, edit: Edit | None, **inputs: Any) -> Tensor:
         """The logits at `[rows, columns]` of `ids`."""
