@@ -11,6 +11,11 @@ from torch import Tensor, nn
 from deconiep_lm_eval.perturbation.embedding import Edit, editing_embeddings, input_device
 
 
+def without_adapter(model: Any) -> Any:
+    """The model inside PEFT's wrapper, which hands generation to it. The adapter's layers stay in it."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 class Forward:
     def __init__(self, model: Any, autocast: torch.dtype | None = None) -> None:
         self.model = model
@@ -18,14 +23,9 @@ class Forward:
         self.device = input_device(model)
         self.narrow_head = True
         # transformers is renaming this argument, and a model's own code may have either name.
-        parameters = inspect.signature(self.inner.forward).parameters
+        parameters = inspect.signature(without_adapter(model).forward).parameters
         self.cache_argument = "cache" if "cache" in parameters else "past_key_values"
         self.tokens_computed = 0
-
-    @property
-    def inner(self) -> Any:
-        """What an adapter's wrapper hands generation to. It is not kept, so that the weights can be freed."""
-        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
 
     def __call__(self, ids: Tensor, rows: Tensor, columns: Tensor, edit: Edit | None, **inputs: Any) -> Tensor:
         """The logits at `[rows, columns]` of `ids`."""

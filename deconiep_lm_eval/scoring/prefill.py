@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from deconiep_lm_eval.scoring.forward import without_adapter
 from deconiep_lm_eval.scoring.generation_cache import cache_of
 from deconiep_lm_eval.scoring.likelihood import Likelihood
 from deconiep_lm_eval.scoring.request import KeysAndValues, Readout, Request, Tokens
@@ -66,7 +67,7 @@ class Prefill:
             if len(self._steps) < self._answer_tokens:
                 self._steps.append(output.logits[:, -1])
 
-        with self._scorer.forward.inner.register_forward_hook(keep):
+        with without_adapter(self._scorer.forward.model).register_forward_hook(keep):
             yield
 
     def score_answers(self, answers: Sequence[Sequence[Request]], written: Sequence[Sequence[int]]) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from deconiep_lm_eval.errors import UnsupportedError
 from deconiep_lm_eval.perturbation.embedding import input_device
+from deconiep_lm_eval.scoring.forward import without_adapter
 
 _DOWN_PROJECTION = re.compile(r".*\.\d+\.((mlp|feed_forward|ffn)\.(down_proj|c_proj|dense_4h_to_h|fc_out|w2|fc2)|fc2)")
 
@@ -62,7 +63,7 @@ def patched(model: Any, donor: Any, neurons: Mapping[int, Sequence[int]], cache_
         return (own.index_copy(-1, channels[layer].to(own.device), given.pop(layer).to(own)),)
 
     # Not a hook: an adapter calls its model's `forward` directly.
-    inner = _without_adapter(model)
+    inner = without_adapter(model)
     forward, had_own = inner.forward, "forward" in vars(inner)
 
     @functools.wraps(forward)
@@ -105,10 +106,6 @@ def _on(value: Any, model: Any) -> Any:
     return value.to(input_device(model)) if isinstance(value, Tensor) else value
 
 
-def _without_adapter(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
 def _without_logits(model: Any) -> dict[str, int]:
-    takes = inspect.signature(_without_adapter(model).forward).parameters
+    takes = inspect.signature(without_adapter(model).forward).parameters
     return {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
