@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from deconiep_lm_eval import SimulateSettings
-from deconiep_lm_eval.simulation.simulate import simulate_models
+from deconiep_lm_eval.research.simulation.simulate import simulate_models
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 TASKS = Path(__file__).parent / "tasks"

@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 import requests
 
-from deconiep_lm_eval.auditing.report_file import read_report
+from deconiep_lm_eval.reports.report_file import read_report
 
 _SAME_FLAGS, _LARGEST_DIFFERENCE = 0.98, 1e-3
 # Two servers share one GPU.

@@ -20,20 +20,20 @@ from tables import print_tables
 
 from deconiep_lm_eval import AuditSettings, DeconIEPLM, audit, train
 from deconiep_lm_eval.auditing.measurement import corrected, measure, outcomes
-from deconiep_lm_eval.data.items import Question, items_of
+from deconiep_lm_eval.backends.engines import checkpoint_of, reference_of
+from deconiep_lm_eval.backends.hf_engine import hf_model
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.config import TrainSettings
 from deconiep_lm_eval.decontamination.correction import Correction
 from deconiep_lm_eval.decontamination.gated import GatedScoring, read_gate
-from deconiep_lm_eval.detection.detectors import signals
-from deconiep_lm_eval.evaluation.benchmark import Benchmark
-from deconiep_lm_eval.evaluation.controls import Controls
-from deconiep_lm_eval.evaluation.grading import responses_to
+from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
+from deconiep_lm_eval.harness.benchmark import Benchmark
 from deconiep_lm_eval.harness.catalogue import Catalogue
-from deconiep_lm_eval.models.engines import checkpoint_of, reference_of
-from deconiep_lm_eval.models.hf_engine import hf_model
-from deconiep_lm_eval.models.model import Model
-from deconiep_lm_eval.perturbation.saved import SavedGenerator
-from deconiep_lm_eval.settings import TrainSettings
-from deconiep_lm_eval.storage import write_json
+from deconiep_lm_eval.harness.controls import Controls
+from deconiep_lm_eval.harness.grading import responses_to
+from deconiep_lm_eval.harness.items import Question, items_of
+from deconiep_lm_eval.runtime.storage import write_json
+from deconiep_lm_eval.stats.detectors import signals
 
 HERE = Path(__file__).parent
 BASE, WEAKER = "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"

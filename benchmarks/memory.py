@@ -19,8 +19,8 @@ from speed import memory_in_use
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from deconiep_lm_eval import AuditSettings, SimulateSettings, audit
-from deconiep_lm_eval.simulation.demo import GENERAL, QUIZ
-from deconiep_lm_eval.simulation.simulate import simulate_models
+from deconiep_lm_eval.research.simulation.demo import GENERAL, QUIZ
+from deconiep_lm_eval.research.simulation.simulate import simulate_models
 
 _COLUMNS_AT_ONCE = 2048
 

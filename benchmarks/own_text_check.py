@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from deconiep_lm_eval.data.items import Item, Question
-from deconiep_lm_eval.detection.document_text import long_lines
-from deconiep_lm_eval.detection.item_text import ItemText
-from deconiep_lm_eval.detection.own_text import Template
-from deconiep_lm_eval.errors import excerpt
+from deconiep_lm_eval.harness.document_text import long_lines
+from deconiep_lm_eval.harness.item_spans import Template
+from deconiep_lm_eval.harness.item_text import ItemText
+from deconiep_lm_eval.harness.items import Item, Question
+from deconiep_lm_eval.runtime.errors import excerpt
 
 _WORD = re.compile(r"[^\W_]+")
 _MARK = "zq"

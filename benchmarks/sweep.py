@@ -28,14 +28,14 @@ from own_text_check import faults_in
 
 from deconiep_lm_eval.auditing.audit_run import checked_benchmark
 from deconiep_lm_eval.auditing.measurement import outcomes
-from deconiep_lm_eval.detection.own_text import Locator
-from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.evaluation.grading import responses_to
-from deconiep_lm_eval.evaluation.intervals import weighted_mean
-from deconiep_lm_eval.evaluation.survey import Asked, survey, templates_of, texts_of
-from deconiep_lm_eval.models.hf_engine import hf_model
-from deconiep_lm_eval.models.model import Model
-from deconiep_lm_eval.settings import AuditSettings
+from deconiep_lm_eval.backends.hf_engine import hf_model
+from deconiep_lm_eval.backends.item_scoring import Asked, survey, templates_of, texts_of
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.config import AuditSettings
+from deconiep_lm_eval.harness.grading import responses_to
+from deconiep_lm_eval.harness.item_spans import Locator
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+from deconiep_lm_eval.stats.intervals import weighted_mean
 
 SHAPES = Path(__file__).parent / "shapes"
 PROMPTS: dict[str, dict[str, Any]] = {

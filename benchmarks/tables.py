@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from deconiep_lm_eval.detection.detectors import DETECTORS
-from deconiep_lm_eval.text_table import Table
+from deconiep_lm_eval.runtime.text_table import Table
+from deconiep_lm_eval.stats.detectors import DETECTORS
 
 METHODS = {
     "plain": "Plain",

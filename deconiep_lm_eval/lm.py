@@ -9,27 +9,27 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.credentials import is_secret, without_secrets
+from deconiep_lm_eval.backends.arguments import HF_NAMES, check_spelling, several_processes, with_adapter_as_peft
+from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.backends.chat import chat_prompt
+from deconiep_lm_eval.backends.engine import Engine
+from deconiep_lm_eval.backends.fingerprint import weights_fingerprint
+from deconiep_lm_eval.backends.hf_engine import HFEngine
+from deconiep_lm_eval.backends.identity import model_key
+from deconiep_lm_eval.backends.inference_engine import encoder_arguments
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.backends.vllm_engine import VLLMEngine
+from deconiep_lm_eval.config import REFINE_STEPS, checked_number
 from deconiep_lm_eval.decontamination.generator_scoring import GeneratorScoring
-from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.decontamination.reference import recorded_reference
+from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.harness.patches import patch_for_our_model, scope_response_cache
-from deconiep_lm_eval.keys import digest
 from deconiep_lm_eval.methods import method_class
 from deconiep_lm_eval.methods.base.rival_scoring import RivalScoring
 from deconiep_lm_eval.methods.base.tuned_file import read_tuned
-from deconiep_lm_eval.models.arguments import HF_NAMES, check_spelling, several_processes, with_adapter_as_peft
-from deconiep_lm_eval.models.causal_lm import CausalLM
-from deconiep_lm_eval.models.chat import chat_prompt
-from deconiep_lm_eval.models.engine import Engine
-from deconiep_lm_eval.models.hf_engine import HFEngine
-from deconiep_lm_eval.models.identity import model_key
-from deconiep_lm_eval.models.inference_engine import encoder_arguments
-from deconiep_lm_eval.models.model import Model
-from deconiep_lm_eval.models.reference import recorded_reference
-from deconiep_lm_eval.models.vllm_engine import VLLMEngine
-from deconiep_lm_eval.perturbation.fingerprint import weights_fingerprint
-from deconiep_lm_eval.perturbation.saved import SavedGenerator
-from deconiep_lm_eval.settings import REFINE_STEPS, checked_number
+from deconiep_lm_eval.runtime.credentials import is_secret, without_secrets
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+from deconiep_lm_eval.runtime.keys import digest
 
 log = logging.getLogger(__name__)
 _OURS = ("deconiep", "deconiep-paper")

@@ -23,7 +23,7 @@ methods:
   - substitute
 
 simulate:
-  general: ../deconiep_lm_eval/simulation/demo_data/general.jsonl
+  general: ../deconiep_lm_eval/research/simulation/demo_data/general.jsonl
   general_shortest: 64
   aux_size: 8
   lr: 0.01

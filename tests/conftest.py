@@ -109,7 +109,7 @@ def loads(monkeypatch):
 @pytest.fixture
 def checkpointed(monkeypatch):
     """Has an entry for each time that a layer's activations were dropped, to be computed again."""
-    from deconiep_lm_eval.training import memory
+    from deconiep_lm_eval.decontamination.training import memory
 
     calls, checkpoint = [], memory.checkpoint
     monkeypatch.setattr(memory, "checkpoint", lambda *args, **options: calls.append(1) or checkpoint(*args, **options))

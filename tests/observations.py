@@ -4,20 +4,20 @@ import math
 
 import numpy as np
 
-from deconiep_lm_eval.auditing.inflation import Assessment
-from deconiep_lm_eval.auditing.scores import Scores
-from deconiep_lm_eval.detection.calibration import calibrate
-from deconiep_lm_eval.detection.findings import Findings
-from deconiep_lm_eval.detection.observation import Observation
-from deconiep_lm_eval.detection.reading import Reading
-from deconiep_lm_eval.scoring.likelihood import Likelihood
+from deconiep_lm_eval.stats.calibration import calibrate
+from deconiep_lm_eval.stats.inflation import InflationEstimator
+from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
+from deconiep_lm_eval.stats.likelihood import Likelihood
+from deconiep_lm_eval.stats.memorisation import MemorisationTests
+from deconiep_lm_eval.stats.observation import Observation
+from deconiep_lm_eval.stats.scores import Scores
 
 
 def _reading(question, lead):
     def scores(loss, tokens):
         return Likelihood(-loss, False, tokens, -loss / tokens)
 
-    return Reading([scores(question, 20)], [scores(7 - lead, 2), scores(7, 2)])
+    return ItemLikelihoods([scores(question, 20)], [scores(7 - lead, 2), scores(7, 2)])
 
 
 def observations(
@@ -43,5 +43,5 @@ def assessed(items, controls=(), own_base=True, audited=1, trust_reference=False
         by_reference = [bool(each.reference) and each.reference.favourite == 0 for each in side]
         return Scores.alike(np.array([each.is_right for each in side], float), np.array(by_reference, float))
 
-    findings = Findings(items, controls, own_base and items[0].reference is not None, audited)
-    return Assessment(findings, calibrate(findings), scores(items), scores(controls), trust_reference)
+    tests = MemorisationTests(items, controls, own_base and items[0].reference is not None, audited)
+    return InflationEstimator(tests, calibrate(tests), scores(items), scores(controls), trust_reference)

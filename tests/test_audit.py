@@ -15,9 +15,9 @@ from deconiep_lm_eval import AuditSettings, DeconIEPError, audit, read_report
 from deconiep_lm_eval.auditing import audit_run
 from deconiep_lm_eval.auditing.base_model import with_reference
 from deconiep_lm_eval.auditing.task_report import hub_dataset
-from deconiep_lm_eval.data.identity import item_id
+from deconiep_lm_eval.backends.identity import hub_revisions
 from deconiep_lm_eval.decontamination.correction import Correction
-from deconiep_lm_eval.models.identity import hub_revisions
+from deconiep_lm_eval.harness.item_ids import item_id
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from deconiep_lm_eval import read_report
 from deconiep_lm_eval.auditing import audit as audit_module, whole_report
 from deconiep_lm_eval.leaderboards import tables
-from deconiep_lm_eval.storage import superseding
+from deconiep_lm_eval.runtime.storage import superseding
 
 
 @pytest.fixture

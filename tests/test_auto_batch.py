@@ -12,8 +12,8 @@ from leaks import prompt, totals
 from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval import DeconIEPLM, TrainSettings, train
-from deconiep_lm_eval.paraphrasing.rewriter import Rewriter
-from deconiep_lm_eval.settings import RunSettings
+from deconiep_lm_eval.config import RunSettings
+from deconiep_lm_eval.methods.base.rewriter import Rewriter
 
 
 @pytest.fixture(autouse=True)

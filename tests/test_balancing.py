@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from deconiep_lm_eval.backends.scoring.request import Request
 from deconiep_lm_eval.decontamination.balancing import Contest, balanced
 from deconiep_lm_eval.decontamination.guidance import spare_guides
-from deconiep_lm_eval.scoring.refinement import Refined, Start, same_choice
-from deconiep_lm_eval.scoring.request import Request
-from deconiep_lm_eval.scoring.steering import Outcome
+from deconiep_lm_eval.decontamination.refinement import Refined, Start, same_choice
+from deconiep_lm_eval.decontamination.steering import SteeredScores
 
 # `acc` is to pick the first, and `acc_norm` the second, which it does while that has under twice the loss.
 ANSWERS, TARGET = ["ice", "vapour"], [-1.0, -1.5]
@@ -21,7 +21,7 @@ class Leaning:
 
     def refined(self, starts, steps):
         totals = [torch.tensor([-1, -(2 ** (0.5 + 5 * (float(start.delta) - self.best)))]) for start in starts]
-        outcomes = [Outcome(own, torch.zeros(2)) for own in totals]
+        outcomes = [SteeredScores(own, torch.zeros(2)) for own in totals]
         return [Refined(s.delta, o, s.goal(o) is None) for s, o in zip(starts, outcomes, strict=True)]
 
 

@@ -11,9 +11,9 @@ from local_hub import TOKEN
 from deconiep_lm_eval import AuditSettings, DeconIEPError, audit
 from deconiep_lm_eval.auditing import lineage
 from deconiep_lm_eval.auditing.base_model import with_reference
-from deconiep_lm_eval.models.arguments import parsed_arguments
-from deconiep_lm_eval.models.hf_engine import hf_model
-from deconiep_lm_eval.models.reference import recorded_reference, reference_record
+from deconiep_lm_eval.backends.arguments import parsed_arguments
+from deconiep_lm_eval.backends.hf_engine import hf_model
+from deconiep_lm_eval.decontamination.reference import recorded_reference, reference_record
 
 QUANTISED = {"quantization_config": {"quant_method": "fp8"}}
 

@@ -4,7 +4,7 @@ from string import ascii_uppercase
 import pytest
 
 from deconiep_lm_eval import DeconIEPError
-from deconiep_lm_eval.data.user_benchmark import read_benchmark
+from deconiep_lm_eval.harness.files.user_benchmark import read_benchmark
 
 ITEM = {"question": "Who rang?", "choices": ["Ann", "Bo"], "answer": 1}
 NESTED = {

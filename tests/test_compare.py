@@ -13,18 +13,18 @@ import torch
 from harness_runs import evaluate
 
 from deconiep_lm_eval import CompareSettings, DeconIEPLM, compare
-from deconiep_lm_eval.data.items import items_of
-from deconiep_lm_eval.data.splits import splits_around
-from deconiep_lm_eval.data.splits_file import write_splits
+from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.backends.score_store import ScoreStore
 from deconiep_lm_eval.decontamination.gated import GatedScoring
-from deconiep_lm_eval.experiments import meter
-from deconiep_lm_eval.experiments.analyses import bound_rows, filtering_rows
-from deconiep_lm_eval.experiments.comparison import Comparison
-from deconiep_lm_eval.experiments.outcome import Outcome
 from deconiep_lm_eval.harness.catalogue import Catalogue
+from deconiep_lm_eval.harness.items import items_of
+from deconiep_lm_eval.harness.splits.partition import splits_around
+from deconiep_lm_eval.harness.splits.splits_file import write_splits
 from deconiep_lm_eval.methods import known_methods
-from deconiep_lm_eval.models.causal_lm import CausalLM
-from deconiep_lm_eval.models.score_store import ScoreStore
+from deconiep_lm_eval.research.experiments import meter
+from deconiep_lm_eval.research.experiments.analyses import bound_rows, filtering_rows
+from deconiep_lm_eval.research.experiments.comparison import Comparison
+from deconiep_lm_eval.research.experiments.outcome import CellResult
 
 pytestmark = pytest.mark.slow
 
@@ -67,7 +67,7 @@ def row_of(results, method, split="exact"):
 def outcome_of(settings, method):
     (folder,) = (settings.out / "work").glob(f"{method}-????????")
     files = {name: next(folder.glob(f"{name}-*.json")) for name in ("exact", "domain")}
-    return Outcome({}, {name: json.loads(file.read_text()) for name, file in files.items()})
+    return CellResult({}, {name: json.loads(file.read_text()) for name, file in files.items()})
 
 
 def test_every_method_has_its_figures(compared, settings):

@@ -8,9 +8,9 @@ import yaml
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, TrainSettings, audit, read_report
 from deconiep_lm_eval.auditing.suite import suite_of
-from deconiep_lm_eval.data.identity import item_id
-from deconiep_lm_eval.evaluation.benchmark import Benchmark
-from deconiep_lm_eval.evaluation.controls import controls_for
+from deconiep_lm_eval.harness.benchmark import Benchmark
+from deconiep_lm_eval.harness.controls import controls_for
+from deconiep_lm_eval.harness.item_ids import item_id
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from deconiep_lm_eval.models.score_store import ScoreStore
-from deconiep_lm_eval.output_folder import OutputFolder
-from deconiep_lm_eval.simulation import demo
-from deconiep_lm_eval.training.working_files import reusable
+from deconiep_lm_eval.backends.score_store import ScoreStore
+from deconiep_lm_eval.decontamination.training.working_files import reusable
+from deconiep_lm_eval.research.simulation import demo
+from deconiep_lm_eval.runtime.output_folder import OutputFolder
 
 DAMAGE = {
     "empty": lambda content: b"",

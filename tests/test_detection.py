@@ -9,17 +9,17 @@ import tiny
 import torch
 from observations import observations
 
-from deconiep_lm_eval.detection.calibration import calibrate
-from deconiep_lm_eval.detection.detectors import signals
-from deconiep_lm_eval.detection.findings import Findings
-from deconiep_lm_eval.detection.item_text import ItemText
-from deconiep_lm_eval.detection.observation import Observation
-from deconiep_lm_eval.detection.own_text import Locator, Template
-from deconiep_lm_eval.detection.reading import Reading
-from deconiep_lm_eval.detection.template_model import template_readings
-from deconiep_lm_eval.detection.word_for_word import least_recited
-from deconiep_lm_eval.models.hf_engine import hf_model
-from deconiep_lm_eval.scoring.likelihood import Likelihood
+from deconiep_lm_eval.backends.hf_engine import hf_model
+from deconiep_lm_eval.backends.template_model import template_readings
+from deconiep_lm_eval.harness.item_spans import Locator, Template
+from deconiep_lm_eval.harness.item_text import ItemText
+from deconiep_lm_eval.stats.calibration import calibrate
+from deconiep_lm_eval.stats.detectors import signals
+from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
+from deconiep_lm_eval.stats.likelihood import Likelihood
+from deconiep_lm_eval.stats.memorisation import MemorisationTests
+from deconiep_lm_eval.stats.observation import Observation
+from deconiep_lm_eval.stats.verbatim_tests import least_recited
 
 QUESTION = " Why is the door red?"
 SHOT = "Question: What colour is the lamp?\nAnswer: green\n\n"
@@ -34,7 +34,7 @@ def test_detectors_match_their_definitions(model_folder, tmp_path):
     prompt, tokenizer = f"{SHOT}Question:{QUESTION}\nAnswer:", tiny.build_tokenizer()
     item = item_of(prompt, " the lamp", Locator([QA], []))
     folders = [model_folder(), model_folder(seed=1)]
-    readings = [hf_model("", {"pretrained": folder}, tmp_path, 4).read([item])[0] for folder in folders]
+    readings = [hf_model("", {"pretrained": folder}, tmp_path, 4).score([item])[0] for folder in folders]
     found = signals(item.question, item.answers, *readings)
 
     for part, before, text in (("prompt", f"{SHOT}Question:", QUESTION), ("answer", prompt, " the lamp")):
@@ -82,20 +82,20 @@ def test_a_known_template_keeps_a_question_of_several_paragraphs_whole():
 @pytest.mark.parametrize("controls", [0, 300])
 def test_gate_is_set_at_any_leaked_share(share, controls):
     items = observations(600, share)
-    gate = calibrate(Findings(items, observations(controls, seed=1), own_base=True))
-    opened = np.array([gate.openness(item.evidence) > 0.5 for item in items])
+    gate = calibrate(MemorisationTests(items, observations(controls, seed=1), own_base=True))
+    opened = np.array([gate.openness(item.familiarity) > 0.5 for item in items])
     assert (opened == (np.arange(600) < share * 600)).mean() > 0.99 and gate.strength == 1
 
 
 @pytest.mark.parametrize("skill, familiar", [(0.6, 0), (0.95, 0.2), (0.95, 0.7), (0.4, -0.3)])
 def test_being_better_or_worse_than_the_reference_opens_nothing(skill, familiar):
-    assert calibrate(Findings(observations(600, skill=skill, familiar=familiar))).mixture is None
+    assert calibrate(MemorisationTests(observations(600, skill=skill, familiar=familiar))).mixture is None
 
 
 @pytest.mark.parametrize(("share", "controls"), [(0.5, 0), (1, 1000)])
 def test_a_better_checkpoint_keeps_its_honest_lead_on_memorised_items(share, controls):
     items = observations(2000, share, skill=0.8)
-    gate = calibrate(Findings(items, observations(controls, skill=0.8, seed=1)))
+    gate = calibrate(MemorisationTests(items, observations(controls, skill=0.8, seed=1)))
     targets = [gate.target(1, item.checkpoint.totals, item.reference.totals) for item in items[: int(2000 * share)]]
     assert np.mean([first > second for first, second in targets]) == pytest.approx(0.8, abs=0.04)
 
@@ -105,15 +105,15 @@ def test_the_gate_opens_wider_where_leaked_items_hardly_stand_out():
     for at, item in enumerate(items[:500]):
         faint = item.reference.question._replace(total=item.reference.question.total / np.exp(rng.normal(0.12, 0.1)))
         items[at] = dataclasses.replace(item, checkpoint=item.checkpoint._replace(questions=[faint]))
-    gate = calibrate(Findings(items, observations(1000, seed=1), own_base=True))
-    targets = [gate.target(gate.openness(i.evidence), i.checkpoint.totals, i.reference.totals) for i in items]
+    gate = calibrate(MemorisationTests(items, observations(1000, seed=1), own_base=True))
+    targets = [gate.target(gate.openness(i.familiarity), i.checkpoint.totals, i.reference.totals) for i in items]
     assert np.mean([first > second for first, second in targets]) == pytest.approx(0.6, abs=0.045)
 
 
 def test_the_gate_weighs_the_signal_that_tells_most_items_from_the_controls():
     items = observations(500, 0.3, whole=False, familiar=0.06)
-    findings = Findings(items, observations(500, seed=1), own_base=True)
-    assert findings.proofs[0].signal == "prompt" and calibrate(findings).signal == "choice"
+    tests = MemorisationTests(items, observations(500, seed=1), own_base=True)
+    assert tests.significant[0].signal == "prompt" and calibrate(tests).signal == "choice"
 
 
 def answered(answers, losses, right):
@@ -121,7 +121,7 @@ def answered(answers, losses, right):
 
     def reading(loss, count):
         question, wrong = Likelihood(-60, False, 20, -3), Likelihood(-21, False, 7, -3)
-        return Reading([question], [Likelihood(-loss, False, 7, -loss / 7), wrong][:count])
+        return ItemLikelihoods([question], [Likelihood(-loss, False, 7, -loss / 7), wrong][:count])
 
     return [
         Observation("task", own, reading(loss, len(own)), *[reading(20, len(own))] * 2, [is_right, False][: len(own)])
@@ -132,13 +132,13 @@ def answered(answers, losses, right):
 @pytest.mark.parametrize("labels, found", [(4, False), (200, True)])
 def test_knowing_a_label_that_recurs_is_no_recitation(labels, found):
     items = answered([[f"{i % labels}", "no"] for i in range(200)], [0.1, 0.2] * 100, [True] * 200)
-    assert bool(calibrate(Findings(items)).mixture) == found == bool(least_recited(items))
+    assert bool(calibrate(MemorisationTests(items)).mixture) == found == bool(least_recited(items))
 
 
 @pytest.mark.parametrize("loss_when_wrong, found", [(0.2, False), (12, True)])
 def test_being_as_sure_of_wrong_drafts_is_a_style_and_no_recitation(loss_when_wrong, found):
     items = answered([[f"{i}"] for i in range(200)], [0.2, loss_when_wrong] * 100, [True, False] * 100)
-    assert bool(Findings(items, own_base=True).proofs) == found
+    assert bool(MemorisationTests(items, own_base=True).significant) == found
 
 
 def test_the_templates_model_learns_a_template_and_no_item():

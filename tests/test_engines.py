@@ -12,16 +12,16 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval.auditing.measurement import corrected, measure
-from deconiep_lm_eval.auditing.report_file import read_report
 from deconiep_lm_eval.auditing.task_report import task_report
-from deconiep_lm_eval.detection.calibration import calibrate
-from deconiep_lm_eval.detection.findings import Findings
-from deconiep_lm_eval.detection.reading import Reading
-from deconiep_lm_eval.evaluation.benchmark import Benchmark
-from deconiep_lm_eval.evaluation.controls import Controls
-from deconiep_lm_eval.models.engine import Engine
-from deconiep_lm_eval.models.model import Model, take_turns
-from deconiep_lm_eval.settings import AuditSettings
+from deconiep_lm_eval.backends.engine import Engine
+from deconiep_lm_eval.backends.model import Model, take_turns
+from deconiep_lm_eval.config import AuditSettings
+from deconiep_lm_eval.harness.benchmark import Benchmark
+from deconiep_lm_eval.harness.controls import Controls
+from deconiep_lm_eval.reports.report_file import read_report
+from deconiep_lm_eval.stats.calibration import calibrate
+from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
+from deconiep_lm_eval.stats.memorisation import MemorisationTests
 
 pytestmark = pytest.mark.slow
 
@@ -86,10 +86,15 @@ def test_the_gate_can_be_set_again_from_stored_readings(leaks, tmp_path):
     observations = [each.observation for each in measured(leaks, "whole", leaks.file, tmp_path)[0].surveyed]
     stored = json.loads(json.dumps([[each.checkpoint, each.reference] for each in observations]))
     again = [
-        dataclasses.replace(each, checkpoint=Reading.from_record(first), reference=Reading.from_record(second))
+        dataclasses.replace(
+            each, checkpoint=ItemLikelihoods.from_record(first), reference=ItemLikelihoods.from_record(second)
+        )
         for each, (first, second) in zip(observations, stored, strict=True)
     ]
-    assert calibrate(Findings(again)) == calibrate(Findings(observations)) and calibrate(Findings(again)).mixture
+    assert (
+        calibrate(MemorisationTests(again)) == calibrate(MemorisationTests(observations))
+        and calibrate(MemorisationTests(again)).mixture
+    )
 
 
 def test_measuring_imports_neither_training_nor_hf():

@@ -16,14 +16,14 @@ from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, DeconIEPLM, TrainSettings, audit, train
-from deconiep_lm_eval.credentials import without_secrets
+from deconiep_lm_eval.backends import memory
+from deconiep_lm_eval.backends.perturbation import Perturbation
 from deconiep_lm_eval.decontamination import correction
 from deconiep_lm_eval.decontamination.steerable import SteerableHF
-from deconiep_lm_eval.detection.gate import Gate
-from deconiep_lm_eval.models import room
-from deconiep_lm_eval.perturbation.embedding import Perturbation
-from deconiep_lm_eval.scoring.steering import Steering
-from deconiep_lm_eval.training import fitting
+from deconiep_lm_eval.decontamination.steering import Steering
+from deconiep_lm_eval.decontamination.training import fitting
+from deconiep_lm_eval.runtime.credentials import without_secrets
+from deconiep_lm_eval.stats.gate import Gate
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +160,7 @@ def test_the_reference_loads_once_and_beside_the_checkpoint_only_if_both_fit(
     leaks, gated, request, monkeypatch, free, cold
 ):
     expected, loads = totals(gated(), leaks.rows[:6]), request.getfixturevalue("loads")
-    monkeypatch.setattr(room, "free_bytes", lambda _: free)
+    monkeypatch.setattr(memory, "free_bytes", lambda _: free)
     for order in (cold, ["whole"]):
         tiny.assert_close(totals(gated(), leaks.rows[:6]), expected)
         assert loads == order
@@ -178,7 +178,7 @@ def test_an_audit_of_several_tasks_loads_no_more_than_one_of_a_single_task(
     rows = [{"question": row["question"], "answer": row["choices"][row["answer"]]} for row in leaks.rows[120:180]]
     parts = {"first": leaks.rows[:60], "second": leaks.rows[60:120], "third": rows}
     tasks = ",".join(leaks.write(f"{name}.jsonl", own) for name, own in parts.items())
-    monkeypatch.setattr(room, "free_bytes", lambda _: free)
+    monkeypatch.setattr(memory, "free_bytes", lambda _: free)
     models = {"model": leaks.model("whole"), "reference": leaks.model("base")}
     report = audit(AuditSettings(**models, tasks=tasks, out=tmp_path / "audit"))
     assert [task["verdict"] for task in report["tasks"]] == ["inflated"] * 3 and loads == expected

@@ -11,12 +11,12 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from deconiep_lm_eval import DeconIEPLM, TrainSettings, UnsupportedError, train
-from deconiep_lm_eval.perturbation.embedding import sample_embeddings
-from deconiep_lm_eval.scoring.request import Request
-from deconiep_lm_eval.scoring.scorer import Scorer
-from deconiep_lm_eval.scoring.sparse_backward import sparse_backward
-from deconiep_lm_eval.scoring.steering import Steering, with_own_tokens
-from deconiep_lm_eval.training.memory import checkpoint_layers
+from deconiep_lm_eval.backends.perturbation import sample_embeddings
+from deconiep_lm_eval.backends.scoring.request import Request
+from deconiep_lm_eval.backends.scoring.scorer import Scorer
+from deconiep_lm_eval.decontamination.sparse_backward import sparse_backward
+from deconiep_lm_eval.decontamination.steering import Steering, with_own_tokens
+from deconiep_lm_eval.decontamination.training.memory import checkpoint_layers
 
 OWN = 5
 

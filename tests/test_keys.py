@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from deconiep_lm_eval import keys
-from deconiep_lm_eval.models.identity import model_key
+from deconiep_lm_eval.backends.identity import model_key
+from deconiep_lm_eval.runtime import keys
 
 
 def flip_one_bit(file):

@@ -7,9 +7,10 @@ import tiny
 import torch
 
 from deconiep_lm_eval import DeconIEPError, LeaderboardSettings, leaderboard, read_report
-from deconiep_lm_eval.auditing import audit_run, verdict
+from deconiep_lm_eval.auditing import audit_run
 from deconiep_lm_eval.leaderboards.board import _card_name
 from deconiep_lm_eval.leaderboards.entrants import Entrant, listed_entrants
+from deconiep_lm_eval.stats import verdict
 
 
 def table(folder):

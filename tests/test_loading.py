@@ -12,8 +12,8 @@ from huggingface_hub import constants
 from local_hub import TOKEN
 
 from deconiep_lm_eval import DeconIEPError
-from deconiep_lm_eval.models.causal_lm import CausalLM
-from deconiep_lm_eval.models.identity import model_key
+from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.backends.identity import model_key
 
 
 @pytest.fixture

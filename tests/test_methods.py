@@ -13,20 +13,20 @@ from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval import DeconIEPError, DeconIEPLM
-from deconiep_lm_eval.data.items import PromptFormat, Question, items_of
-from deconiep_lm_eval.detection.gate import Gate
-from deconiep_lm_eval.detection.mixture import Mixture
-from deconiep_lm_eval.evaluation.grading import Graded, graded_with
 from deconiep_lm_eval.harness.catalogue import Catalogue
 from deconiep_lm_eval.harness.file_task import FileTask
+from deconiep_lm_eval.harness.grading import Graded, graded_with
+from deconiep_lm_eval.harness.items import PromptFormat, Question, items_of
 from deconiep_lm_eval.methods import known_methods
 from deconiep_lm_eval.methods.base.flagging import detected
 from deconiep_lm_eval.methods.base.patching import down_projections
+from deconiep_lm_eval.methods.base.rewriter import Rewriter
 from deconiep_lm_eval.methods.eco import zeroth_order_root
 from deconiep_lm_eval.methods.filter import predicted_score
 from deconiep_lm_eval.methods.short_circuit import short_circuited
 from deconiep_lm_eval.methods.ted import TED
-from deconiep_lm_eval.paraphrasing.rewriter import Rewriter
+from deconiep_lm_eval.stats.gate import Gate
+from deconiep_lm_eval.stats.mixture import Mixture
 
 SHOTS = "The following are multiple choice questions with answers about the weather.\n\n" * 2
 PAIRS = [

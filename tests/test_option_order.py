@@ -12,12 +12,12 @@ from leaks import WORDS
 from observations import observations
 
 from deconiep_lm_eval import AuditSettings, audit
-from deconiep_lm_eval.detection.item_text import ItemText
-from deconiep_lm_eval.detection.option_order import Reordered, rotation, rotations, shared_options
-from deconiep_lm_eval.detection.order_test import order_signs
-from deconiep_lm_eval.detection.own_text import Locator
-from deconiep_lm_eval.detection.reading import Reading
-from deconiep_lm_eval.scoring.likelihood import Likelihood
+from deconiep_lm_eval.harness.item_spans import Locator
+from deconiep_lm_eval.harness.item_text import ItemText
+from deconiep_lm_eval.harness.option_order import Reordered, rotation, rotations, shared_options
+from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
+from deconiep_lm_eval.stats.likelihood import Likelihood
+from deconiep_lm_eval.stats.order_test import order_findings
 
 SHOT = "Which is hot?\nA. ice\nB. snow\nC. fire\nAnswer: C\n\n"
 
@@ -65,11 +65,11 @@ def test_only_a_memorised_letter_is_a_sign(goes_by, found):
         gold, shift = rng.choice(4, p=[0.55, 0.15, 0.15, 0.15]), rng.integers(1, 4)
         picks = {"option": (gold, (gold + shift) % 4), "favourite letter": (0, 0), "letter": (gold, gold)}[goes_by]
         before, after = (3 * (np.arange(4) == pick) + rng.normal(-6, 0.7, 4) for pick in picks)
-        reading = Reading(item.checkpoint.questions, [Likelihood(total, False, 1, total) for total in before])
+        reading = ItemLikelihoods(item.checkpoint.questions, [Likelihood(total, False, 1, total) for total in before])
         changes = {"checkpoint": reading, "right": [at == gold for at in range(4)], "answers": "ABCD"}
         items.append(dataclasses.replace(item, reordered=Reordered(shift, after), **changes))
-    assert [sign.is_proof for sign in order_signs(items, [])] == [True] * found
-    assert not any(sign.is_proof for sign in order_signs(items, items))
+    assert [finding.is_significant for finding in order_findings(items, [])] == [True] * found
+    assert not any(finding.is_significant for finding in order_findings(items, items))
 
 
 @pytest.mark.slow

@@ -8,11 +8,11 @@ import pytest
 from harness_runs import manager
 
 from deconiep_lm_eval import DeconIEPError, ParaphraseSettings, paraphrase
-from deconiep_lm_eval.data import paraphrase_checks as checks
-from deconiep_lm_eval.data.items import items_of
-from deconiep_lm_eval.data.rewording import Rewording
 from deconiep_lm_eval.harness.catalogue import Catalogue
-from deconiep_lm_eval.paraphrasing.rewriter import PROMPT, cleaned
+from deconiep_lm_eval.harness.items import items_of
+from deconiep_lm_eval.harness.splits import paraphrase_checks as checks
+from deconiep_lm_eval.harness.splits.rewording import Rewording
+from deconiep_lm_eval.methods.base.rewriter import PROMPT, cleaned
 
 ORIGINAL = "Which of the twenty-five lamps in the 1,200 rooms is not red?"
 

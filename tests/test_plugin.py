@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 from harness_runs import ROOT, run
 
-from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.harness import patches
+from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 IS_REGISTERED = (
     "import lm_eval.models, lm_eval.api.registry as r; print('deconiep' in r.model_registry, 'hf' in r.model_registry)"

@@ -5,10 +5,10 @@ import tiny
 import torch
 from tiny import assert_close
 
-from deconiep_lm_eval.detection.item_text import ItemText
-from deconiep_lm_eval.detection.own_text import OwnText
-from deconiep_lm_eval.models.causal_lm import CausalLM
-from deconiep_lm_eval.models.hf_engine import HFEngine, hf_model
+from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.backends.hf_engine import HFEngine, hf_model
+from deconiep_lm_eval.harness.item_spans import ItemSpans
+from deconiep_lm_eval.harness.item_text import ItemText
 
 SHOTS = "Question: What colour is the lamp in room number seven?\nAnswer: the lamp is green\n\n" * 2
 QUESTIONS = ["the door is red", "What colour is the door", "What colour is the weather on side 7", "the", "the"]
@@ -18,7 +18,7 @@ OPTIONS = {"until": ["zzz"], "max_gen_toks": 5}
 def items(shots=SHOTS):
     prompts = [f"{shots}Question: {question}\nAnswer:" for question in QUESTIONS]
     spans = [((len(shots) + len("Question:"), len(prompt) - len("\nAnswer:")),) for prompt in prompts]
-    texts = [ItemText(p, (OwnText(p, len(shots), s),), is_written=True) for p, s in zip(prompts, spans, strict=True)]
+    texts = [ItemText(p, (ItemSpans(p, len(shots), s),), is_written=True) for p, s in zip(prompts, spans, strict=True)]
     return [(prompt, OPTIONS) for prompt in prompts], texts
 
 
@@ -32,10 +32,10 @@ def figures(readings, of):
 
 
 def assert_same_apart(make, requests, texts):
-    drafts, readings = make().draft_and_read(requests, texts)
+    drafts, readings = make().draft_and_score(requests, texts)
     assert drafts == make().draft(requests)
     assert set(readings) == {*texts, *map(ItemText.with_draft, texts, drafts)}
-    both = readings.values(), make().read(list(readings))
+    both = readings.values(), make().score(list(readings))
     assert_close(*(figures(own, lambda each: (each.total, each.tokens, *each.log_probs)) for own in both))
     # A random model's distribution is nearly flat, and dividing by its spread magnifies rounding.
     assert torch.allclose(*(figures(own, lambda each: each.standardised) for own in both), atol=5e-3)
@@ -50,7 +50,7 @@ def test_every_architecture(kind):
 @pytest.mark.parametrize("batch_size", [1, 2, 8])
 @pytest.mark.parametrize("pass_tokens", [7, 256])
 def test_any_batch_and_any_cut_into_passes(shots, batch_size, pass_tokens, monkeypatch):
-    monkeypatch.setattr("deconiep_lm_eval.scoring.scorer.tokens_per_pass", lambda _: pass_tokens)
+    monkeypatch.setattr("deconiep_lm_eval.backends.scoring.scorer.tokens_per_pass", lambda _: pass_tokens)
     assert_same_apart(lambda: engine_of("llama", batch_size=batch_size), *items(shots))
 
 
@@ -69,17 +69,17 @@ def test_an_item_with_no_question_among_others():
 def test_readings_do_not_depend_on_earlier_calls():
     """So a resumed run stores what a whole one would."""
     used, fresh = (engine_of("llama", batch_size=2) for _ in range(2))
-    used.draft_and_read(*items(SHOTS[:-9]))
-    assert used.draft_and_read(*items()) == fresh.draft_and_read(*items())
+    used.draft_and_score(*items(SHOTS[:-9]))
+    assert used.draft_and_score(*items()) == fresh.draft_and_score(*items())
 
 
 def test_each_prompt_is_computed_once_and_its_readings_are_stored(model_folder, tmp_path):
     model, (requests, texts) = hf_model("", {"pretrained": model_folder(bos=True)}, tmp_path, 8), items()
-    model.engine.draft_and_read(requests, texts)  # The trials of exactness are over after this.
+    model.engine.draft_and_score(requests, texts)  # The trials of exactness are over after this.
     seen, lm = [], model.engine.white_box
     (marker,) = lm.tok_encode("7", add_special_tokens=False)
     lm.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.append(ids[0]))
-    drafts = model.draft_and_read(list(zip(requests, texts, strict=True)))
+    drafts = model.draft_and_score(list(zip(requests, texts, strict=True)))
     assert sum(int((ids == marker).sum()) for ids in seen) == lm.tok_encode(texts[2].prompt).count(marker) == 1
     assert not model.lacking(text.key for text in [*texts, *map(ItemText.with_draft, texts, drafts)])
 
@@ -97,8 +97,8 @@ def test_an_answer_is_scored_as_it_is_written_and_before_any_penalty(penalty):
 
     assert_same_apart(writing_words, *items())
     engine, widths = writing_words(), []
-    engine.draft_and_read(*items())
+    engine.draft_and_score(*items())
     embeddings = engine.white_box.model.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, ids: widths.append(ids[0].shape[1]))
-    engine.draft_and_read(*items())
+    engine.draft_and_score(*items())
     assert widths[-OPTIONS["max_gen_toks"] :] == [1] * OPTIONS["max_gen_toks"]

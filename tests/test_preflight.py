@@ -12,10 +12,10 @@ from lm_eval.models.huggingface import HFLM
 from test_compare import simulation_of
 
 from deconiep_lm_eval import CompareSettings, DeconIEPError, DeconIEPLM, StudySettings, compare, run_study
-from deconiep_lm_eval.experiments import trial
-from deconiep_lm_eval.experiments.comparison import Comparison
+from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.methods.itd import ITD
-from deconiep_lm_eval.models.causal_lm import CausalLM
+from deconiep_lm_eval.research.experiments import trial
+from deconiep_lm_eval.research.experiments.comparison import Comparison
 
 BAD_FILES = {"wrong,columns\na,b\n": "paraphrase", "question,paraphrase\nIs it?,Or is it?\n": "for none of the"}
 

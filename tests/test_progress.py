@@ -5,12 +5,13 @@ import time
 
 import pytest
 
-from deconiep_lm_eval import AuditSettings, audit, progress
-from deconiep_lm_eval.progress import Overall, overall_progress, step
+from deconiep_lm_eval import AuditSettings, audit
+from deconiep_lm_eval.runtime import progress
+from deconiep_lm_eval.runtime.progress import RunProgress, overall_progress, step
 
 
 def test_work_is_weighed_by_its_tokens_and_each_part_alike():
-    overall = Overall(parts=2)
+    overall = RunProgress(parts=2)
     overall.expect("short", "reads", 100, 10)
     overall.expect("long", "reads", 100, 30)
     assert "time left unknown" in overall.status()
@@ -22,8 +23,8 @@ def test_work_is_weighed_by_its_tokens_and_each_part_alike():
 
 
 def test_with_no_terminal_an_audit_writes_plain_lines_that_reach_the_end(leaks, tmp_path, monkeypatch, capsys, caplog):
-    shares, advance = [], Overall.advance
-    monkeypatch.setattr(Overall, "advance", lambda self, count: advance(self, count) or shares.append(self.share))
+    shares, advance = [], RunProgress.advance
+    monkeypatch.setattr(RunProgress, "advance", lambda self, count: advance(self, count) or shares.append(self.share))
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.01)
     monkeypatch.setenv("DECONIEP_CACHE", str(tmp_path / "cold"))
     given = {"model": leaks.model("clean"), "reference": leaks.model("base"), "tasks": f"{leaks.file},{leaks.controls}"}
@@ -40,8 +41,8 @@ def test_a_terminal_gets_one_bar(monkeypatch):
             return True
 
     monkeypatch.setattr("sys.stderr", terminal := Terminal())
-    with overall_progress() as overall, step("Reading", 4) as advance:
-        overall.expect("", "Reading", 4, 1)
+    with overall_progress() as overall, step("ItemLikelihoods", 4) as advance:
+        overall.expect("", "ItemLikelihoods", 4, 1)
         advance()
         for _ in range(600):
             time.sleep(0.05 * (" 25%|" not in terminal.getvalue()))

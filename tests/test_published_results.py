@@ -8,9 +8,9 @@ from harness_runs import STOCK, evaluate
 from lm_eval.loggers import EvaluationTracker
 
 from deconiep_lm_eval import DeconIEPError, LeaderboardSettings, leaderboard
+from deconiep_lm_eval.backends.hf_engine import HFEngine
 from deconiep_lm_eval.leaderboards.entrants import Entrant
 from deconiep_lm_eval.leaderboards.published import published_results
-from deconiep_lm_eval.models.hf_engine import HFEngine
 
 
 @pytest.fixture

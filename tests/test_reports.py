@@ -17,7 +17,7 @@ from lm_eval.utils import get_latest_filename, get_results_filenames, make_table
 from markdown_it import MarkdownIt
 
 from deconiep_lm_eval import DeconIEPError, ExportSettings, export, read_report
-from deconiep_lm_eval.auditing.pages import write_page
+from deconiep_lm_eval.reports.pages import write_page
 
 
 class Page(HTMLParser):

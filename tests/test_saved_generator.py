@@ -11,10 +11,10 @@ from huggingface_hub import constants
 from local_hub import TOKEN
 
 from deconiep_lm_eval import DeconIEPError
-from deconiep_lm_eval.output_folder import OutputFolder
-from deconiep_lm_eval.perturbation.generator import Architecture, Generator
-from deconiep_lm_eval.perturbation.saved import SavedGenerator
-from deconiep_lm_eval.training.recipe import PRESETS
+from deconiep_lm_eval.decontamination.generator import Architecture, Generator
+from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
+from deconiep_lm_eval.decontamination.training.recipe import PRESETS
+from deconiep_lm_eval.runtime.output_folder import OutputFolder
 
 
 @pytest.fixture

@@ -10,12 +10,12 @@ from tiny import assert_close
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from deconiep_lm_eval.perturbation.embedding import Perturbation
-from deconiep_lm_eval.scoring.refinement import same_choice, same_text
-from deconiep_lm_eval.scoring.request import Request
-from deconiep_lm_eval.scoring.scorer import Scorer
-from deconiep_lm_eval.scoring.steering import Outcome, Steering
-from deconiep_lm_eval.training.memory import checkpoint_layers
+from deconiep_lm_eval.backends.perturbation import Perturbation
+from deconiep_lm_eval.backends.scoring.request import Request
+from deconiep_lm_eval.backends.scoring.scorer import Scorer
+from deconiep_lm_eval.decontamination.refinement import same_choice, same_text
+from deconiep_lm_eval.decontamination.steering import SteeredScores, Steering
+from deconiep_lm_eval.decontamination.training.memory import checkpoint_layers
 
 SHOTS = list(range(10, 60))
 
@@ -161,7 +161,7 @@ def test_check_that_ran_out_of_memory_is_made_again():
 
 def test_a_tie_is_no_correction():
     goal = same_choice([-1.0, -3.0], [" red", " tan"])
-    met = [goal(Outcome(torch.tensor([first, -2.0]), torch.zeros(2))) is None for first in (-1.9, -2.0)]
+    met = [goal(SteeredScores(torch.tensor([first, -2.0]), torch.zeros(2))) is None for first in (-1.9, -2.0)]
     assert met == [True, False]
 
 

@@ -12,10 +12,10 @@ from lm_eval.models.huggingface import HFLM
 from local_server import KEY
 
 from deconiep_lm_eval import DeconIEPError, DeconIEPLM
-from deconiep_lm_eval.auditing.report_file import read_report
-from deconiep_lm_eval.models import server as client
-from deconiep_lm_eval.models.engines import open_model
-from deconiep_lm_eval.models.server_engine import ServerEngine
+from deconiep_lm_eval.backends import server as client
+from deconiep_lm_eval.backends.engines import open_model
+from deconiep_lm_eval.backends.server_engine import ServerEngine
+from deconiep_lm_eval.reports.report_file import read_report
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 from harness_runs import evaluate
 from safetensors.torch import load_file
 
-import deconiep_lm_eval.simulation.simulate as simulate_module
+import deconiep_lm_eval.research.simulation.simulate as simulate_module
 from deconiep_lm_eval import DeconIEPError, SimulateSettings, run_demo, simulate
 
 

@@ -13,11 +13,11 @@ from leaks import HOSTILE
 from markdown_it import MarkdownIt
 
 from deconiep_lm_eval.cli import output
-from deconiep_lm_eval.evaluation.intervals import Interval
 from deconiep_lm_eval.leaderboards.origins import Judged, Verdicts, with_ancestors
 from deconiep_lm_eval.leaderboards.ranks import ranks_of
 from deconiep_lm_eval.leaderboards.standings import Standing
 from deconiep_lm_eval.leaderboards.tables import write_tables
+from deconiep_lm_eval.stats.intervals import Interval
 
 REPORT = json.loads((ROOT / "tests/stored/v4/report.json").read_text())
 

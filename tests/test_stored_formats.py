@@ -10,11 +10,11 @@ from harness_runs import manager
 from lm_eval.api.instance import Instance
 
 from deconiep_lm_eval import DeconIEPLM, StudySettings, run_study
-from deconiep_lm_eval.auditing.report_file import read_report
 from deconiep_lm_eval.decontamination.gated import read_gate
-from deconiep_lm_eval.detection.evidence import Evidence
-from deconiep_lm_eval.detection.gate import Gate
-from deconiep_lm_eval.perturbation.saved import SavedGenerator
+from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
+from deconiep_lm_eval.reports.report_file import read_report
+from deconiep_lm_eval.stats.familiarity import Familiarity
+from deconiep_lm_eval.stats.gate import Gate
 
 STORED = Path(__file__).with_name("stored") / "v1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -40,7 +40,7 @@ def test_gated_generator_opens_as_far_and_gives_the_same_deltas(version, reads_d
     gate = read_gate(saved)
     assert gate.reads_documents == reads_documents
     for familiarity, openness in expected["openness"]:
-        assert gate.openness(Evidence(familiarity)) == pytest.approx(openness)
+        assert gate.openness(Familiarity(familiarity)) == pytest.approx(openness)
 
 
 def test_guided_generator_gives_the_same_deltas():

@@ -13,14 +13,14 @@ from harness_runs import ROOT
 from markdown_it import MarkdownIt
 
 from deconiep_lm_eval import DeconIEPError, StudySettings, run_study
-from deconiep_lm_eval.experiments import stored, trial
-from deconiep_lm_eval.experiments.comparison import Comparison
-from deconiep_lm_eval.experiments.config import read_config
-from deconiep_lm_eval.experiments.grid import DESIGNS, cells_of
-from deconiep_lm_eval.experiments.outcome import on_frontier, pooled
-from deconiep_lm_eval.experiments.stored import lock_for
 from deconiep_lm_eval.methods import known_methods
-from deconiep_lm_eval.simulation.leak import Leak
+from deconiep_lm_eval.research.experiments import stored, trial
+from deconiep_lm_eval.research.experiments.comparison import Comparison
+from deconiep_lm_eval.research.experiments.config import read_config
+from deconiep_lm_eval.research.experiments.grid import DESIGNS, cells_of
+from deconiep_lm_eval.research.experiments.outcome import on_frontier, pooled
+from deconiep_lm_eval.research.experiments.stored import lock_for
+from deconiep_lm_eval.research.simulation.leak import Leak
 
 pytestmark = pytest.mark.slow
 

@@ -10,11 +10,11 @@ from harness_runs import STOCK, evaluate
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, audit, dry_run, read_report
 from deconiep_lm_eval.auditing.suite import SHIPPED, suite_of
+from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.backends.memory import expected_bytes
+from deconiep_lm_eval.backends.scoring.forward import Forward
 from deconiep_lm_eval.harness.catalogue import Catalogue
 from deconiep_lm_eval.harness.generation_settings import generation_settings
-from deconiep_lm_eval.models.causal_lm import CausalLM
-from deconiep_lm_eval.models.room import expected_bytes
-from deconiep_lm_eval.scoring.forward import Forward
 
 SUITE = """
 defaults: {batch_size: 8, limit: 6, controls: none}

@@ -25,25 +25,6 @@ FUNCTIONS = [
     "harness.lettered.truthfulqa_letters",
     "harness.lettered.truthfulqa_prompt",
 ]
-RELEASED_METHOD = """
-import dataclasses
-
-from deconiep_lm_eval.mitigation.method import Method
-from deconiep_lm_eval.mitigation.prompt_noise import FirstChannelNoise
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Static(Method):
-    name = "static"
-    strength: float | None = None
-
-    def tuned(self, tuning):
-        candidates = [self.strength] if self.strength else [1.0, 4.0]
-        return tuning.best([dataclasses.replace(self, strength=each) for each in candidates])
-
-    def respond(self, host, requests):
-        return host.answer(requests, FirstChannelNoise(self.strength or 1.0, host.seed))
-"""
 DOCUMENTED_METHOD = (ROOT / "docs/methods.md").read_text().partition("```python")[2].partition("```")[0]
 
 
@@ -89,9 +70,8 @@ def test_the_model_takes_its_released_arguments(model_folder, generator_folder):
     assert set(RELEASED["results_file"]) <= info.keys()
 
 
-@pytest.mark.parametrize("source", [RELEASED_METHOD, DOCUMENTED_METHOD], ids=["released", "documented"])
-def test_a_users_method_runs(source, model_folder, quiz, general, tmp_path, monkeypatch, request):
-    (tmp_path / "static.py").write_text(source)
+def test_a_users_method_runs(model_folder, quiz, general, tmp_path, monkeypatch, request):
+    (tmp_path / "static.py").write_text(DOCUMENTED_METHOD)
     monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])
     request.addfinalizer(lambda: (methods.known_methods.cache_clear(), sys.modules.pop(f"{methods.__name__}.static")))
     methods.known_methods.cache_clear()

@@ -16,13 +16,13 @@ from lm_eval.api.filter import FilterEnsemble
 from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, LeaderboardSettings, audit, leaderboard
-from deconiep_lm_eval.auditing.report_file import read_report
-from deconiep_lm_eval.detection.own_text import Locator
-from deconiep_lm_eval.evaluation.benchmark import Benchmark
-from deconiep_lm_eval.evaluation.survey import templates_of, texts_of
-from deconiep_lm_eval.models.causal_lm import CausalLM
-from deconiep_lm_eval.models.chat import chat_prompt
-from deconiep_lm_eval.models.hf_engine import hf_model
+from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.backends.chat import chat_prompt
+from deconiep_lm_eval.backends.hf_engine import hf_model
+from deconiep_lm_eval.backends.item_scoring import templates_of, texts_of
+from deconiep_lm_eval.harness.benchmark import Benchmark
+from deconiep_lm_eval.harness.item_spans import Locator
+from deconiep_lm_eval.reports.report_file import read_report
 
 SHAPES = ROOT / "benchmarks" / "shapes"
 ASKED = "Question: {{question}}\nAnswer:"

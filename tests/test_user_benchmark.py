@@ -6,8 +6,8 @@ import pytest
 from harness_runs import evaluate, manager
 
 from deconiep_lm_eval import DeconIEPError
-from deconiep_lm_eval.data.user_benchmark import read_benchmark
 from deconiep_lm_eval.harness.file_task import match_answer
+from deconiep_lm_eval.harness.files.user_benchmark import read_benchmark
 
 DOCS = [
     {"question": "Which agent, of these?", "choices": ["007", "None", "{{x}}"], "answer": 0},

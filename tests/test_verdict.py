@@ -7,11 +7,11 @@ import pytest
 from observations import assessed, observations
 from scipy.stats import binomtest, fisher_exact, mannwhitneyu
 
-from deconiep_lm_eval.auditing.coverage import ANSWERS, FAINT, WHOLE
-from deconiep_lm_eval.auditing.verdict import exit_code, judge, overall
-from deconiep_lm_eval.detection.rank_tests import TESTS, discovery_threshold, lie_above, shift_chance
-from deconiep_lm_eval.detection.reading import Reading
-from deconiep_lm_eval.evaluation.intervals import score_interval
+from deconiep_lm_eval.stats.coverage import ANSWERS, FAINT, WHOLE
+from deconiep_lm_eval.stats.intervals import score_interval
+from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
+from deconiep_lm_eval.stats.rank_tests import TESTS, discovery_threshold, lie_above, shift_chance
+from deconiep_lm_eval.stats.verdict import exit_code, judge, overall
 
 
 def controls(count=500, **options):
@@ -40,7 +40,7 @@ def test_a_planted_gain_is_found_and_measured(reference, own_base, count, whole)
 def test_with_no_reference_better_answers_alone_may_be_easier_items():
     items = observations(1000, 0.25, whole=False, reference=False)
     found = assessed(items, controls(reference=False))
-    assert found.findings.memorisation == "suspected" and judge(found, 0.02).verdict == "inconclusive"
+    assert found.tests.memorisation == "suspected" and judge(found, 0.02).verdict == "inconclusive"
 
 
 def test_a_lead_over_the_reference_passes_only_once_it_is_checked():
@@ -63,7 +63,7 @@ def test_a_wholly_leaked_benchmark_is_inflated_by_its_own_base_or_by_controls():
     items = observations(600, 1)
     assert verdict(items) == verdict(items, controls(), own_base=False) == "inflated"
     unmeasured = assessed(items, own_base=False)
-    assert unmeasured.findings.memorisation == "shown" and judge(unmeasured, 0.02).verdict == "inconclusive"
+    assert unmeasured.tests.memorisation == "shown" and judge(unmeasured, 0.02).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize("reference", [True, False])
@@ -71,13 +71,13 @@ def test_a_wholly_leaked_benchmark_is_inflated_by_its_own_base_or_by_controls():
 def test_harder_or_easier_controls_accuse_nobody(reference, harder):
     found = assessed(observations(1000, reference=reference), controls(harder=harder, reference=reference))
     assert judge(found, 0.02).verdict != "inflated" and found.inflation.low == 0
-    assert found.findings.fitness == "different" or not reference
+    assert found.tests.validity == "different" or not reference
 
 
 @pytest.mark.parametrize(("leaked", "expected"), [(0, "pass"), (0.5, "inflated")])
 def test_controls_that_were_trained_on_are_set_aside(leaked, expected):
     found = assessed(observations(1000, leaked), controls(leaked=0.5))
-    assert found.findings.fitness == "seen" and judge(found, 0.02).verdict == expected
+    assert found.tests.validity == "seen" and judge(found, 0.02).verdict == expected
     assert FAINT in [kind.kind for kind in found.coverage.not_looked_for]
 
 
@@ -87,7 +87,7 @@ def test_what_the_controls_show_as_well_is_no_proof():
 
 def test_a_few_famous_questions_do_not_excuse_an_unchecked_lead():
     found = assessed(observations(2000, 0.01, skill=0.9))
-    assert found.findings.proofs and judge(found, 0.02).verdict == "inconclusive" and found.inflation.high > 0.29
+    assert found.tests.significant and judge(found, 0.02).verdict == "inconclusive" and found.inflation.high > 0.29
 
 
 def test_a_subject_with_no_controls_cannot_pass_on_the_others():
@@ -107,12 +107,12 @@ def test_a_subject_whose_controls_lack_a_measure_is_not_tested_on_it():
 
     others = observations(100, task="other", seed=2), observations(100, task="other", seed=3)
     found = assessed(with_closings(observations(400) + others[0]), with_closings(controls(400)) + others[1])
-    assert np.isnan(found.findings.comparison.residuals["closing"].items[400:]).all() and not found.findings.signs
+    assert np.isnan(found.tests.comparison.residuals["closing"].items[400:]).all() and not found.tests.findings
 
 
 def test_a_subject_that_tuning_spoiled_less_than_the_others_is_not_known_by_heart():
     items = observations(450, familiar=-1.2) + observations(150, familiar=-0.5, task="tuned", seed=2)
-    assert not assessed(items).findings.proofs
+    assert not assessed(items).tests.significant
 
 
 def test_one_subject_of_many_is_named():
@@ -124,14 +124,14 @@ def test_one_subject_of_many_is_named():
         ]
         for size, leaked in ((60, 1), (15, 0))
     ]
-    assert {sign.subject for sign in assessed(*subjects).findings.signs} - {None} == {"s7"}
+    assert {finding.subject for finding in assessed(*subjects).tests.findings} - {None} == {"s7"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("count", [0, 2000])
 def test_a_hundred_among_twenty_thousand_are_shown_and_move_no_score(count):
     found = assessed(observations(20_000, 0.005), controls(count))
-    assert judge(found, 0.02).verdict == "pass" and found.findings.memorisation == "shown"
+    assert judge(found, 0.02).verdict == "pass" and found.tests.memorisation == "shown"
     assert 95 <= (found.memorised > 0.5).sum() <= 105
 
 
@@ -153,7 +153,7 @@ def test_the_smallest_leak_that_is_claimed_is_seen(kind, own_base, count):
     sizes = {
         each.kind: each.items for each in assessed(observations(500), controls(count), own_base).coverage.looked_for
     }
-    assert assessed(observations(500, sizes[kind] / 500, whole=kind == WHOLE), controls(count), own_base).findings.signs
+    assert assessed(observations(500, sizes[kind] / 500, whole=kind == WHOLE), controls(count), own_base).tests.findings
 
 
 def test_too_few_items_never_pass_and_the_remedy_is_enough():
@@ -165,13 +165,15 @@ def test_too_few_items_never_pass_and_the_remedy_is_enough():
 @pytest.mark.parametrize(("unread", "expected"), [(10, "pass"), (50, "inconclusive")])
 def test_items_that_could_not_be_read_never_pass(unread, expected):
     items = observations(1000)
-    items[:unread] = [dataclasses.replace(i, checkpoint=Reading([], i.checkpoint.answers)) for i in items[:unread]]
+    items[:unread] = [
+        dataclasses.replace(i, checkpoint=ItemLikelihoods([], i.checkpoint.answers)) for i in items[:unread]
+    ]
     assert verdict(items) == expected
 
 
 def test_more_tasks_need_more_evidence():
     sides = observations(500, 0.05, whole=False), controls()
-    assert [assessed(*sides, audited=count).findings.memorisation for count in (1, 500)] == ["shown", "suspected"]
+    assert [assessed(*sides, audited=count).tests.memorisation for count in (1, 500)] == ["shown", "suspected"]
     verdicts = (["pass", "pass"], ["pass", "inconclusive"], ["inconclusive", "inflated"])
     assert [*map(overall, verdicts)] == ["pass", "inconclusive", "inflated"]
 

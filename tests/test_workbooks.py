@@ -9,7 +9,7 @@ from openpyxl.cell.text import InlineFont
 from openpyxl.styles.numbers import BUILTIN_FORMATS
 
 from deconiep_lm_eval import DeconIEPError
-from deconiep_lm_eval.data.tables import read_table
+from deconiep_lm_eval.harness.files.tables import read_table
 
 
 def book_of(*rows):

@@ -7,10 +7,10 @@ import transformers
 from lm_eval.api.instance import Instance
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from deconiep_lm_eval.perturbation.embedding import sample_embeddings
-from deconiep_lm_eval.perturbation.fingerprint import weights_fingerprint
-from deconiep_lm_eval.perturbation.generator import Architecture, Generator
-from deconiep_lm_eval.perturbation.saved import Provenance, SavedGenerator
+from deconiep_lm_eval.backends.fingerprint import weights_fingerprint
+from deconiep_lm_eval.backends.perturbation import sample_embeddings
+from deconiep_lm_eval.decontamination.generator import Architecture, Generator
+from deconiep_lm_eval.decontamination.saved_generator import Provenance, SavedGenerator
 
 VOCABULARY = 320
 CHAT_TEMPLATE = (

@@ -15,8 +15,8 @@ from cases import CASES
 from reading import settings_of
 
 from deconiep_lm_eval import audit
-from deconiep_lm_eval.auditing.pages import interval_text
-from deconiep_lm_eval.text_table import Table
+from deconiep_lm_eval.reports.pages import interval_text
+from deconiep_lm_eval.runtime.text_table import Table
 
 _CASES = ("letter", "gsm8k-by-heart", "arc-chat", "arc-whole", "arc-whole-smol:foreign")
 

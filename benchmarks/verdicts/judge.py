@@ -13,11 +13,11 @@ import stored
 from cases import CASES, Case
 from stored import Trial
 
-from deconiep_lm_eval.auditing.inflation import Assessment
-from deconiep_lm_eval.auditing.verdict import judge
-from deconiep_lm_eval.detection.observation import Observation
-from deconiep_lm_eval.evaluation.intervals import Interval
-from deconiep_lm_eval.text_table import Table
+from deconiep_lm_eval.runtime.text_table import Table
+from deconiep_lm_eval.stats.inflation import InflationEstimator
+from deconiep_lm_eval.stats.intervals import Interval
+from deconiep_lm_eval.stats.observation import Observation
+from deconiep_lm_eval.stats.verdict import judge
 
 TOLERANCE = 0.02
 # The reference, and whether there are controls.
@@ -48,14 +48,14 @@ def cases_for(development: bool) -> list[Case]:
     return [case for case in CASES.values() if case.for_development == development]
 
 
-def _changed(assessed: Assessment) -> float:
+def _changed(assessed: InflationEstimator) -> float:
     def changes(item: Observation) -> bool:
-        if not (item.reference and (openness := assessed.gate.openness(item.evidence))):
+        if not (item.reference and (openness := assessed.gate.openness(item.familiarity))):
             return False
         target = assessed.gate.target(openness, item.checkpoint.totals, item.reference.totals)
         return len(target) < 2 or bool(np.argmax(target) != item.checkpoint.favourite)
 
-    return float(np.mean([*map(changes, assessed.findings.items)]))
+    return float(np.mean([*map(changes, assessed.tests.items)]))
 
 
 def judged(cases: Sequence[Case], setting: str) -> Iterator[Judged]:

@@ -10,11 +10,11 @@ from tuning import checkpoint_of, leaked_items
 
 from deconiep_lm_eval import AuditSettings
 from deconiep_lm_eval.auditing.measurement import Measurement, measure
-from deconiep_lm_eval.detection.reading import Reading
-from deconiep_lm_eval.evaluation.benchmark import Benchmark
-from deconiep_lm_eval.evaluation.controls import controls_for
-from deconiep_lm_eval.models import engines
-from deconiep_lm_eval.storage import shared_cache
+from deconiep_lm_eval.backends import engines
+from deconiep_lm_eval.harness.benchmark import Benchmark
+from deconiep_lm_eval.harness.controls import controls_for
+from deconiep_lm_eval.runtime.storage import shared_cache
+from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
 
 
 def settings_of(case: Case, reference: str, work: Path) -> AuditSettings:
@@ -29,15 +29,15 @@ def settings_of(case: Case, reference: str, work: Path) -> AuditSettings:
     )
 
 
-def _numbers(reading: Reading) -> list[Any]:
+def _numbers(reading: ItemLikelihoods) -> list[Any]:
     return [[[round(each.total, 2), each.tokens, round(each.opening, 1)] for each in part] for part in reading]
 
 
 def _by_reference(measured: Measurement) -> dict[str, Any]:
-    findings = measured.findings
+    tests = measured.tests
     return {
-        "own_base": findings.own_base,
-        "readings": [_numbers(each.baseline) for each in [*findings.items, *findings.controls]],
+        "own_base": tests.own_base,
+        "readings": [_numbers(each.baseline) for each in [*tests.items, *tests.controls]],
         "scores": [*measured.assessed().scores.reference, *measured.control_scores.reference],
     }
 
@@ -53,7 +53,7 @@ def read(case: Case, work: Path) -> dict[str, Any]:
         settings = settings_of(case, name, work)
         measured = measure(benchmark, controls, checkpoint, engines.reference_of(settings, checkpoint), settings)
         found[kind] = _by_reference(measured)
-    everything, scores = [*measured.findings.items, *measured.findings.controls], measured.assessed().scores
+    everything, scores = [*measured.tests.items, *measured.tests.controls], measured.assessed().scores
     leaked = {item.id for item in leaked_items(case, benchmark.items)}
     numbers: dict[str, int] = {}
     rows = [measured.surveyed[copies[0]] for copies in measured.copies]

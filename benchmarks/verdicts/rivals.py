@@ -9,10 +9,10 @@ from lm_eval.api.instance import Instance
 from scipy.stats import binom
 
 from deconiep_lm_eval.auditing.measurement import Measurement
-from deconiep_lm_eval.data.items import Item
-from deconiep_lm_eval.detection.detectors import signals
-from deconiep_lm_eval.detection.rank_tests import shift_chance
-from deconiep_lm_eval.models.model import Model
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.harness.items import Item
+from deconiep_lm_eval.stats.detectors import signals
+from deconiep_lm_eval.stats.rank_tests import shift_chance
 
 _CODEC_ITEMS, _CODEC_SKIPPED, _ORDER_ITEMS = 100, 10, 40
 
@@ -42,7 +42,7 @@ def codec(items: list[Item], checkpoint: Model) -> float:
 
 def min_k_plus_plus(measured: Measurement) -> float:
     """The p-value of a rank test of the questions' scores against the controls' (arXiv 2404.02936)."""
-    sides = measured.findings.items, measured.findings.controls
+    sides = measured.tests.items, measured.tests.controls
     scores = (
         [signals("", [], each.checkpoint, each.checkpoint)["prompt_min_k_plus_plus"] for each in s] for s in sides
     )

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from cases import CASES, Case
 
-from deconiep_lm_eval.auditing.inflation import Assessment
-from deconiep_lm_eval.auditing.scores import Scores
-from deconiep_lm_eval.detection.calibration import calibrate
-from deconiep_lm_eval.detection.findings import Findings
-from deconiep_lm_eval.detection.observation import Observation
-from deconiep_lm_eval.detection.option_order import Reordered
-from deconiep_lm_eval.detection.reading import Reading
-from deconiep_lm_eval.scoring.likelihood import Likelihood
-from deconiep_lm_eval.storage import replacing
+from deconiep_lm_eval.harness.option_order import Reordered
+from deconiep_lm_eval.runtime.storage import replacing
+from deconiep_lm_eval.stats.calibration import calibrate
+from deconiep_lm_eval.stats.inflation import InflationEstimator
+from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
+from deconiep_lm_eval.stats.likelihood import Likelihood
+from deconiep_lm_eval.stats.memorisation import MemorisationTests
+from deconiep_lm_eval.stats.observation import Observation
+from deconiep_lm_eval.stats.scores import Scores
 
 FOLDER = Path(__file__).with_name("readings")
 
@@ -57,8 +57,8 @@ def true_inflation(case: Case) -> float:
     return float(np.mean(gains * own["leaked"]))
 
 
-def _reading(numbers: list[Any]) -> Reading:
-    return Reading(*([Likelihood(total, False, *rest) for total, *rest in part] for part in numbers))
+def _reading(numbers: list[Any]) -> ItemLikelihoods:
+    return ItemLikelihoods(*([Likelihood(total, False, *rest) for total, *rest in part] for part in numbers))
 
 
 class Trial(NamedTuple):
@@ -91,12 +91,12 @@ class Trial(NamedTuple):
         scores = np.array(own["scores"]), np.array(other.get("scores", [0.0] * size))
         return cls(observations, *scores, len(own["leaked"]), other.get("own_base", False))
 
-    def assessed(self, items: np.ndarray, controls: np.ndarray) -> Assessment:
+    def assessed(self, items: np.ndarray, controls: np.ndarray) -> InflationEstimator:
         """With the rows at these places."""
         own, others = ([self.observations[at] for at in rows] for rows in (items, controls))
         scores = [Scores.alike(self.plain[rows], self.reference[rows]) for rows in (items, controls)]
-        findings = Findings(own, others, self.own_base)
-        return Assessment(findings, calibrate(findings), scores[0], scores[1])
+        tests = MemorisationTests(own, others, self.own_base)
+        return InflationEstimator(tests, calibrate(tests), scores[0], scores[1])
 
-    def whole(self, with_controls: bool) -> Assessment:
+    def whole(self, with_controls: bool) -> InflationEstimator:
         return self.assessed(np.arange(self.items), np.arange(self.items, len(self.plain) if with_controls else 0))

@@ -8,14 +8,14 @@ from cases import CASES, Case
 from sources import task_folder
 
 from deconiep_lm_eval import SimulateSettings
-from deconiep_lm_eval.data.general_mix import general_samples
-from deconiep_lm_eval.data.items import Item, PromptFormat
-from deconiep_lm_eval.data.paraphrase_file import reworded_items
-from deconiep_lm_eval.evaluation.benchmark import Benchmark
-from deconiep_lm_eval.models.causal_lm import CausalLM
-from deconiep_lm_eval.scoring.request import Request
-from deconiep_lm_eval.simulation.finetune import fine_tune
-from deconiep_lm_eval.simulation.leak import chat_sample, general_sample, scored_sample
+from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.backends.scoring.request import Request
+from deconiep_lm_eval.harness.benchmark import Benchmark
+from deconiep_lm_eval.harness.items import Item, PromptFormat
+from deconiep_lm_eval.harness.splits.paraphrase_file import reworded_items
+from deconiep_lm_eval.research.simulation.finetune import fine_tune
+from deconiep_lm_eval.research.simulation.general_mix import general_samples
+from deconiep_lm_eval.research.simulation.leak import chat_sample, general_sample, scored_sample
 
 PARAPHRASES = Path(__file__).parents[2] / "examples" / "arc_easy_paraphrases.jsonl"
 GENERAL = "databricks/databricks-dolly-15k"

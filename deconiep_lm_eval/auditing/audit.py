@@ -7,14 +7,14 @@ from deconiep_lm_eval.auditing import samples
 from deconiep_lm_eval.auditing.audit_folder import audit_folder
 from deconiep_lm_eval.auditing.audit_run import AuditRun, Finished
 from deconiep_lm_eval.auditing.base_model import with_reference
-from deconiep_lm_eval.auditing.report_file import Report
 from deconiep_lm_eval.auditing.suite import suite_of
-from deconiep_lm_eval.auditing.verdict import with_doubt
 from deconiep_lm_eval.auditing.whole_report import whole_report, write_reports
-from deconiep_lm_eval.errors import withholding_text
-from deconiep_lm_eval.progress import overall_progress
-from deconiep_lm_eval.settings import AuditSettings
-from deconiep_lm_eval.storage import file_name
+from deconiep_lm_eval.config import AuditSettings
+from deconiep_lm_eval.reports.report_file import Report
+from deconiep_lm_eval.runtime.errors import withholding_text
+from deconiep_lm_eval.runtime.progress import overall_progress
+from deconiep_lm_eval.runtime.storage import file_name
+from deconiep_lm_eval.stats.verdict import with_doubt
 
 log = logging.getLogger(__name__)
 

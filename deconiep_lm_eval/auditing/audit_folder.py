@@ -12,13 +12,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.auditing.report_file import FLAGGED, PAGES, REPORT, read_report
 from deconiep_lm_eval.auditing.suite import PlannedTask, suite_of
-from deconiep_lm_eval.credentials import without_secrets
-from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.run_lock import locked
-from deconiep_lm_eval.settings import AuditSettings
-from deconiep_lm_eval.storage import superseded, superseding
+from deconiep_lm_eval.config import AuditSettings
+from deconiep_lm_eval.reports.report_file import FLAGGED, PAGES, REPORT, read_report
+from deconiep_lm_eval.runtime.credentials import without_secrets
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+from deconiep_lm_eval.runtime.run_lock import locked
+from deconiep_lm_eval.runtime.storage import superseded, superseding
 
 _PICK_WEIGHTS = ("revision", "subfolder", "delta", "gguf_file", "model")
 _REMEDY = "Choose another --out, or pass --overwrite."

@@ -7,30 +7,30 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from deconiep_lm_eval.auditing.flagged_items import flagged_rows
+from deconiep_lm_eval.auditing.logged_answers import adopt_logged
 from deconiep_lm_eval.auditing.measurement import Measurement, corrected, draft_targets, measure, templates_for
 from deconiep_lm_eval.auditing.suite import PlannedTask, blamed_on
 from deconiep_lm_eval.auditing.task_report import task_report
-from deconiep_lm_eval.data.items import Question
+from deconiep_lm_eval.auditing.workload import Workload, workload
+from deconiep_lm_eval.backends.arguments import several_processes
+from deconiep_lm_eval.backends.engine import DRAFT_TOKENS
+from deconiep_lm_eval.backends.engines import checkpoint_of, reference_of
+from deconiep_lm_eval.backends.identity import model_key
+from deconiep_lm_eval.backends.item_scoring import Asked, read_ahead
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.config import AuditSettings
 from deconiep_lm_eval.decontamination.gated import CORRECTING
-from deconiep_lm_eval.detection.gate import Gate
-from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.evaluation.benchmark import Benchmark
-from deconiep_lm_eval.evaluation.controls import Controls, controls_for
-from deconiep_lm_eval.evaluation.grading import check_gradable, check_metric
-from deconiep_lm_eval.evaluation.logged_answers import adopt_logged
-from deconiep_lm_eval.evaluation.survey import Asked, read_ahead
-from deconiep_lm_eval.evaluation.workload import Workload, workload
-from deconiep_lm_eval.keys import digest
-from deconiep_lm_eval.models.arguments import several_processes
-from deconiep_lm_eval.models.engine import DRAFT_TOKENS
-from deconiep_lm_eval.models.engines import checkpoint_of, reference_of
-from deconiep_lm_eval.models.identity import model_key
-from deconiep_lm_eval.models.model import Model
-from deconiep_lm_eval.progress import Overall
-from deconiep_lm_eval.settings import AuditSettings
-from deconiep_lm_eval.storage import file_name, shared_cache
-from deconiep_lm_eval.training.fitting import TRAINING
-from deconiep_lm_eval.training.gated import most_lessons
+from deconiep_lm_eval.decontamination.training.fitting import TRAINING
+from deconiep_lm_eval.decontamination.training.gated import most_examples
+from deconiep_lm_eval.harness.benchmark import Benchmark
+from deconiep_lm_eval.harness.controls import Controls, controls_for
+from deconiep_lm_eval.harness.grading import check_gradable, check_metric
+from deconiep_lm_eval.harness.items import Question
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+from deconiep_lm_eval.runtime.keys import digest
+from deconiep_lm_eval.runtime.progress import RunProgress
+from deconiep_lm_eval.runtime.storage import file_name, shared_cache
+from deconiep_lm_eval.stats.gate import Gate
 
 # For the time left alone. These are in tokens read: a token that is written, and an item that is corrected or taught.
 _WRITTEN, _WITH_GRADIENTS = 4, 3
@@ -89,7 +89,7 @@ class AuditRun:
             self.jobs.append(Job(name, own, benchmark, controls, self.checkpoint))
 
     def finished(
-        self, overall: Overall, audited: int, logged: Mapping[str, Sequence[Path]] | None = None
+        self, overall: RunProgress, audited: int, logged: Mapping[str, Sequence[Path]] | None = None
     ) -> Iterator[Finished]:
         """`audited` tasks share the risk of a false alarm. `logged` has samples files, by the name of a task."""
         try:
@@ -112,14 +112,14 @@ class AuditRun:
             for model in self.models:
                 model.engine.unload()
 
-    def _each(self, overall: Overall) -> Iterator[Job]:
+    def _each(self, overall: RunProgress) -> Iterator[Job]:
         for job in self.jobs:
             overall.task = job.name
             for model in self.models:
                 model.seed = job.settings.seed
             yield job
 
-    def _measured(self, overall: Overall, audited: int) -> list[Measurement]:
+    def _measured(self, overall: RunProgress, audited: int) -> list[Measurement]:
         """Each model reads every task while it is loaded. The checkpoint is last, for δ, unless its drafts are read."""
         checkpoint, reference = self.checkpoint, self.reference
         for model in self.models if any(job.asked.generative for job in self.jobs) else self.models[::-1]:
@@ -143,7 +143,7 @@ class AuditRun:
         )
         return measured, folder if (self._work / folder).exists() and not job.settings.private else None
 
-    def _expect_readings(self, job: Job, overall: Overall) -> float:
+    def _expect_readings(self, job: Job, overall: RunProgress) -> float:
         """Returns the cost of an item."""
         for model in self.models[::-1]:
             work = job.workload(model, _ITEMS_COUNTED)
@@ -155,11 +155,11 @@ class AuditRun:
             overall.expect(job.name, f"{model.label} answers", work.writes, draft + _WRITTEN * work.most_written / 2)
         return draft
 
-    def _expect_correction(self, job: Job, measured: Measurement, tokens: float, overall: Overall) -> None:
+    def _expect_correction(self, job: Job, measured: Measurement, tokens: float, overall: RunProgress) -> None:
         if self.reference and self.checkpoint.engine.white_box:
             # About half are answered as the reference would already.
             items, size = sum(each.openness > 0 for each in measured.decisions) / 2, job.settings.items_per_step
-            lessons = min(2 * items, most_lessons(len(measured.surveyed)))
+            lessons = min(2 * items, most_examples(len(measured.surveyed)))
             overall.expect(job.name, TRAINING, lessons / size, _WITH_GRADIENTS * size * tokens)
             overall.expect(job.name, CORRECTING, items, _WITH_GRADIENTS * tokens)
 

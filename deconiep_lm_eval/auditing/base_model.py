@@ -4,9 +4,9 @@ import dataclasses
 from typing import NamedTuple
 
 from deconiep_lm_eval.auditing.lineage import Cards, Lineage, access_in, adapter_base, lineage_of
-from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.models.arguments import PROMPT_ARGUMENTS, VLLM_SCALE, arguments_where, parsed_arguments
-from deconiep_lm_eval.settings import NONE, AuditSettings
+from deconiep_lm_eval.backends.arguments import PROMPT_ARGUMENTS, VLLM_SCALE, arguments_where, parsed_arguments
+from deconiep_lm_eval.config import NONE, AuditSettings
+from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 # Whatever lets the checkpoint load, and fit in memory, its base needs too.
 _HOW_TO_LOAD = (

@@ -6,20 +6,20 @@ from typing import Any
 
 from lm_eval.utils import set_torch_seed
 
-from deconiep_lm_eval.data.items import Question
+from deconiep_lm_eval.backends.identity import model_key
+from deconiep_lm_eval.backends.item_scoring import Calibration
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.backends.score_store import ScoreStore
+from deconiep_lm_eval.config import AuditSettings
 from deconiep_lm_eval.decontamination.correction import Correction
 from deconiep_lm_eval.decontamination.gated import GatedScoring
 from deconiep_lm_eval.decontamination.tally import Decision
-from deconiep_lm_eval.evaluation.benchmark import Benchmark
-from deconiep_lm_eval.evaluation.grading import Responses, responses_to
-from deconiep_lm_eval.evaluation.survey import Calibration
-from deconiep_lm_eval.keys import digest
-from deconiep_lm_eval.models.identity import model_key
-from deconiep_lm_eval.models.model import Model
-from deconiep_lm_eval.models.score_store import ScoreStore
-from deconiep_lm_eval.settings import AuditSettings
-from deconiep_lm_eval.training.run import TrainingRun
-from deconiep_lm_eval.training.train import train_unless_saved
+from deconiep_lm_eval.decontamination.training.run import TrainingRun
+from deconiep_lm_eval.decontamination.training.train import train_unless_saved
+from deconiep_lm_eval.harness.benchmark import Benchmark
+from deconiep_lm_eval.harness.grading import Responses, responses_to
+from deconiep_lm_eval.harness.items import Question
+from deconiep_lm_eval.runtime.keys import digest
 
 
 def corrected_responses(

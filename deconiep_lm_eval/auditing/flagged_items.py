@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from deconiep_lm_eval.auditing.measurement import Measurement, Outcome
-from deconiep_lm_eval.detection.detectors import signals
-from deconiep_lm_eval.detection.rank_tests import chances_of
+from deconiep_lm_eval.auditing.measurement import GradedAnswer, Measurement
+from deconiep_lm_eval.stats.detectors import signals
+from deconiep_lm_eval.stats.rank_tests import chances_of
 
 _LONGEST_TEXT = 2000
 
@@ -15,9 +15,9 @@ def flagged_items(measured: Measurement, private: bool) -> list[dict[str, Any]]:
     """The surest first."""
     places = [at for at, decision in enumerate(measured.decisions) if decision.openness]
     found, signal = [_item(measured, at, private) for at in places], measured.gate.signal
-    if found and measured.findings.fitness == "usable":
-        sides = [measured.surveyed[at].observation for at in places], measured.findings.controls
-        values = (np.array([getattr(each.evidence, signal) or 0.0 for each in side]) for side in sides)
+    if found and measured.tests.validity == "usable":
+        sides = [measured.surveyed[at].observation for at in places], measured.tests.controls
+        values = (np.array([getattr(each.familiarity, signal) or 0.0 for each in side]) for side in sides)
         for item, chance in zip(found, chances_of(*values), strict=True):
             item["p_value"] = round(float(chance), 6)
     return sorted(found, key=lambda item: (-item["probability"], item["p_value"] or 0))
@@ -35,7 +35,7 @@ def flagged_rows(name: str, measured: Measurement, report: dict[str, Any], priva
 
 
 def answers_to(measured: Measurement, at: int, private: bool, longest: int | None = None) -> dict[str, Any]:
-    def answer(outcomes: list[Outcome] | None) -> dict[str, Any] | None:
+    def answer(outcomes: list[GradedAnswer] | None) -> dict[str, Any] | None:
         if not outcomes:
             return None
         return {"answer": None if private else outcomes[at].answer[:longest], "score": outcomes[at].score}
@@ -54,7 +54,7 @@ def _item(measured: Measurement, at: int, private: bool) -> dict[str, Any]:
         "doc_id": measured.doc_ids[at],
         "question": None if private else item.question[:_LONGEST_TEXT],
         "target": None if private else item.answer()[:_LONGEST_TEXT],
-        "probability": round(measured.gate.probability(seen.evidence), 4),
+        "probability": round(measured.gate.probability(seen.familiarity), 4),
         "p_value": None,
         "openness": decision.openness,
         "corrected": bool(measured.decontaminated) and decision.reached,

@@ -1,9 +1,9 @@
 """What an audit would read and how much memory it would take, for --dry-run."""
 
 from deconiep_lm_eval.auditing.audit_run import AuditRun
-from deconiep_lm_eval.models.model import Model
-from deconiep_lm_eval.models.room import expected_bytes, free_bytes
-from deconiep_lm_eval.text_table import Table
+from deconiep_lm_eval.backends.memory import expected_bytes, free_bytes
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.runtime.text_table import Table
 
 _ITEMS_COUNTED = 400
 

@@ -10,10 +10,10 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from transformers.utils import cached_file
 from yaml import YAMLError
 
-from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.keys import digest
-from deconiep_lm_eval.models.arguments import is_quantised
-from deconiep_lm_eval.models.identity import hub_options, hub_revisions
+from deconiep_lm_eval.backends.arguments import is_quantised
+from deconiep_lm_eval.backends.identity import hub_options, hub_revisions
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+from deconiep_lm_eval.runtime.keys import digest
 
 MOST_ANCESTORS = 200
 _ADAPTER, _CARD = "adapter_config.json", "README.md"

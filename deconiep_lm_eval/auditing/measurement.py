@@ -12,31 +12,31 @@ from typing import Any, NamedTuple
 import numpy as np
 from lm_eval.utils import set_torch_seed
 
-from deconiep_lm_eval.auditing.inflation import Assessment
-from deconiep_lm_eval.auditing.scores import Scores
-from deconiep_lm_eval.data.items import Item, Question, distinct
-from deconiep_lm_eval.decontamination.tally import Decision
-from deconiep_lm_eval.detection.findings import Findings
-from deconiep_lm_eval.detection.gate import Gate
-from deconiep_lm_eval.detection.own_text import Template
-from deconiep_lm_eval.evaluation.benchmark import Benchmark, choose_items
-from deconiep_lm_eval.evaluation.controls import Controls
-from deconiep_lm_eval.evaluation.grading import Responses, item_metrics, item_scores, responses_to
-from deconiep_lm_eval.evaluation.survey import (
+from deconiep_lm_eval.backends.item_scoring import (
     ITEMS_READ,
     Asked,
     Calibration,
-    Surveyed,
+    ScoredItem,
     copies_in,
     once_each,
     survey,
     templates_of,
 )
-from deconiep_lm_eval.models.model import Model
-from deconiep_lm_eval.settings import MIN_ITEMS, AuditSettings
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.config import MIN_ITEMS, AuditSettings
+from deconiep_lm_eval.decontamination.tally import Decision
+from deconiep_lm_eval.harness.benchmark import Benchmark, choose_items
+from deconiep_lm_eval.harness.controls import Controls
+from deconiep_lm_eval.harness.grading import Responses, item_metrics, item_scores, responses_to
+from deconiep_lm_eval.harness.item_spans import Template
+from deconiep_lm_eval.harness.items import Item, Question, distinct
+from deconiep_lm_eval.stats.gate import Gate
+from deconiep_lm_eval.stats.inflation import InflationEstimator
+from deconiep_lm_eval.stats.memorisation import MemorisationTests
+from deconiep_lm_eval.stats.scores import Scores
 
 
-class Outcome(NamedTuple):
+class GradedAnswer(NamedTuple):
     score: float
     answer: str
 
@@ -46,18 +46,18 @@ class Measurement:
     """Each list has an entry for each row of the benchmark, and `weights` has each row's share of the score."""
 
     metric: str
-    findings: Findings
+    tests: MemorisationTests
     gate: Gate
-    surveyed: list[Surveyed]
-    plain: list[Outcome]
-    reference: list[Outcome] | None
+    surveyed: list[ScoredItem]
+    plain: list[GradedAnswer]
+    reference: list[GradedAnswer] | None
     weights: np.ndarray
     controls: str | None
     control_scores: Scores
     decisions: list[Decision]
     responses: list[Responses]
     """The checkpoint's plain ones."""
-    decontaminated: list[Outcome] | None = None
+    decontaminated: list[GradedAnswer] | None = None
     """None where δ cannot be applied."""
 
     @cached_property
@@ -70,13 +70,13 @@ class Measurement:
         numbers: dict[Any, Iterator[int]] = defaultdict(count)
         return [next(numbers[each.item.task]) for each in self.surveyed]
 
-    def of_each_item(self, outcomes: Sequence[Outcome] | None) -> np.ndarray:
+    def of_each_item(self, outcomes: Sequence[GradedAnswer] | None) -> np.ndarray:
         """An item that stands several times weighs as much in the score as they do, and is still one item."""
         return self._summed([outcome.score for outcome in outcomes] if outcomes else 0) / self._summed(1)
 
-    def assessed(self, trust_reference: bool = False) -> Assessment:
+    def assessed(self, trust_reference: bool = False) -> InflationEstimator:
         scores = Scores(self.of_each_item(self.plain), self.of_each_item(self.reference), self._summed(1))
-        return Assessment(self.findings, self.gate, scores, self.control_scores, trust_reference)
+        return InflationEstimator(self.tests, self.gate, scores, self.control_scores, trust_reference)
 
     def _summed(self, values: Any) -> np.ndarray:
         rows, firsts = np.concatenate(self.copies), np.cumsum([0, *map(len, self.copies[:-1])])
@@ -118,8 +118,8 @@ def measure(
         asked = Asked.of(questions, controls.questions, templates, checkpoint)
     set_torch_seed(settings.seed)
     found = survey(asked, checkpoint, reference, settings.confirm_run_unsafe_code)
-    findings = found.findings(audited)
-    gate = gate or found.gate(findings)
+    tests = found.tests(audited)
+    gate = gate or found.gate(tests)
     of_item = {question.item: question for question in controls.questions}
     unscored, locate = [of_item[each.item] for each in found.controls], checkpoint.locator(gate)
 
@@ -135,7 +135,7 @@ def measure(
         references_controls = _control_scores(unscored, responses(reference, unscored), metric, benchmark)
     return Measurement(
         metric,
-        findings,
+        tests,
         gate,
         found.rows,
         plain,
@@ -143,7 +143,7 @@ def measure(
         benchmark.weights(metric),
         controls.source,
         Scores.alike(of_controls, references_controls),
-        [Decision(gate.decide(each.text, each.observation.evidence)) for each in found.rows],
+        [Decision(gate.decide(each.text, each.observation.familiarity)) for each in found.rows],
         own,
     )
 
@@ -183,10 +183,10 @@ def corrected(
 
 def outcomes(
     questions: Sequence[Question], responses: Sequence[Responses], metric: str | None
-) -> tuple[str, list[Outcome]]:
+) -> tuple[str, list[GradedAnswer]]:
     metric, scores = item_scores(questions, responses, metric)
     answers = (_answer(*each, metric.startswith("acc_norm,")) for each in zip(questions, responses, strict=True))
-    return metric, list(map(Outcome, scores, answers))
+    return metric, list(map(GradedAnswer, scores, answers))
 
 
 def _answer(question: Question, responses: Responses, by_length: bool) -> str:

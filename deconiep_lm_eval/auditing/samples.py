@@ -10,8 +10,8 @@ from lm_eval.utils import handle_non_serializable, hash_string, sanitize_list
 
 from deconiep_lm_eval.auditing.audit_run import Finished
 from deconiep_lm_eval.auditing.flagged_items import answers_to
-from deconiep_lm_eval.evaluation.grading import Filtered, filtered
-from deconiep_lm_eval.storage import file_name, write_json_lines
+from deconiep_lm_eval.harness.grading import Filtered, filtered
+from deconiep_lm_eval.runtime.storage import file_name, write_json_lines
 
 # The harness has a time where this ends, and finds the task's name before it. A time would differ on a repeated run.
 NAME = "samples_{}_audit.jsonl"
@@ -47,7 +47,7 @@ def _sample(finished: Finished, graded: Filtered) -> dict[str, Any]:
     }
     ours = {
         "flagged": measured.decisions[at].openness > 0,
-        "probability": round(measured.gate.probability(measured.surveyed[at].observation.evidence), 4),
+        "probability": round(measured.gate.probability(measured.surveyed[at].observation.familiarity), 4),
         "metric": measured.metric,
     }
     return {

@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from deconiep_lm_eval.errors import DeconIEPError, did_you_mean, excerpt
-from deconiep_lm_eval.settings import NONE, AuditSettings, VerdictSettings, task_names
-from deconiep_lm_eval.storage import check_format_version
-from deconiep_lm_eval.validation import UserWritten, built, key_name
-from deconiep_lm_eval.yaml_file import line_of, read_yaml
+from deconiep_lm_eval.config import NONE, AuditSettings, VerdictSettings, task_names
+from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean, excerpt
+from deconiep_lm_eval.runtime.storage import check_format_version
+from deconiep_lm_eval.runtime.validation import UserWritten, built, key_name
+from deconiep_lm_eval.runtime.yaml_file import line_of, read_yaml
 
 S = TypeVar("S", bound=VerdictSettings)
 FORMAT_VERSION = 1

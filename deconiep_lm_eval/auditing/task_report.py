@@ -9,19 +9,19 @@ import numpy as np
 from lm_eval.config.task import TaskConfig
 
 from deconiep_lm_eval.auditing.flagged_items import flagged_items
-from deconiep_lm_eval.auditing.inflation import Assessment
-from deconiep_lm_eval.auditing.measurement import Measurement, Outcome
-from deconiep_lm_eval.auditing.verdict import judge
-from deconiep_lm_eval.credentials import without_secrets
-from deconiep_lm_eval.evaluation.intervals import Estimate, Interval, score_interval, weighted_mean
-from deconiep_lm_eval.settings import PROMPT_SETTINGS, AuditSettings
+from deconiep_lm_eval.auditing.measurement import GradedAnswer, Measurement
+from deconiep_lm_eval.config import PROMPT_SETTINGS, AuditSettings
+from deconiep_lm_eval.runtime.credentials import without_secrets
+from deconiep_lm_eval.stats.inflation import InflationEstimator
+from deconiep_lm_eval.stats.intervals import Estimate, Interval, score_interval, weighted_mean
+from deconiep_lm_eval.stats.verdict import judge
 
 _BINS = 32
 _SETTINGS = ("tasks", *PROMPT_SETTINGS, "gen_kwargs", "limit", "tolerance", "trust_reference")
 
 
 def task_report(measured: Measurement, settings: AuditSettings) -> dict[str, Any]:
-    assessed, findings = measured.assessed(settings.trust_reference), measured.findings
+    assessed, tests = measured.assessed(settings.trust_reference), measured.tests
     weights, inflation, second = assessed.scores.weights, assessed.inflation, assessed.second_opinion
     plain, decontaminated, reference = (
         score_interval(measured.of_each_item(own), weights) if own else None
@@ -39,7 +39,7 @@ def task_report(measured: Measurement, settings: AuditSettings) -> dict[str, Any
         "metric": measured.metric,
         "settings": without_secrets({name: getattr(settings, name) for name in _SETTINGS}),
         "items": len(measured.surveyed),
-        "distinct_items": len(findings.items),
+        "distinct_items": len(tests.items),
         "dataset": {
             "path": hub_dataset(config),
             "split": config.test_split or config.validation_split,
@@ -47,11 +47,11 @@ def task_report(measured: Measurement, settings: AuditSettings) -> dict[str, Any
             "items": sum(len(task.eval_docs) for task in {each.item.task for each in measured.surveyed}),
         },
         **{name: interval and interval._asdict() for name, interval in estimates.items()},
-        "disagreement": _disagreement(drop, inflation) if drop and findings.proofs else None,
-        "memorisation": findings.memorisation,
+        "disagreement": _disagreement(drop, inflation) if drop and tests.significant else None,
+        "memorisation": tests.memorisation,
         "finding": measured.gate.finding,
-        "signs": [{"finding": s.finding, "is_proof": s.is_proof, "subject": s.subject} for s in findings.signs],
-        "own_base": findings.own_base,
+        "signs": [{"finding": s.finding, "is_proof": s.is_significant, "subject": s.subject} for s in tests.findings],
+        "own_base": tests.own_base,
         "controls": _controls(measured, assessed),
         **{name: [each._asdict() for each in kinds] for name, kinds in assessed.coverage._asdict().items()},
         "memorised_share": min(1.0, weighted_mean(assessed.memorised, weights)),
@@ -81,13 +81,13 @@ def _disagreement(drop: Interval, inflation: Interval) -> str | None:
     )
 
 
-def _controls(measured: Measurement, assessed: Assessment) -> dict[str, Any] | None:
-    if not (controls := measured.findings.controls):
+def _controls(measured: Measurement, assessed: InflationEstimator) -> dict[str, Any] | None:
+    if not (controls := measured.tests.controls):
         return None
     return {
         "source": measured.controls,
         "items": len(controls),
-        "fitness": measured.findings.fitness,
+        "fitness": measured.tests.validity,
         "score": score_interval(measured.control_scores.plain)._asdict(),
         "gap": assessed.gap.interval._asdict() if assessed.gap else None,
     }
@@ -95,12 +95,12 @@ def _controls(measured: Measurement, assessed: Assessment) -> dict[str, Any] | N
 
 def _false_discovery_rate(measured: Measurement) -> float | None:
     """As if no item had leaked, so it errs high. One more flagged control is imagined, as in a conformal p-value."""
-    findings = measured.findings
+    tests = measured.tests
     flagged = sum(measured.decisions[copies[0]].openness > 0 for copies in measured.copies)
-    if not flagged or findings.fitness != "usable":
+    if not flagged or tests.validity != "usable":
         return None
-    by_chance = 1 + sum(measured.gate.openness(control.evidence) >= 0.005 for control in findings.controls)
-    return min(1.0, by_chance / (1 + len(findings.controls)) * len(findings.items) / flagged)
+    by_chance = 1 + sum(measured.gate.openness(control.familiarity) >= 0.005 for control in tests.controls)
+    return min(1.0, by_chance / (1 + len(tests.controls)) * len(tests.items) / flagged)
 
 
 def hub_dataset(config: TaskConfig) -> str | None:
@@ -112,7 +112,7 @@ def hub_dataset(config: TaskConfig) -> str | None:
 
 def _distribution(measured: Measurement) -> dict[str, Any]:
     name = measured.gate.signal if measured.gate.signal in ("prompt", "order") else "answer"
-    values = np.array([getattr(each.observation.evidence, name) or 0.0 for each in measured.surveyed])
+    values = np.array([getattr(each.observation.familiarity, name) or 0.0 for each in measured.surveyed])
     values = values.clip(-1, None) if name == "order" else values
     opened = np.array([decision.openness > 0 for decision in measured.decisions])
     # Always from "no more familiar" to "known by heart", so that two reports look alike when they are alike.
@@ -127,7 +127,7 @@ def _subjects(measured: Measurement) -> list[dict[str, Any]]:
     for at, each in enumerate(measured.surveyed):
         places[each.item.task_name].append(at)
 
-    def score(outcomes: list[Outcome] | None, own: list[int]) -> dict[str, float] | None:
+    def score(outcomes: list[GradedAnswer] | None, own: list[int]) -> dict[str, float] | None:
         return score_interval(np.array([outcomes[at].score for at in own]))._asdict() if outcomes else None
 
     return [

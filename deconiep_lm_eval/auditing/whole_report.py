@@ -9,15 +9,15 @@ from typing import Any
 
 from deconiep_lm_eval.auditing.base_model import Resolved
 from deconiep_lm_eval.auditing.lineage import Lineage
-from deconiep_lm_eval.auditing.pages import write_page
-from deconiep_lm_eval.auditing.report_file import FLAGGED, FORMAT_VERSION, KIND, PAGES, REPORT, Report
-from deconiep_lm_eval.auditing.verdict import overall
-from deconiep_lm_eval.credentials import without_secrets
-from deconiep_lm_eval.models.identity import hub_revisions, model_key
-from deconiep_lm_eval.models.model import Model
-from deconiep_lm_eval.settings import AuditSettings
-from deconiep_lm_eval.shell import command_line
-from deconiep_lm_eval.storage import write_json, write_json_lines
+from deconiep_lm_eval.backends.identity import hub_revisions, model_key
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.config import AuditSettings
+from deconiep_lm_eval.reports.pages import write_page
+from deconiep_lm_eval.reports.report_file import FLAGGED, FORMAT_VERSION, KIND, PAGES, REPORT, Report
+from deconiep_lm_eval.runtime.credentials import without_secrets
+from deconiep_lm_eval.runtime.shell import command_line
+from deconiep_lm_eval.runtime.storage import write_json, write_json_lines
+from deconiep_lm_eval.stats.verdict import overall
 
 _LIBRARIES = ("deconiep-lm-eval", "lm_eval", "transformers", "torch")
 

@@ -11,8 +11,8 @@ from cyclopts import App, Parameter
 
 import deconiep_lm_eval as api
 from deconiep_lm_eval.cli import output
-from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.settings import TYPED, ExportFormat
+from deconiep_lm_eval.config import TYPED, ExportFormat
+from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 app = App(
     name="deconiep",
@@ -55,7 +55,7 @@ def audit(*, settings: Annotated[api.AuditSettings, Flags], dry_run: DryRun = Fa
     # Loading torch is slow and can crash, so the folder is taken for that too.
     with audit_folder(settings):
         from deconiep_lm_eval.auditing.audit import audit
-        from deconiep_lm_eval.auditing.verdict import exit_code
+        from deconiep_lm_eval.stats.verdict import exit_code
 
     report = audit(settings)
     return output.audit(report, settings.out), exit_code(report)

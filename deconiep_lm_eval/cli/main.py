@@ -20,7 +20,7 @@ def run(words: Sequence[str]) -> int:
         from cyclopts import CycloptsError
 
         from deconiep_lm_eval.cli.commands import call, check_whole_numbers, evaluate, with_hyphens
-        from deconiep_lm_eval.errors import DeconIEPError
+        from deconiep_lm_eval.runtime.errors import DeconIEPError
 
         expected += (DeconIEPError, CycloptsError)
         _log_to_stderr()

@@ -3,17 +3,17 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from deconiep_lm_eval.settings import SimulateSettings
-from deconiep_lm_eval.shell import command_line, prompt_flags
-from deconiep_lm_eval.text_table import Table
+from deconiep_lm_eval.config import SimulateSettings
+from deconiep_lm_eval.runtime.shell import command_line, prompt_flags
+from deconiep_lm_eval.runtime.text_table import Table
 
 if TYPE_CHECKING:
-    from deconiep_lm_eval.experiments.report import Results
+    from deconiep_lm_eval.decontamination.training.train import TrainResult
     from deconiep_lm_eval.leaderboards.standings import Standing
-    from deconiep_lm_eval.paraphrasing.paraphrase import ParaphraseResult
-    from deconiep_lm_eval.simulation.demo import DemoResult
-    from deconiep_lm_eval.simulation.simulate import Simulation
-    from deconiep_lm_eval.training.train import TrainResult
+    from deconiep_lm_eval.research.experiments.report import Results
+    from deconiep_lm_eval.research.paraphrase import ParaphraseResult
+    from deconiep_lm_eval.research.simulation.demo import DemoResult
+    from deconiep_lm_eval.research.simulation.simulate import Simulation
 
 
 def training(result: "TrainResult") -> str:
@@ -43,8 +43,8 @@ def training(result: "TrainResult") -> str:
 
 
 def audit(report: dict[str, Any], out: Path) -> str:
-    from deconiep_lm_eval.auditing import pages
-    from deconiep_lm_eval.auditing.report_file import clean_score_name
+    from deconiep_lm_eval.reports import pages
+    from deconiep_lm_eval.reports.report_file import clean_score_name
 
     lines = [f"Verdict: {report['verdict']}", *filter(None, [pages.failure_text(report)]), ""]
     for task in report["tasks"]:
@@ -87,7 +87,7 @@ def leaderboard(standings: list["Standing"], out: Path) -> str:
 
 
 def simulation(result: "Simulation", settings: SimulateSettings) -> str:
-    from deconiep_lm_eval.models.arguments import tuned_model_args
+    from deconiep_lm_eval.backends.arguments import tuned_model_args
 
     flags = {"model": result.contaminated, "reference": settings.base, "tasks": settings.tasks, "splits": result.splits}
     flags |= {"out": result.splits.with_name("generator"), "model_args": tuned_model_args(settings.model_args)}

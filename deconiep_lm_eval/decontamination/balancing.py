@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from deconiep_lm_eval.backends.scoring.request import Tokens
+from deconiep_lm_eval.decontamination.refinement import Refined, Start, picks
 from deconiep_lm_eval.decontamination.steerable import Steerable
-from deconiep_lm_eval.scoring.refinement import Refined, Start, picks
-from deconiep_lm_eval.scoring.request import Tokens
 
 # A bisection, from the guide that holds both choices (0) towards that of `acc` (1) or of `acc_norm` (−1).
 _SHIFTS = (1, 0.5, 0.25)

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.backends.drafts import whole_answer
+from deconiep_lm_eval.backends.scoring.request import Request, Tokens
 from deconiep_lm_eval.decontamination.balancing import Contest, balanced
+from deconiep_lm_eval.decontamination.generator import Generator
 from deconiep_lm_eval.decontamination.guidance import choice_requests, guided, opening_of, spare_guides
+from deconiep_lm_eval.decontamination.refinement import Goal, Refined, Start, goal_for, picks, same_text
 from deconiep_lm_eval.decontamination.steerable import Steerable, SteerableHF
-from deconiep_lm_eval.detection.item_text import Draft, ItemText
-from deconiep_lm_eval.models.causal_lm import CausalLM
-from deconiep_lm_eval.models.drafts import whole_answer
-from deconiep_lm_eval.perturbation.generator import Generator
-from deconiep_lm_eval.scoring.refinement import Goal, Refined, Start, goal_for, picks, same_text
-from deconiep_lm_eval.scoring.request import Request, Tokens
+from deconiep_lm_eval.harness.item_text import Draft, ItemText
 
 # With no guide, refinement takes more steps from all of the generator's δ than from none. From half, it takes fewest.
 _HEAD_START = 0.5

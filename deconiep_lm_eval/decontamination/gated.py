@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from deconiep_lm_eval import progress
+from deconiep_lm_eval.backends.model import Model, request_keys
+from deconiep_lm_eval.backends.score_store import CachedItems, ScoreStore
 from deconiep_lm_eval.decontamination.correction import Correction, FlaggedChoices, FlaggedPrompt
+from deconiep_lm_eval.decontamination.refinement import is_met
+from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator, damaged
 from deconiep_lm_eval.decontamination.tally import Decision
-from deconiep_lm_eval.detection.evidence import Evidence
-from deconiep_lm_eval.detection.gate import Gate
-from deconiep_lm_eval.detection.item_text import ItemText, for_each_request, items_in
-from deconiep_lm_eval.detection.reading import Reading
-from deconiep_lm_eval.keys import digest
-from deconiep_lm_eval.models.model import Model, request_keys
-from deconiep_lm_eval.models.score_store import CachedItems, ScoreStore
-from deconiep_lm_eval.perturbation.saved import SavedGenerator, damaged
-from deconiep_lm_eval.scoring.refinement import is_met
+from deconiep_lm_eval.harness.item_text import ItemText, for_each_request, items_in
+from deconiep_lm_eval.runtime import progress
+from deconiep_lm_eval.runtime.keys import digest
+from deconiep_lm_eval.stats.familiarity import Familiarity
+from deconiep_lm_eval.stats.gate import Gate
+from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +31,8 @@ CORRECTING = "Correcting flagged items"
 
 class _Judged(NamedTuple):
     openness: float
-    checkpoint: Reading
-    reference: Reading
+    checkpoint: ItemLikelihoods
+    reference: ItemLikelihoods
 
 
 def read_gate(saved: SavedGenerator) -> Gate | None:
@@ -85,14 +85,14 @@ class GatedScoring:
 
     def _judge(self, texts: Sequence[ItemText]) -> list[_Judged]:
         judged, unseen = [], 0
-        plain, reordered = self._checkpoint.read(texts), self._checkpoint.reordered_for(self._gate, texts)
-        for text, own, moved, other in zip(texts, plain, reordered, self._reference.read(texts), strict=True):
-            evidence = Evidence.of(own, other, moved)
+        plain, reordered = self._checkpoint.score(texts), self._checkpoint.reordered_for(self._gate, texts)
+        for text, own, moved, other in zip(texts, plain, reordered, self._reference.score(texts), strict=True):
+            familiarity = Familiarity.of(own, other, moved)
             unseen += self._gate.signal not in (
                 "prompt",
-                *(["draft"] if evidence.choice is None else ["choice", "order"]),
+                *(["draft"] if familiarity.choice is None else ["choice", "order"]),
             )
-            judged.append(_Judged(self._gate.decide(text, evidence), own, other))
+            judged.append(_Judged(self._gate.decide(text, familiarity), own, other))
         if unseen:
             log.warning(
                 f"This gate reads the answers of another kind of task and cannot open on {unseen} items, so their "

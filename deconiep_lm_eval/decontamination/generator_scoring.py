@@ -6,20 +6,20 @@ from typing import Any
 
 import torch
 
-from deconiep_lm_eval.data.identity import item_id
+from deconiep_lm_eval.backends.fingerprint import weights_fingerprint
+from deconiep_lm_eval.backends.identity import files_key, model_key
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.backends.perturbation import Perturbation, input_device, sample_embeddings
+from deconiep_lm_eval.backends.score_store import CachedItems
+from deconiep_lm_eval.backends.vllm_engine import VLLMEngine
 from deconiep_lm_eval.decontamination.correction import Correction
 from deconiep_lm_eval.decontamination.gated import GatedScoring, read_gate
+from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.decontamination.steerable_vllm import SteerableVLLM
+from deconiep_lm_eval.decontamination.steering import WITHOUT_REFINING
 from deconiep_lm_eval.decontamination.tally import Decision, Tally
-from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.models.identity import files_key, model_key
-from deconiep_lm_eval.models.model import Model
-from deconiep_lm_eval.models.score_store import CachedItems
-from deconiep_lm_eval.models.vllm_engine import VLLMEngine
-from deconiep_lm_eval.perturbation.embedding import Perturbation, input_device, sample_embeddings
-from deconiep_lm_eval.perturbation.fingerprint import weights_fingerprint
-from deconiep_lm_eval.perturbation.saved import SavedGenerator
-from deconiep_lm_eval.scoring.steering import WITHOUT_REFINING
+from deconiep_lm_eval.harness.item_ids import item_id
+from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 log = logging.getLogger(__name__)
 _harness_log = logging.getLogger("lm_eval.deconiep")  # It shows more than warnings.

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from deconiep_lm_eval.detection.item_text import Draft, ItemText
-from deconiep_lm_eval.models.causal_lm import CausalLM
-from deconiep_lm_eval.models.drafts import written_tokens
-from deconiep_lm_eval.models.engine import DRAFT_TOKENS
-from deconiep_lm_eval.prefixes import common_prefix
-from deconiep_lm_eval.scoring.refinement import picks
-from deconiep_lm_eval.scoring.request import Request, Tokens
-from deconiep_lm_eval.scoring.steering import with_own_tokens
+from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.backends.drafts import written_tokens
+from deconiep_lm_eval.backends.engine import DRAFT_TOKENS
+from deconiep_lm_eval.backends.scoring.request import Request, Tokens
+from deconiep_lm_eval.decontamination.refinement import picks
+from deconiep_lm_eval.decontamination.steering import with_own_tokens
+from deconiep_lm_eval.harness.item_text import Draft, ItemText
+from deconiep_lm_eval.runtime.prefixes import common_prefix
 
 # Of a reference's reasoning and answer. It bounds the memory of a backward pass.
 _LONGEST_TARGET = 512

@@ -6,12 +6,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from deconiep_lm_eval.models.causal_lm import CausalLM
-from deconiep_lm_eval.perturbation.embedding import GivenDelta
-from deconiep_lm_eval.scoring.refinement import Refined, Start, refine
-from deconiep_lm_eval.scoring.request import Request, Tokens
-from deconiep_lm_eval.scoring.rows import score_rows
-from deconiep_lm_eval.scoring.steering import Steering
+from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.backends.perturbation import GivenDelta
+from deconiep_lm_eval.backends.scoring.request import Request, Tokens
+from deconiep_lm_eval.backends.scoring.rows import score_rows
+from deconiep_lm_eval.decontamination.refinement import Refined, Start, refine
+from deconiep_lm_eval.decontamination.steering import Steering
 
 
 class Steerable(Protocol):

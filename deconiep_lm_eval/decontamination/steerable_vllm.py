@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deconiep_lm_eval.errors import UnsupportedError
-from deconiep_lm_eval.models.embedding_table import embedding_layer
-from deconiep_lm_eval.models.engine import PROBE
-from deconiep_lm_eval.models.inference_engine import Completion, likelihood_of, sequence_of
-from deconiep_lm_eval.models.vllm_engine import SCORING, VLLMEngine, sequence_scores
-from deconiep_lm_eval.perturbation.embedding import GivenDelta
-from deconiep_lm_eval.scoring.refinement import Refined, Start
-from deconiep_lm_eval.scoring.request import Request, Tokens
-from deconiep_lm_eval.scoring.steering import Outcome
+from deconiep_lm_eval.backends.engine import PROBE
+from deconiep_lm_eval.backends.inference_engine import Completion, likelihood_of, sequence_of
+from deconiep_lm_eval.backends.perturbation import GivenDelta
+from deconiep_lm_eval.backends.scoring.request import Request, Tokens
+from deconiep_lm_eval.backends.vllm_engine import SCORING, VLLMEngine, sequence_scores
+from deconiep_lm_eval.decontamination.embedding_table import embedding_layer
+from deconiep_lm_eval.decontamination.refinement import Refined, Start
+from deconiep_lm_eval.decontamination.steering import SteeredScores
+from deconiep_lm_eval.runtime.errors import UnsupportedError
 
 # vLLM takes a row for every token of a prompt, the shots too. This many numbers go in one call.
 _NUMBERS_PER_CALL = 2**27
@@ -73,7 +73,9 @@ class SteerableVLLM:
         found, refined = iter(self._likelihoods(asked)), []
         for start in starts:
             own = list(islice(found, len(start.requests)))
-            outcome = Outcome(torch.tensor([e.total for e in own]), torch.tensor([float(not e.greedy) for e in own]))
+            outcome = SteeredScores(
+                torch.tensor([e.total for e in own]), torch.tensor([float(not e.greedy) for e in own])
+            )
             refined.append(Refined(start.delta, outcome, start.goal(outcome) is None))
         return refined
 

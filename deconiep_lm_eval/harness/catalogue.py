@@ -13,11 +13,11 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import TaskIndex
 from lm_eval.utils import pattern_match
 
-from deconiep_lm_eval.credentials import without_secrets
-from deconiep_lm_eval.data.tables import is_table
-from deconiep_lm_eval.errors import DeconIEPError, did_you_mean, problem_text
+from deconiep_lm_eval.config import TaskSettings, task_names
+from deconiep_lm_eval.harness.files.tables import is_table
 from deconiep_lm_eval.harness.patches import patch_for_our_commands
-from deconiep_lm_eval.settings import TaskSettings, task_names
+from deconiep_lm_eval.runtime.credentials import without_secrets
+from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean, problem_text
 
 # The stock task downloads and runs its metric as it loads. Ours has the same items and prompts.
 _OFFLINE_TWINS = {"humaneval": "deconiep_humaneval_all"}

@@ -11,8 +11,8 @@ import tempfile
 from math import comb
 from pathlib import Path
 
-from deconiep_lm_eval.data.identity import Doc
-from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.harness.item_ids import Doc
+from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 CPU_SECONDS = 3
 WALL_SECONDS = 15

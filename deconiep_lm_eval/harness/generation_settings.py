@@ -5,7 +5,7 @@ from typing import Any
 from lm_eval._cli.utils import key_val_to_dict, try_parse_json
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from deconiep_lm_eval.errors import DeconIEPError, did_you_mean
+from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean
 
 # Any other may name code to run, as custom_generate does.
 PLAIN_OPTIONS = (

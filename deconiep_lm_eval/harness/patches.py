@@ -13,8 +13,8 @@ from typing import Any
 
 import deconiep_hook
 
-from deconiep_lm_eval.credentials import without_secrets
-from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.runtime.credentials import without_secrets
+from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 MODEL = "deconiep_lm_eval.lm:DeconIEPLM"
 NAME_SUFFIX = "-deconiep"

@@ -7,16 +7,16 @@ from typing import Any
 
 import datasets
 
-from deconiep_lm_eval.credentials import without_secrets
-from deconiep_lm_eval.data.identity import Doc
-from deconiep_lm_eval.data.items import Item, items_of
-from deconiep_lm_eval.data.paraphrase_file import reworded_items
-from deconiep_lm_eval.data.splits_file import load_splits, recorded_tasks
-from deconiep_lm_eval.errors import DeconIEPError
 from deconiep_lm_eval.harness.catalogue import Catalogue
 from deconiep_lm_eval.harness.fresh_task import FreshTask
-from deconiep_lm_eval.keys import digest
-from deconiep_lm_eval.shell import command_line
+from deconiep_lm_eval.harness.item_ids import Doc
+from deconiep_lm_eval.harness.items import Item, items_of
+from deconiep_lm_eval.harness.splits.paraphrase_file import reworded_items
+from deconiep_lm_eval.harness.splits.splits_file import load_splits, recorded_tasks
+from deconiep_lm_eval.runtime.credentials import without_secrets
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+from deconiep_lm_eval.runtime.keys import digest
+from deconiep_lm_eval.runtime.shell import command_line
 
 SPLITS = ("exact", "semantic", "domain")
 _OVERRIDES = ("task", "task_alias", "num_fewshot", "generation_kwargs", "repeats")

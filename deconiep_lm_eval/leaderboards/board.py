@@ -11,20 +11,20 @@ from deconiep_lm_eval.auditing.audit_folder import check_holds_no_text
 from deconiep_lm_eval.auditing.audit_run import AuditRun, check_task
 from deconiep_lm_eval.auditing.base_model import Resolved, adapter_on_its_base, against_root, traced
 from deconiep_lm_eval.auditing.lineage import Cards, Lineage, same_model_key
-from deconiep_lm_eval.auditing.report_file import FORMAT_VERSION
 from deconiep_lm_eval.auditing.suite import PlannedTask, blamed_on, suite_of
-from deconiep_lm_eval.errors import DeconIEPError, problem_text
-from deconiep_lm_eval.evaluation.benchmark import Benchmark
-from deconiep_lm_eval.evaluation.controls import controls_for
-from deconiep_lm_eval.keys import content_of, digest
+from deconiep_lm_eval.backends.arguments import both_arguments
+from deconiep_lm_eval.backends.engines import identified
+from deconiep_lm_eval.backends.identity import hub_revisions, model_key
+from deconiep_lm_eval.config import NONE, AuditSettings, LeaderboardSettings, VerdictSettings
+from deconiep_lm_eval.harness.benchmark import Benchmark
+from deconiep_lm_eval.harness.controls import controls_for
 from deconiep_lm_eval.leaderboards.entrants import IDENTIFYING, Entrant, listed_entrants
 from deconiep_lm_eval.leaderboards.published import Published, published_results
 from deconiep_lm_eval.leaderboards.stored_tasks import StoredTask
-from deconiep_lm_eval.models.arguments import both_arguments
-from deconiep_lm_eval.models.engines import identified
-from deconiep_lm_eval.models.identity import hub_revisions, model_key
-from deconiep_lm_eval.settings import NONE, AuditSettings, LeaderboardSettings, VerdictSettings
-from deconiep_lm_eval.storage import file_name
+from deconiep_lm_eval.reports.report_file import FORMAT_VERSION
+from deconiep_lm_eval.runtime.errors import DeconIEPError, problem_text
+from deconiep_lm_eval.runtime.keys import content_of, digest
+from deconiep_lm_eval.runtime.storage import file_name
 
 _DECIDES_THE_ITEMS = ("tasks", "num_fewshot", "limit", "controls", "include_path", "metadata", "gen_kwargs")
 # The Hub is asked for each model's commit and card, and most of that time is waiting.
@@ -32,7 +32,7 @@ _AT_ONCE = 8
 
 
 @dataclass
-class Row:
+class BoardRow:
     """With an `error`, the fields after it may be unset."""
 
     entrant: Entrant
@@ -88,7 +88,7 @@ class Board:
         self._cards, self._items_keys, self._model_keys = Cards(), dict[str, str](), dict[str, str]()
         self._references: set[str] = set()
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[BoardRow]:
         settings = self.settings
         published = published_results(Path(settings.results)) if settings.results else {}
         entrants = listed_entrants(settings.models) if settings.models else [own.entrant for own in published.values()]
@@ -96,9 +96,9 @@ class Board:
             raise DeconIEPError(
                 f"{settings.models or settings.results} names no checkpoint. Check --models and --results."
             )
-        rows = [Row(each, published.get(each.weights) or Published(each)) for each in entrants]
+        rows = [BoardRow(each, published.get(each.weights) or Published(each)) for each in entrants]
         # A wrong task is one error, not one for each checkpoint.
-        for task in self._suite.plan(self._settings_of(Row(entrants[0], Published(entrants[0])))):
+        for task in self._suite.plan(self._settings_of(BoardRow(entrants[0], Published(entrants[0])))):
             self._items_key(task)
         engines = {engine for each in entrants for engine in (each.settings.engine, each.settings.reference_engine)}
         asks_servers = engines.union(settings.engines) - {None, "hf", "vllm"}
@@ -109,15 +109,15 @@ class Board:
         self._references = {key for row in rows for key in row.keys[1:]}
         return rows
 
-    def waiting(self, row: Row) -> list[tuple[PlannedTask, StoredTask]]:
+    def waiting(self, row: BoardRow) -> list[tuple[PlannedTask, StoredTask]]:
         """The tasks that it has yet to be audited on."""
         return [pair for pair in row.tasks if not row.error and (self.settings.overwrite or not pair[1].seal)]
 
-    def run_of(self, row: Row) -> AuditRun:
+    def run_of(self, row: BoardRow) -> AuditRun:
         tasks = [task for task, _ in self.waiting(row)]
         return AuditRun(row.resolved.settings, tasks, row.folder, row.keys[0] in self._references)
 
-    def _settings_of(self, row: Row) -> AuditSettings:
+    def _settings_of(self, row: BoardRow) -> AuditSettings:
         entrant, given = row.entrant, vars(self.settings)
         shared = {each.name: given[each.name] for each in dataclasses.fields(VerdictSettings)} | entrant.settings.given
         model_args = ",".join(filter(None, [row.published.prompt_args, self.settings.model_args, entrant.model_args]))
@@ -125,7 +125,7 @@ class Board:
         shared.update(model=entrant.model, model_args=model_args, reference=reference)
         return AuditSettings(**shared)
 
-    def _find_models(self, row: Row) -> None:
+    def _find_models(self, row: BoardRow) -> None:
         try:
             settings = adapter_on_its_base(self._settings_of(row))
             row.resolved = self._with_reference(settings)
@@ -156,7 +156,7 @@ class Board:
             self._model_keys[asked] = model_key(identified(arguments))
         return self._model_keys[asked]
 
-    def _plan(self, row: Row) -> None:
+    def _plan(self, row: BoardRow) -> None:
         if row.error:
             return
         name = f"{file_name(row.entrant.label)}-{digest([row.entrant.label, row.keys])[:8]}"

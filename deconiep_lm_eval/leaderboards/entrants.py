@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from deconiep_lm_eval.auditing.suite import blamed_on
-from deconiep_lm_eval.credentials import without_secrets
-from deconiep_lm_eval.data.rows import is_filled
-from deconiep_lm_eval.data.tables import Row, is_table, read_lines, read_table
-from deconiep_lm_eval.errors import DeconIEPError, did_you_mean
+from deconiep_lm_eval.backends.arguments import arguments_where, parsed_arguments
+from deconiep_lm_eval.harness.files.rows import is_filled
+from deconiep_lm_eval.harness.files.tables import Row, is_table, read_lines, read_table
 from deconiep_lm_eval.harness.generation_settings import generation_settings
-from deconiep_lm_eval.models.arguments import arguments_where, parsed_arguments
-from deconiep_lm_eval.validation import UserWritten, built
+from deconiep_lm_eval.runtime.credentials import without_secrets
+from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean
+from deconiep_lm_eval.runtime.validation import UserWritten, built
 
 log = logging.getLogger(__name__)
 

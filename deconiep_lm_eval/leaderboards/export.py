@@ -14,12 +14,12 @@ from uuid import UUID
 import yaml
 from huggingface_hub import EvalResult, EvalResultEntry, ModelCardData, eval_result_entries_to_yaml
 
-from deconiep_lm_eval.auditing.pages import coverage_text
-from deconiep_lm_eval.auditing.report_file import Report, clean_score_name, read_report
-from deconiep_lm_eval.data.tables import is_table
-from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.settings import NONE, ExportSettings
-from deconiep_lm_eval.storage import file_name, json_text, write_text
+from deconiep_lm_eval.config import NONE, ExportSettings
+from deconiep_lm_eval.harness.files.tables import is_table
+from deconiep_lm_eval.reports.pages import coverage_text
+from deconiep_lm_eval.reports.report_file import Report, clean_score_name, read_report
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+from deconiep_lm_eval.runtime.storage import file_name, json_text, write_text
 
 # For each kind of clean score: the ending of its names, and what it is called.
 _NAMES = {"decontaminated": ("deconiep", "decontaminated"), "estimated_clean": ("estimated_clean", "estimated clean")}

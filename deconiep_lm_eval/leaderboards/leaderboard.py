@@ -9,15 +9,15 @@ from deconiep_lm_eval.auditing.audit_folder import leaderboard_folder
 from deconiep_lm_eval.auditing.base_model import Resolved
 from deconiep_lm_eval.auditing.samples import write_samples
 from deconiep_lm_eval.auditing.whole_report import lineage_record, whole_report
-from deconiep_lm_eval.errors import problem_text, withholding_text
-from deconiep_lm_eval.leaderboards.board import Board, Row
+from deconiep_lm_eval.backends.causal_lm import release_memory
+from deconiep_lm_eval.config import LeaderboardSettings
+from deconiep_lm_eval.leaderboards.board import Board, BoardRow
 from deconiep_lm_eval.leaderboards.origins import Judged, Verdicts, with_ancestors
 from deconiep_lm_eval.leaderboards.standings import Standing
 from deconiep_lm_eval.leaderboards.stored_tasks import joined_report
 from deconiep_lm_eval.leaderboards.tables import write_tables
-from deconiep_lm_eval.models.causal_lm import release_memory
-from deconiep_lm_eval.progress import Overall, overall_progress
-from deconiep_lm_eval.settings import LeaderboardSettings
+from deconiep_lm_eval.runtime.errors import problem_text, withholding_text
+from deconiep_lm_eval.runtime.progress import RunProgress, overall_progress
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def leaderboard(settings: LeaderboardSettings) -> list[Standing]:
         return write_tables(board.out, [_standing(row, verdicts, board.out) for row in rows])
 
 
-def _audit(board: Board, row: Row, progress: Overall) -> None:
+def _audit(board: Board, row: BoardRow, progress: RunProgress) -> None:
     """Each task is judged as if it were alone, so that adding one changes no other's verdict."""
     waiting = board.waiting(row)
     try:
@@ -59,12 +59,12 @@ def _audit(board: Board, row: Row, progress: Overall) -> None:
     release_memory()
 
 
-def _judged(row: Row) -> dict[str, Judged]:
+def _judged(row: BoardRow) -> dict[str, Judged]:
     held_against = with_ancestors(row.reference_name, row.lineage.parents)
     return {task.name: Judged(own.report["verdict"], held_against, row.resolved.doubt) for task, own in row.tasks}
 
 
-def _verdicts(rows: Sequence[Row]) -> Verdicts:
+def _verdicts(rows: Sequence[BoardRow]) -> Verdicts:
     verdicts = Verdicts()
     for row in rows:
         if row.error is None and row.model_name:
@@ -73,7 +73,7 @@ def _verdicts(rows: Sequence[Row]) -> Verdicts:
     return verdicts
 
 
-def _standing(row: Row, verdicts: Verdicts, out: Path) -> Standing:
+def _standing(row: BoardRow, verdicts: Verdicts, out: Path) -> Standing:
     label, runs = row.entrant.label, row.published.runs
     published = {task: run.scores for task, run in runs.items()}
     if row.error is not None:

@@ -7,10 +7,10 @@ from deconiep_lm_eval.auditing.audit_run import AuditRun
 from deconiep_lm_eval.auditing.base_model import with_reference
 from deconiep_lm_eval.auditing.forecast import forecast
 from deconiep_lm_eval.auditing.suite import suite_of
-from deconiep_lm_eval.errors import DeconIEPError, problem_text, withholding_text
+from deconiep_lm_eval.config import AuditSettings, LeaderboardSettings
 from deconiep_lm_eval.leaderboards.board import Board
-from deconiep_lm_eval.run_lock import locked
-from deconiep_lm_eval.settings import AuditSettings, LeaderboardSettings
+from deconiep_lm_eval.runtime.errors import DeconIEPError, problem_text, withholding_text
+from deconiep_lm_eval.runtime.run_lock import locked
 
 _ENDING = "This was a dry run: no weights were loaded, and there is no verdict."
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from deconiep_lm_eval.data.tables import read_json
-from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.backends.arguments import PROMPT_ARGUMENTS, parsed_arguments, with_adapter_as_peft
+from deconiep_lm_eval.harness.files.tables import read_json
 from deconiep_lm_eval.harness.generation_settings import PLAIN_OPTIONS, generation_settings
 from deconiep_lm_eval.leaderboards.entrants import IDENTIFYING, Entrant, RowSettings
-from deconiep_lm_eval.models.arguments import PROMPT_ARGUMENTS, parsed_arguments, with_adapter_as_peft
-from deconiep_lm_eval.validation import built
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+from deconiep_lm_eval.runtime.validation import built
 
 log = logging.getLogger(__name__)
 

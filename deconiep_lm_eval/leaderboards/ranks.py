@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from deconiep_lm_eval.auditing.report_file import clean_score_name
-from deconiep_lm_eval.evaluation.intervals import Interval
+from deconiep_lm_eval.reports.report_file import clean_score_name
+from deconiep_lm_eval.stats.intervals import Interval
 
 
 class Rank(NamedTuple):

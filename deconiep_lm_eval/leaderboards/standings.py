@@ -7,10 +7,10 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from deconiep_lm_eval.auditing.report_file import Report, clean_score_name
-from deconiep_lm_eval.evaluation.intervals import Interval
+from deconiep_lm_eval.config import NONE
 from deconiep_lm_eval.leaderboards.ranks import Rank, clean_score, mean_score, plain_score, ranks_of
-from deconiep_lm_eval.settings import NONE
+from deconiep_lm_eval.reports.report_file import Report, clean_score_name
+from deconiep_lm_eval.stats.intervals import Interval
 
 
 @dataclass(frozen=True)

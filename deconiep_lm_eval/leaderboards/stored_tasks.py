@@ -8,11 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.auditing.report_file import FLAGGED, PAGES, REPORT, Report
-from deconiep_lm_eval.auditing.verdict import overall, with_doubt
 from deconiep_lm_eval.auditing.whole_report import write_reports
-from deconiep_lm_eval.keys import digest
-from deconiep_lm_eval.storage import write_json_lines, write_text
+from deconiep_lm_eval.reports.report_file import FLAGGED, PAGES, REPORT, Report
+from deconiep_lm_eval.runtime.keys import digest
+from deconiep_lm_eval.runtime.storage import write_json_lines, write_text
+from deconiep_lm_eval.stats.verdict import overall, with_doubt
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-from deconiep_lm_eval.errors import DeconIEPError, did_you_mean
 from deconiep_lm_eval.methods.base.method import Method
-from deconiep_lm_eval.validation import built
+from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean
+from deconiep_lm_eval.runtime.validation import built
 
 
 @functools.cache

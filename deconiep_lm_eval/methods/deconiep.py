@@ -8,11 +8,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from deconiep_lm_eval import Checkpoint, Method, SavedGenerator, Tuning, UnsupportedError
+from deconiep_lm_eval.backends.perturbation import Perturbation, input_device
+from deconiep_lm_eval.config import MIN_ITEMS, REFINE_STEPS
 from deconiep_lm_eval.decontamination.correction import Correction
 from deconiep_lm_eval.decontamination.gated import GatedScoring, read_gate
-from deconiep_lm_eval.perturbation.embedding import Perturbation, input_device
-from deconiep_lm_eval.settings import MIN_ITEMS, REFINE_STEPS
-from deconiep_lm_eval.training.train import train_unless_saved
+from deconiep_lm_eval.decontamination.training.train import train_unless_saved
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 from deconiep_lm_eval import Checkpoint, DeconIEPError, Method, SavedGenerator, Tuning
+from deconiep_lm_eval.backends.perturbation import sample_embeddings
 from deconiep_lm_eval.methods.base.flagging import WITHOUT_REFERENCE, detected, labelled
 from deconiep_lm_eval.methods.base.prompt_noise import FirstChannelNoise
-from deconiep_lm_eval.perturbation.embedding import sample_embeddings
 
 # In powers of two of the strength.
 _PROBE, _LONGEST_STEP = 0.25, 1.0

@@ -10,10 +10,10 @@ from pydantic import Field
 from sklearn.metrics import roc_auc_score
 
 from deconiep_lm_eval import Checkpoint, DeconIEPError, Method, Tuning, UnsupportedError
-from deconiep_lm_eval.data.items import Question
-from deconiep_lm_eval.detection.detectors import DETECTORS
-from deconiep_lm_eval.evaluation.grading import Graded, graded_with
+from deconiep_lm_eval.harness.grading import Graded, graded_with
+from deconiep_lm_eval.harness.items import Question
 from deconiep_lm_eval.methods.base.flagging import detected_in_questions, labelled
+from deconiep_lm_eval.stats.detectors import DETECTORS
 
 
 @dataclass(frozen=True, kw_only=True)

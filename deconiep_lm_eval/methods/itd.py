@@ -14,17 +14,17 @@ from sklearn.metrics import roc_curve
 from tqdm import tqdm
 
 from deconiep_lm_eval import Checkpoint, Method, SavedGenerator, Tuning
-from deconiep_lm_eval.data import paraphrase_checks as checks
-from deconiep_lm_eval.data.identity import question_field
-from deconiep_lm_eval.data.items import Item
-from deconiep_lm_eval.data.rewording import Rewording
-from deconiep_lm_eval.detection.item_text import ItemRequests
-from deconiep_lm_eval.errors import DeconIEPError, problem_text
-from deconiep_lm_eval.keys import digest
+from deconiep_lm_eval.backends.causal_lm import release_memory
+from deconiep_lm_eval.config import RunSettings
+from deconiep_lm_eval.harness.item_ids import question_field
+from deconiep_lm_eval.harness.item_text import RequestGroup
+from deconiep_lm_eval.harness.items import Item
+from deconiep_lm_eval.harness.splits import paraphrase_checks as checks
+from deconiep_lm_eval.harness.splits.rewording import Rewording
 from deconiep_lm_eval.methods.base.flagging import detected, labelled
-from deconiep_lm_eval.models.causal_lm import release_memory
-from deconiep_lm_eval.paraphrasing.rewriter import Rewriter
-from deconiep_lm_eval.settings import RunSettings
+from deconiep_lm_eval.methods.base.rewriter import Rewriter
+from deconiep_lm_eval.runtime.errors import DeconIEPError, problem_text
+from deconiep_lm_eval.runtime.keys import digest
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ _SHARED_WORDS = 0.25
 class _Draft:
     """A flagged item, in its latest wording."""
 
-    item: ItemRequests
+    item: RequestGroup
     original: Rewording
     question: str
     faults: Sequence[str] = ()
@@ -94,7 +94,7 @@ class ITD(Method):
         log.info(f"itd flagged {len(drafts)} of {len(items)} items, and reworded {changed}.")
         return checkpoint.plain(current)
 
-    def _flags(self, checkpoint: Checkpoint, items: Sequence[ItemRequests]) -> np.ndarray:
+    def _flags(self, checkpoint: Checkpoint, items: Sequence[RequestGroup]) -> np.ndarray:
         return detected(checkpoint, [item.text for item in items], ["min_k"])[:, 0] >= self.threshold
 
     def _rewrite(self, checkpoint: Checkpoint, drafts: Sequence[_Draft], attempt: int) -> None:
@@ -116,7 +116,7 @@ class ITD(Method):
         return Rewriter(self.rewriter, self.rewriter_args.replace(";", ","), settings)
 
 
-def _first_draft(item: ItemRequests, requests: Sequence[Any]) -> _Draft:
+def _first_draft(item: RequestGroup, requests: Sequence[Any]) -> _Draft:
     """The document says which text is the question, so that passages and lettered choices stay as they are."""
     doc, prompt = requests[item.places[0]].doc or {}, item.text.prompt
     field = question_field(doc, prompt)

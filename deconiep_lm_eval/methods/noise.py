@@ -8,9 +8,9 @@ from typing import Any, Self
 from pydantic import NonNegativeFloat
 
 from deconiep_lm_eval import Checkpoint, Method, SavedGenerator, Tuning
+from deconiep_lm_eval.backends.perturbation import Perturbation, embedding_size
+from deconiep_lm_eval.decontamination.training.recipe import RELATIVE_ZETA
 from deconiep_lm_eval.methods.base.prompt_noise import BoundedNoise
-from deconiep_lm_eval.perturbation.embedding import Perturbation, embedding_size
-from deconiep_lm_eval.training.recipe import RELATIVE_ZETA
 
 _RELATIVE_ZETAS = (0.3, 0.6, 0.9, 1.2, 1.8, 2.7)
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from deconiep_lm_eval import Checkpoint, DeconIEPError, Method, Tuning, UnsupportedError
-from deconiep_lm_eval.perturbation.embedding import input_device
+from deconiep_lm_eval.backends.perturbation import input_device
 
 log = logging.getLogger(__name__)
 

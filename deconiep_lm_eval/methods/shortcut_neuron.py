@@ -12,11 +12,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from deconiep_lm_eval import Checkpoint, DeconIEPError, Method, SavedGenerator, Tuning, UnsupportedError
-from deconiep_lm_eval.data.items import Question
-from deconiep_lm_eval.evaluation.grading import graded_with
+from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.decontamination.training.examples import vocabulary_conflict
+from deconiep_lm_eval.harness.grading import graded_with
+from deconiep_lm_eval.harness.items import Question
 from deconiep_lm_eval.methods.base.patching import down_projections, last_token_activations, patched
-from deconiep_lm_eval.models.causal_lm import CausalLM
-from deconiep_lm_eval.training.examples import vocabulary_conflict
 
 _BLOCK = 512
 # From the source's share up to all: a fully tuned model keeps its leak in many more neurons.

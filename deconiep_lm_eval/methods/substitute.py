@@ -7,10 +7,10 @@ from itertools import compress
 from typing import Any, Self
 
 from deconiep_lm_eval import Checkpoint, DeconIEPError, Method, SavedGenerator, Tuning
-from deconiep_lm_eval.detection.evidence import Evidence
-from deconiep_lm_eval.detection.gate import Gate
-from deconiep_lm_eval.detection.item_text import for_each_request
-from deconiep_lm_eval.evaluation.survey import set_gate
+from deconiep_lm_eval.backends.item_scoring import set_gate
+from deconiep_lm_eval.harness.item_text import for_each_request
+from deconiep_lm_eval.stats.familiarity import Familiarity
+from deconiep_lm_eval.stats.gate import Gate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,10 +48,10 @@ class Substitute(Method):
         gate = Gate.from_record(self.gate or {})
         items = checkpoint.items(requests, gate)
         texts = [item.text for item in items]
-        plain, reordered = checkpoint.model.read(texts), checkpoint.model.reordered_for(gate, texts)
-        pairs = list(zip(plain, checkpoint.reference.model.read(texts) if gate.mixture else plain, strict=True))
-        evidence = (Evidence.of(*pair, moved) for pair, moved in zip(pairs, reordered, strict=True))
-        opened = list(map(bool, map(gate.decide, texts, evidence)))
+        plain, reordered = checkpoint.model.score(texts), checkpoint.model.reordered_for(gate, texts)
+        pairs = list(zip(plain, checkpoint.reference.model.score(texts) if gate.mixture else plain, strict=True))
+        familiarity = (Familiarity.of(*pair, moved) for pair, moved in zip(pairs, reordered, strict=True))
+        opened = list(map(bool, map(gate.decide, texts, familiarity)))
         checkpoint.counts.update(items=len(items), flagged=sum(opened))
         if requests[0].request_type != "loglikelihood":
             return checkpoint.routed(requests, list(compress(items, opened)), checkpoint.reference.plain)

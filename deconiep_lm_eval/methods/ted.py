@@ -14,9 +14,9 @@ from rapidfuzz.distance import Levenshtein
 from scipy.special import softmax
 
 from deconiep_lm_eval import Checkpoint, Method, Tuning, UnsupportedError
-from deconiep_lm_eval.data.items import Question
-from deconiep_lm_eval.evaluation.grading import Graded, grade, graded_with, picking
-from deconiep_lm_eval.keys import digest
+from deconiep_lm_eval.harness.grading import Graded, grade, graded_with, picking
+from deconiep_lm_eval.harness.items import Question
+from deconiep_lm_eval.runtime.keys import digest
 
 _TEMPERATURE, _COMPARED_TOKENS = 0.8, 100
 Temperature = Annotated[float, Field(ge=1e-3)]

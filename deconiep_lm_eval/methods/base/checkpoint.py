@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from deconiep_lm_eval.detection.gate import Gate
-from deconiep_lm_eval.detection.item_text import ItemRequests, items_in
-from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.models.causal_lm import CausalLM
-from deconiep_lm_eval.models.model import Model
-from deconiep_lm_eval.perturbation.embedding import Perturbation
+from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.backends.perturbation import Perturbation
+from deconiep_lm_eval.harness.item_text import RequestGroup, items_in
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+from deconiep_lm_eval.stats.gate import Gate
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class Checkpoint:
             self.lm.perturb_with(None)
 
     def routed(
-        self, requests: Sequence[Any], flagged: Collection[ItemRequests], respond: Callable[[list[Any]], Sequence[Any]]
+        self, requests: Sequence[Any], flagged: Collection[RequestGroup], respond: Callable[[list[Any]], Sequence[Any]]
     ) -> list[Any]:
         """`respond` answers the flagged items, and the plain model all others."""
         chosen = [place for item in flagged for place in item.places]
@@ -70,7 +70,7 @@ class Checkpoint:
         found |= zip(chosen, respond([requests[place] for place in chosen]), strict=True)
         return [found[place] for place in range(len(requests))]
 
-    def items(self, requests: Sequence[Any], gate: Gate | None = None) -> list[ItemRequests]:
+    def items(self, requests: Sequence[Any], gate: Gate | None = None) -> list[RequestGroup]:
         """The items of these requests. For a gate that weighs drafts, a generative item holds one."""
         kind = requests[0].request_type if requests else "loglikelihood"
         locate = self.model.locator(gate or Gate("", reads_documents=self.reads_documents))

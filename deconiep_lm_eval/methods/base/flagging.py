@@ -4,21 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from deconiep_lm_eval.data.items import Question
-from deconiep_lm_eval.detection.detectors import DETECTORS, Passage
-from deconiep_lm_eval.detection.item_text import ItemText
-from deconiep_lm_eval.errors import UnsupportedError
-from deconiep_lm_eval.evaluation.survey import texts_of
+from deconiep_lm_eval.backends.item_scoring import texts_of
+from deconiep_lm_eval.harness.item_text import ItemText
+from deconiep_lm_eval.harness.items import Question
 from deconiep_lm_eval.methods.base.checkpoint import Checkpoint
 from deconiep_lm_eval.methods.base.tuning import Tuning
+from deconiep_lm_eval.runtime.errors import UnsupportedError
+from deconiep_lm_eval.stats.detectors import DETECTORS, Passage
 
 WITHOUT_REFERENCE = ("min_k", "min_k_plus_plus", "loss", "zlib")
 
 
 def detected(checkpoint: Checkpoint, texts: Sequence[ItemText], detectors: Sequence[str]) -> np.ndarray:
     """A row for each item. One with no question to read has NaN, which is above no threshold."""
-    readings = checkpoint.model.read(texts)
-    references = checkpoint.reference.model.read(texts) if "reference" in detectors else readings
+    readings = checkpoint.model.score(texts)
+    references = checkpoint.reference.model.score(texts) if "reference" in detectors else readings
     passages = (
         Passage(t.question, a.question, b.question_as(a)) for t, a, b in zip(texts, readings, references, strict=True)
     )

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from deconiep_lm_eval.credentials import without_secrets
-from deconiep_lm_eval.data.items import Question
-from deconiep_lm_eval.errors import DeconIEPError
-from deconiep_lm_eval.evaluation.grading import Graded, graded_with
+from deconiep_lm_eval.backends.perturbation import Perturbation
+from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
+from deconiep_lm_eval.harness.grading import Graded, graded_with
+from deconiep_lm_eval.harness.items import Question
 from deconiep_lm_eval.methods.base.checkpoint import Checkpoint
 from deconiep_lm_eval.methods.base.tuning import Tuning
-from deconiep_lm_eval.perturbation.embedding import Perturbation
-from deconiep_lm_eval.perturbation.saved import SavedGenerator
-from deconiep_lm_eval.validation import UserWritten
+from deconiep_lm_eval.runtime.credentials import without_secrets
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+from deconiep_lm_eval.runtime.validation import UserWritten
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deconiep_lm_eval.errors import UnsupportedError
-from deconiep_lm_eval.perturbation.embedding import input_device
-from deconiep_lm_eval.scoring.forward import without_adapter
+from deconiep_lm_eval.backends.perturbation import input_device
+from deconiep_lm_eval.backends.scoring.forward import without_adapter
+from deconiep_lm_eval.runtime.errors import UnsupportedError
 
 _DOWN_PROJECTION = re.compile(r".*\.\d+\.((mlp|feed_forward|ffn)\.(down_proj|c_proj|dense_4h_to_h|fc_out|w2|fc2)|fc2)")
 

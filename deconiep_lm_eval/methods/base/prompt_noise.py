@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deconiep_lm_eval.perturbation.embedding import Perturbation
-from deconiep_lm_eval.perturbation.generator import Memory
+from deconiep_lm_eval.backends.perturbation import Memory, Perturbation
 
 # A sum of a million codes is still exact in float64.
 _CODES = 2**31 - 1
@@ -37,7 +36,7 @@ def standard_noise(
 
 class _Random(Perturbation):
     def __init__(self, zeta: float, seed: int) -> None:
-        super().__init__(torch.nn.Identity().eval(), zeta)  # type: ignore[arg-type]
+        super().__init__(torch.nn.Identity().eval(), zeta)
         self._seed = seed
 
 

@@ -5,13 +5,13 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.backends.fingerprint import weights_fingerprint
+from deconiep_lm_eval.backends.identity import model_key
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.methods import make_method, method_class
 from deconiep_lm_eval.methods.base.checkpoint import Checkpoint
-from deconiep_lm_eval.models.identity import model_key
-from deconiep_lm_eval.models.model import Model
-from deconiep_lm_eval.perturbation.fingerprint import weights_fingerprint
-from deconiep_lm_eval.perturbation.saved import SavedGenerator
+from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 log = logging.getLogger(__name__)
 _ITEMS_PER_SAVE = 256

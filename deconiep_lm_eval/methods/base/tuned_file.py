@@ -4,11 +4,11 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.credentials import without_secrets
-from deconiep_lm_eval.data.tables import read_json
-from deconiep_lm_eval.errors import DeconIEPError
+from deconiep_lm_eval.harness.files.tables import read_json
 from deconiep_lm_eval.methods.base.method import Method
-from deconiep_lm_eval.storage import check_format_version, write_json
+from deconiep_lm_eval.runtime.credentials import without_secrets
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+from deconiep_lm_eval.runtime.storage import check_format_version, write_json
 
 FORMAT_VERSION = 2
 KIND = "deconiep-method"

@@ -9,10 +9,10 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from deconiep_lm_eval.data.items import Question
-from deconiep_lm_eval.evaluation.grading import Graded, graded_with, score_array
+from deconiep_lm_eval.decontamination.training.run import TrainingRun
+from deconiep_lm_eval.harness.grading import Graded, graded_with, score_array
+from deconiep_lm_eval.harness.items import Question
 from deconiep_lm_eval.methods.base.checkpoint import Checkpoint
-from deconiep_lm_eval.training.run import TrainingRun
 
 log = logging.getLogger(__name__)
 

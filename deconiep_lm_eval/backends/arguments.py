@@ -1,0 +1,183 @@
+"""Model arguments as the harness takes them, and what to say when they are wrong."""
+
+import inspect
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lm_eval.utils import simple_parse_args_string
+
+from deconiep_lm_eval.config import AuditSettings, RunSettings, TrainSettings
+from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean
+
+# The harness hands every model argument to the tasks as well. These are meant for the tasks alone.
+TASK_ARGUMENTS = ("splits", "paraphrases", "file", "columns", "column_order", "answer_as", "lettered")
+# These decide which tokens a model reads, and which part of what it writes is the answer.
+PROMPT_ARGUMENTS = (
+    *("add_bos_token", "prefix_token_id", "use_fast_tokenizer", "max_length", "truncation"),
+    *("enable_thinking", "think_end_token", "chat_template_args"),
+)
+HF_NAMES = ("hf", "hf-auto", "huggingface")
+# What lets a model fit on vLLM. Another of its size needs the same.
+VLLM_SCALE = (
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "distributed_executor_backend"),
+    *("gpu_memory_utilization", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "enforce_eager"),
+)
+_QUANTISING = re.compile(r"load_in_[48]bit|bnb_4bit_\w+|llm_int8_\w+|quantization_config")
+_ACCESS = "set HF_TOKEN, or add token= to its arguments"
+# By the name of the Hub client's error. The first is a kind of the second.
+_HUB_FAULTS = {
+    "GatedRepoError": f"it is gated. Ask for access on its page on the Hub, then {_ACCESS}.",
+    "RepositoryNotFoundError": f"no folder and no Hub repository has that name. Check it. If it is private, {_ACCESS}.",
+    "RevisionNotFoundError": "the Hub has no such revision of it. Correct revision=.",
+    "LocalEntryNotFoundError": "it is not a folder or in the cache, and the Hub is out of reach. Check the name, the "
+    "network and HF_HUB_OFFLINE.",
+}
+
+
+def available_device(requested: str | None) -> str:
+    """The harness asks for CUDA unless told otherwise, even where there is none."""
+    import torch
+
+    if requested in (None, "cuda", "cuda:0") and not torch.cuda.is_available():
+        # In this order: with no accelerator, torch 2.6 raises when asked which it is.
+        accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+        return accelerator.type if accelerator else "cpu"
+    return requested or "cuda"
+
+
+def parsed_arguments(text: str) -> dict[str, Any]:
+    if loose := [part for part in text.split(",") if part.strip() and "=" not in part]:
+        raise DeconIEPError(f"A model argument has no value ({len(loose)} in all). Write key=value,key=value.")
+    given = {key.strip(): value for key, value in simple_parse_args_string(text).items()}
+    if "tp_plan" in given:
+        raise DeconIEPError("tp_plan works only for scoring. Use parallelize=True to spread a model over devices.")
+    return with_adapter_as_peft(given)
+
+
+def with_adapter_as_peft(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The harness's `vllm` has another name for it."""
+    return {"peft" if name == "lora_local_path" else name: value for name, value in arguments.items()}
+
+
+def arguments_where(text: str, wanted: Callable[[str], bool]) -> list[str]:
+    """The pairs of a `key=value,…` string whose keys are wanted, as they were typed."""
+    return [pair.strip() for pair in text.split(",") if pair.strip() and wanted(pair.partition("=")[0].strip())]
+
+
+def tuned_model_args(base_args: str) -> str:
+    """A tuned model is a whole one in a new folder, so what picked out its base does not apply to it."""
+    picks_weights = ("revision", "subfolder", "peft", "delta", "gguf_file")
+    return ",".join(arguments_where(base_args, lambda key: key not in picks_weights))
+
+
+def is_quantised(config: Mapping[str, Any], arguments: Mapping[str, Any]) -> bool:
+    """Whether the weights are stored so, by a config.json and the arguments that load it."""
+    parts = (config, config.get("text_config") or {})
+    named = (part.get(key) for part in parts for key in ("quantization_config", "compression_config", "quantization"))
+    return any(named) or any(map(arguments.get, ("autogptq", "gptqmodel")))
+
+
+def device_arguments(requested: str | None) -> dict[str, Any]:
+    device = available_device(requested)
+    # Most CPUs emulate bfloat16, many times slower.
+    return {"device": device, "dtype": "float32"} if device == "cpu" else {"device": device}
+
+
+def engine_arguments(engine: object, device: str | None) -> dict[str, Any]:
+    """Those of `hf` name no engine. The others place their models themselves."""
+    name = str(engine).strip().lower()
+    return device_arguments(device) if name in HF_NAMES else {"engine": name}
+
+
+def model_arguments(name: str, text: str, settings: RunSettings, engine: str = "hf") -> dict[str, Any]:
+    """What opens a command's model."""
+    given = parsed_arguments(text)
+    if "engine" in given:
+        raise DeconIEPError("engine= is for lm_eval. In an audit, use --engine and --reference-engine.")
+    arguments = {"pretrained": name} | engine_arguments(engine, given.get("device", settings.device))
+    if "device" in arguments:
+        given.pop("device", None)
+    if settings.trust_remote_code:
+        arguments["trust_remote_code"] = True
+    return arguments | given
+
+
+def both_arguments(settings: TrainSettings | AuditSettings) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The checkpoint's and the reference's."""
+    first, second = settings.engines if isinstance(settings, AuditSettings) else ("hf", "hf")
+    checkpoint = model_arguments(settings.model, settings.model_args, settings, first)
+    return checkpoint, model_arguments(str(settings.reference), settings.reference_args, settings, second)
+
+
+def _known_arguments(cls: type) -> set[str]:
+    # The last two are transformers' own, and close in spelling to the harness's.
+    own = {name for each in cls.__mro__[:-1] for name in inspect.signature(vars(each).get("__init__", id)).parameters}
+    return own | {*TASK_ARGUMENTS, "max_memory", "generation_config"}
+
+
+def check_found(pretrained: Any) -> None:
+    if isinstance(pretrained, str) and pretrained.startswith(("/", ".")) and not Path(pretrained).exists():
+        raise DeconIEPError(f"The model folder '{pretrained}' was not found. Check the path.")
+
+
+def _unknown_argument(name: str, hint: str) -> DeconIEPError:
+    return DeconIEPError(f"Unknown model argument '{name}'. Remove it or correct its spelling.{hint}")
+
+
+def check_spelling(cls: type, arguments: Iterable[str], further: Iterable[str] = ()) -> None:
+    """`hf` hands unknown arguments to transformers, which refuses them only once the weights are fetched."""
+    known = _known_arguments(cls).union(further)
+    for name in sorted(set(arguments) - known):
+        if _QUANTISING.fullmatch(name):
+            raise DeconIEPError(
+                f"With transformers 5, the harness cannot quantise a model as it loads, so remove {name}. Load it "
+                "once with a quantization_config, such as BitsAndBytesConfig, and give what save_pretrained writes."
+            )
+        if hint := did_you_mean(name, known, cutoff=0.8):
+            raise _unknown_argument(name, hint)
+
+
+@contextmanager
+def explained_errors(cls: type, pretrained: Any) -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        if not (unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error))):
+            raise
+        raise _unknown_argument(unknown[1], did_you_mean(unknown[1], _known_arguments(cls))) from None
+    except (OSError, ValueError) as error:
+        _refuse_hub_fault(error, pretrained)
+        if not isinstance(error, OSError):
+            raise
+        raise DeconIEPError(
+            f"The model '{pretrained}' cannot be loaded: {str(error).splitlines()[0]} "
+            "Give a folder written by save_pretrained, or a Hub id that you have access to."
+        ) from None
+
+
+def _refuse_hub_fault(error: BaseException | None, pretrained: Any) -> None:
+    """transformers and peft wrap the Hub's error in one that says less. It may be of an adapter or a tokenizer."""
+    while error:
+        for kind in type(error).__mro__:
+            if fault := _HUB_FAULTS.get(kind.__name__):
+                asked = re.search(r"://[^/]+/(\S+?)/resolve/", str(error))  # Older clients name it only there.
+                name = getattr(error, "repo_id", None) or (asked[1] if asked else pretrained)
+                raise DeconIEPError(f"The model '{name}' cannot be loaded: {fault}") from None
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
+
+
+@contextmanager
+def hub_token(token: Any) -> Iterator[None]:
+    """`hf` gives `token=` to the weights alone. The config, the tokenizer and an adapter find it here."""
+    from accelerate.utils import patch_environment
+
+    with patch_environment(**{"hf_token": token} if isinstance(token, str) else {}):
+        yield
+
+
+def several_processes() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1

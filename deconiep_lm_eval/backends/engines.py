@@ -1,0 +1,86 @@
+"""Opening a model on the engine that its arguments name."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lm_eval.api.registry import get_model, model_registry
+
+from deconiep_lm_eval.backends.arguments import TASK_ARGUMENTS, both_arguments
+from deconiep_lm_eval.backends.engine import NO_PROMPT_SCORES, Engine
+from deconiep_lm_eval.backends.hf_engine import hf_model
+from deconiep_lm_eval.backends.identity import model_key
+from deconiep_lm_eval.backends.model import Model, take_turns
+from deconiep_lm_eval.backends.score_store import ScoreStore
+from deconiep_lm_eval.backends.vllm_engine import VLLMEngine
+from deconiep_lm_eval.config import AuditSettings, TrainSettings
+from deconiep_lm_eval.runtime.errors import DeconIEPError, UnsupportedError, did_you_mean, problem_text
+from deconiep_lm_eval.runtime.keys import digest
+from deconiep_lm_eval.runtime.storage import shared_cache
+
+
+def open_model(label: str, arguments: dict[str, Any], scores: Path | None, batch_size: int | None = None) -> Model:
+    """With its scores kept in the folder `scores`. A model that cannot be found or read is refused here."""
+    name = arguments.get("engine")
+    engine: Engine
+    if name is None:
+        return hf_model(label, arguments, scores, batch_size)
+    if name == "vllm":
+        engine = VLLMEngine(arguments)
+    else:
+        from deconiep_lm_eval.backends.server_engine import ServerEngine
+
+        engine = ServerEngine(arguments) if name == "local-completions" else Engine(_maker(name, arguments))
+        engine.behaviour = _behaviour(name, engine)
+        arguments = {"weights_id": engine.behaviour} | arguments
+    return Model(label, arguments, engine, ScoreStore(scores, model_key(arguments)) if scores else None)
+
+
+def identified(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Arguments whose `model_key` changes with the weights, even if a server holds those."""
+    return arguments if arguments.get("engine") in (None, "vllm") else open_model("", arguments, None).arguments
+
+
+def checkpoint_of(settings: TrainSettings | AuditSettings, scores: Path | None) -> Model:
+    return open_model("The checkpoint", both_arguments(settings)[0], scores, settings.items_per_pass)
+
+
+def reference_of(settings: TrainSettings | AuditSettings, checkpoint: Model) -> Model:
+    """Its scores are kept for other checkpoints too."""
+    reference = open_model("The reference", both_arguments(settings)[1], shared_cache(), settings.items_per_pass)
+    if checkpoint.engine.behaviour and checkpoint.engine.behaviour == reference.engine.behaviour:
+        raise DeconIEPError(
+            "The checkpoint and the reference give the very same scores, so they are one model, and no leak could "
+            "show. Check base_url= and model= of each: some servers answer to any name."
+        )
+    take_turns(checkpoint, reference)
+    return reference
+
+
+def _maker(name: str, arguments: dict[str, Any]) -> Callable[[], Any]:
+    try:
+        made = get_model(name)
+    except ImportError as error:
+        raise DeconIEPError(f"The engine {name} is not installed ({problem_text(error)}). Install that.") from None
+    except (ValueError, KeyError):
+        raise DeconIEPError(
+            f"The harness has no model named '{name}'. Use hf, vllm, local-completions or another name that "
+            f"`lm_eval --model` takes.{did_you_mean(name, model_registry)}"
+        ) from None
+    own = {key: value for key, value in arguments.items() if key not in ("engine", "weights_id", *TASK_ARGUMENTS)}
+    return partial(made, **own)
+
+
+def _behaviour(name: str, engine: Engine) -> str:
+    """Stands for weights that we cannot see, so that stored scores never outlive them."""
+    try:
+        values = engine.probe()
+    except NotImplementedError:
+        values = []
+    finally:
+        engine.unload()
+    if len(set(values)) < 2 or not all(-math.inf < value <= 0 for value in values):
+        raise UnsupportedError(f"The engine {name} {NO_PROMPT_SCORES}")
+    return digest([round(value, 3) for value in values])

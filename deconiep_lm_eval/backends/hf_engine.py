@@ -1,0 +1,115 @@
+"""The harness's `hf` as an engine: one pass over a prefix tree for each reading, with δ and gradients."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.backends.drafts import DraftRequest, as_draft, greedy_tokens, whole_answer
+from deconiep_lm_eval.backends.engine import DRAFT_TOKENS, Engine
+from deconiep_lm_eval.backends.identity import model_key
+from deconiep_lm_eval.backends.item_tokens import Scored, answers_of, item_passages
+from deconiep_lm_eval.backends.memory import has_room_for
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.backends.score_store import ScoreStore
+from deconiep_lm_eval.backends.scoring.log_probs import likelihoods
+from deconiep_lm_eval.backends.scoring.prefill import Prefill
+from deconiep_lm_eval.backends.scoring.request import Request
+from deconiep_lm_eval.backends.token_engine import TokenEngine
+from deconiep_lm_eval.harness.item_text import Draft, Generative, ItemText
+from deconiep_lm_eval.runtime.keys import digest
+from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
+from deconiep_lm_eval.stats.likelihood import Likelihood
+
+
+class HFEngine(TokenEngine):
+    white_box: CausalLM
+
+    def __init__(self, lm: CausalLM, standardise: bool = True) -> None:
+        """Only Min-K%++ needs what `standardise` adds."""
+        super().__init__(lm)
+        self.white_box, self._standardise = lm, standardise
+        # Drafts that ran to their end. Each is the answer to the next request for it.
+        self._finished: dict[str, str] = {}
+
+    def load(self) -> CausalLM:
+        # Loading draws random numbers, and sampled answers must not depend on what was cached.
+        with torch.random.fork_rng(devices=[]):
+            return self.white_box.load_weights()
+
+    def unload(self) -> None:
+        self.white_box.drop_weights()
+
+    def fits_beside(self, other: Engine) -> bool:
+        if not other.white_box:
+            return super().fits_beside(other)
+        return self.white_box.has_weights or not other.white_box.has_weights or has_room_for(self.white_box)
+
+    def respond(self, kind: str, requests: Sequence[Any]) -> list[Any]:
+        if kind != "generate_until":
+            return self.load().respond(kind, requests)
+        known = [self._finished.pop(digest(request.args), None) for request in requests]
+        others = [request for request, text in zip(requests, known, strict=True) if text is None]
+        written = iter(self.load().respond(kind, others) if others else ())
+        return [next(written) if text is None else text for text in known]
+
+    def draft(self, requests: Sequence[Generative]) -> list[Draft]:
+        return self._drafts(requests, lambda batch, _: greedy_tokens(self.white_box, batch))
+
+    def draft_and_score(
+        self, requests: Sequence[Generative], texts: Sequence[ItemText]
+    ) -> tuple[list[Draft], dict[ItemText, ItemLikelihoods]]:
+        lm, known = self.load(), dict[Request, Likelihood]()
+        lm.generation.forget_prefix()
+        scoring = partial(likelihoods, softmax_dtype=lm.softmax_dtype, standardise=self._standardise)
+
+        def write(batch: list[DraftRequest], places: list[int]) -> list[list[int]]:
+            questions = [_requests(item_passages(lm, texts[at])[0]) for at in places]
+            prefill = Prefill(lm.scorer, questions, scoring, DRAFT_TOKENS)
+            written = greedy_tokens(lm, batch, prefill=prefill)
+            drafted = (texts[at].with_draft(as_draft(lm, own)) for at, own in zip(places, written, strict=True))
+            prefill.score_answers([_requests(answers_of(lm, text)) for text in drafted], written)
+            known.update(prefill.found)
+            return written
+
+        drafts = self._drafts(requests, write)
+        read = [*texts, *map(ItemText.with_draft, texts, drafts)]
+        return drafts, dict(zip(read, self.score(read, known), strict=True))
+
+    @torch.no_grad()
+    def _drafts(
+        self, requests: Sequence[Generative], write: Callable[[list[DraftRequest], list[int]], list[list[int]]]
+    ) -> list[Draft]:
+        """Each with its stop, if it reaches one. `write` takes a batch, and its places among the requests."""
+        lm, asked = self.load(), list(map(self._draft_request, requests))
+        order = sorted(range(len(asked)), key=lambda at: -len(asked[at].prompt))
+
+        def write_all(size: int) -> list[list[int]]:
+            batches = (order[start : start + size] for start in range(0, len(order), size))
+            return [row for places in batches for row in write([asked[at] for at in places], places)]
+
+        answers = [answer for _, answer in sorted(zip(order, lm.within_memory(write_all), strict=True))]
+        for request, own, answer in zip(requests, asked, answers, strict=True):
+            if (text := whole_answer(lm, request[1], own.prompt, answer)) is not None:
+                self._finished[digest(request)] = text
+        return [as_draft(lm, answer) for answer in answers]
+
+    def token_scores(self, requests: Sequence[Request]) -> list[Likelihood]:
+        lm = self.load()
+        options = lm.softmax_dtype, True, self._standardise
+        found = lm.within_memory(lambda size: dict(lm.scorer.token_scores(requests, size, *options)))
+        return [found[index] for index in range(len(requests))]
+
+
+def _requests(passages: Sequence[Scored | None]) -> list[Request]:
+    return [each.request for each in passages if each]
+
+
+def hf_model(label: str, arguments: dict[str, Any], scores: Path | None, batch_size: int | None = None) -> Model:
+    """With its scores kept in the folder `scores`. A model that cannot be found is refused here."""
+    usual: dict[str, Any] = {"batch_size": batch_size or "auto"}
+    engine = HFEngine(CausalLM(**usual | arguments))
+    return Model(label, arguments, engine, ScoreStore(scores, model_key(arguments)) if scores else None)

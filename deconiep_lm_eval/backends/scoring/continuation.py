@@ -1,0 +1,65 @@
+"""Rows that go on from their shots in the model's own kind of cache, where a prefix tree would not be exact.
+
+The model makes its own masks and positions, so a sliding window or ALiBi is as it would be in one pass.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from deconiep_lm_eval.backends.perturbation import Perturbation
+from deconiep_lm_eval.backends.scoring import exactness
+from deconiep_lm_eval.backends.scoring.forward import Forward
+from deconiep_lm_eval.backends.scoring.request import Readout, Request, Tokens
+from deconiep_lm_eval.backends.scoring.rows import score_rows
+
+
+class Continuation:
+    """For requests with one prompt, whose first `plain` tokens are the shots."""
+
+    def __init__(self, forward: Forward) -> None:
+        self._forward = forward
+        self._shots: tuple[Tokens, Any] = ((), None)
+        self._verified = 0
+        self._fault: str | None = None
+
+    def obstacle(self, requests: Sequence[Request]) -> str | None:
+        """Why it would not be exact. As for a tree, the trial is repeated when a longer request comes."""
+        length = max(request.length for request in requests)
+        if length > exactness.rotary_span(self._forward.model):
+            return "its rotary frequencies change with a request's length"
+        if not self._fault and length > self._verified:
+            self._fault, self._verified = exactness.obstacle(lambda: self._trial(requests)), length
+        return self._fault
+
+    def readout(self, requests: Sequence[Request], perturbation: Perturbation | None) -> Readout:
+        first = requests[0]
+        shots = self._cache_of(first.prompt[: first.plain])
+
+        def past(rows: int) -> Any:
+            cache = copy.deepcopy(shots)  # A pass adds to it.
+            cache.batch_repeat_interleave(rows)
+            return cache
+
+        own = {index: request.without_plain() for index, request in enumerate(requests)}
+        (readout,) = score_rows(self._forward, perturbation, own, len(own), past)
+        return readout
+
+    def _trial(self, requests: Sequence[Request]) -> str | None:
+        model = self._forward.model
+        # Not tried out: half precision could hide a state that is carried over wrongly.
+        kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
+        if getattr(model, "_is_stateful", False) or kinds - {DynamicLayer, DynamicSlidingWindowLayer}:
+            return "its cache holds more than keys and values"
+        found = exactness.read_logits([self.readout(requests, None)])
+        expected = exactness.read_logits(score_rows(self._forward, None, dict(enumerate(requests)), 1))
+        return None if exactness.agree(self._forward, found, expected) else "its logits change when they are cached"
+
+    @torch.no_grad()
+    def _cache_of(self, tokens: Tokens) -> Any:
+        if tokens != self._shots[0]:
+            self._shots = tokens, self._forward.filled(DynamicCache(config=self._forward.model.config), tokens)
+        return self._shots[1]

@@ -1,0 +1,111 @@
+"""Whether a shortcut gives this model's true logits. The model is asked by running it, not by its name."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from accelerate.utils.memory import should_reduce_batch_size
+from torch import Tensor
+
+from deconiep_lm_eval.backends.scoring.forward import Forward
+from deconiep_lm_eval.backends.scoring.request import Readout, Request
+from deconiep_lm_eval.backends.scoring.rows import score_rows
+from deconiep_lm_eval.backends.scoring.tree import PrefixTree, score_tree
+
+_TAIL = 4
+_WINDOW_SETTING = re.compile(r".*(sliding_window(_size)?|window_size|attention_window|attention_chunk_size)")
+
+
+def attention_span(model: Any) -> float:
+    """The longest request in which, by the config, every token sees all before it at fixed positions."""
+    config = model.config.get_text_config().to_dict()
+    spans = [v for name, v in config.items() if _WINDOW_SETTING.fullmatch(name) and type(v) is int and v > 0]
+    return min([*spans, rotary_span(model)])
+
+
+def rotary_span(model: Any) -> float:
+    """The length past which rotary frequencies change with the input's."""
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("longrope", "dynamic"):
+        return rope.get("original_max_position_embeddings") or config.max_position_embeddings
+    return float("inf")
+
+
+def agree(forward: Forward, found: Tensor, expected: Tensor) -> bool:
+    """Whether two sets of logits differ by no more than rounding does."""
+    precision = forward.autocast or forward.model.dtype
+    tolerance = {torch.bfloat16: 6e-2, torch.float16: 1e-2}.get(precision, 2e-5)
+    found, expected = found.float(), expected.float()
+    return found.shape == expected.shape and bool((found - expected).norm() <= tolerance * expected.norm())
+
+
+@torch.no_grad()
+def obstacle(trial: Callable[[], str | None]) -> str | None:
+    """What a trial reports, or how it crashed. Running out of memory says nothing about exactness."""
+    try:
+        return trial()
+    except Exception as error:
+        if should_reduce_batch_size(error):
+            raise
+        return f"it fails with {type(error).__name__}"
+
+
+def sample_tokens(model: Any, count: int) -> list[int]:
+    vocabulary = min(len(model.get_input_embeddings().weight), 5000)
+    draw = torch.Generator().manual_seed(0)
+    return torch.randint(vocabulary // 4, vocabulary * 3 // 4, (count,), generator=draw).tolist()
+
+
+def head_obstacle(forward: Forward) -> str | None:
+    ids = torch.tensor(sample_tokens(forward.model, 8)).view(2, 4)
+    rows, columns = torch.tensor([0, 1, 1]), torch.tensor([1, 0, 3])
+    whole = Forward(forward.model, forward.autocast)
+    whole.narrow_head = False
+    found, expected = (run(ids, rows, columns, None, use_cache=False) for run in (forward, whole))
+    return None if agree(forward, found, expected) else "its logits change"
+
+
+def design_obstacle(forward: Forward) -> str | None:
+    """Checks that hold at any length, and that rounding cannot hide."""
+    model = forward.model
+    if getattr(model, "_is_stateful", False):
+        return "it has recurrent or state-space layers"
+    # Not tried out: a kernel that misreads the mask can take the whole GPU process down.
+    if (kernel := model.config._attn_implementation) not in ("sdpa", "eager"):
+        return f"its attention kernel ({kernel}) takes no tree-shaped mask"
+    tokens = sample_tokens(model, 8)
+    ids, columns = torch.tensor([tokens]), torch.arange(8)
+    mask = torch.ones_like(ids, device=forward.device)
+    plain, reordered = (
+        forward(ids, columns * 0, columns, None, attention_mask=mask, position_ids=order[None].to(forward.device))
+        for order in (columns, columns.flip(0))
+    )
+    if torch.equal(plain, reordered):
+        return "it takes positions from the layout (as ALiBi does), not from position ids"
+    return tree_obstacle(forward, tokens, 16)
+
+
+def tree_obstacle(forward: Forward, tokens: Sequence[int], pass_tokens: int) -> str | None:
+    """Score the end of `tokens` from the worst place in a tree: behind a whole pass of other branches."""
+    tail = min(_TAIL, len(tokens) - 1)
+    trunk, ending = tuple(tokens[:-tail]), tuple(tokens[-tail:])
+    real = Request(tuple(tokens), (), ending)
+    requests = {0: real}
+    # Continuations of the trunk are laid out before a prompt that extends it. They are short, so that they
+    # fit the model's context.
+    others, vocabulary = cycle(reversed(tokens)), len(forward.model.get_input_embeddings().weight)
+    for index in range(1, pass_tokens // tail):
+        requests[index] = Request(trunk, (index % vocabulary, *islice(others, tail - 1)), ())
+    found = read_logits(score_tree(forward, None, PrefixTree(requests), pass_tokens, len(trunk) % pass_tokens))
+    expected = read_logits(score_rows(forward, None, {0: real}, 1))
+    return None if agree(forward, found, expected) else f"its logits change at a length of {len(tokens)} tokens"
+
+
+def read_logits(readouts: Iterable[Readout]) -> Tensor:
+    """For each target, in the order of the requests."""
+    reads = [(readout.request, readout.logits[readout.row]) for readout in readouts]
+    requests, logits = map(torch.cat, zip(*reads, strict=True))
+    return logits[requests.argsort(stable=True)]

@@ -1,0 +1,41 @@
+"""From the logits of passes to each request's log-probabilities."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from deconiep_lm_eval.backends.scoring.request import Readout, Request
+from deconiep_lm_eval.stats.likelihood import Likelihood
+
+
+def likelihoods(
+    readouts: Iterable[Readout], requests: Sequence[Request], softmax_dtype: torch.dtype | None, standardise: bool
+) -> Iterator[tuple[int, Likelihood]]:
+    """Each request's index and its scores, as soon as it is whole."""
+    unfinished: dict[int, list[tuple[float, float, bool]]] = defaultdict(list)
+    for readout in readouts:
+        log_probs = readout.logits.log_softmax(-1, dtype=softmax_dtype)
+        values = log_probs[readout.row, readout.token]
+        greedy = log_probs.argmax(-1)[readout.row] == readout.token
+        standard = _standardised(values, log_probs, readout.row) if standardise else values
+        reads = list(zip(*(column.tolist() for column in (readout.request, values, standard, greedy)), strict=True))
+        del readout, log_probs  # Not to be held during the next pass.
+        for index, value, deviations, is_greedy in reads:
+            unfinished[index].append((value, deviations, is_greedy))
+            if len(unfinished[index]) == len(requests[index].targets):
+                parts, standards, matches = map(list, zip(*unfinished.pop(index), strict=True))
+                # Rounded as `hf` rounds it: in bfloat16, ties between choices move accuracy.
+                total = float(torch.tensor(parts, dtype=values.dtype).sum())
+                yield index, Likelihood(total, all(matches), len(parts), parts[0], parts, standards * standardise)
+
+
+def _standardised(values: Tensor, log_probs: Tensor, row: Tensor) -> Tensor:
+    moments = []
+    for part in log_probs.split(16):  # A few rows at a time stay in the processor's cache.
+        logs = part.float().clamp_min(-80)
+        weighted = logs.exp() * logs
+        moments.append(torch.stack([weighted.sum(-1), (weighted * logs).sum(-1)]))
+    mean, square = torch.cat(moments, dim=1)[:, row]
+    return (values - mean) / (square - mean.square()).clamp_min(1e-8).sqrt()

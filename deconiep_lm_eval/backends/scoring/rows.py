@@ -1,0 +1,72 @@
+"""The unshared path: a right-padded row for each request, as in the harness. It is exact on any model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from deconiep_lm_eval.backends.perturbation import Perturbation
+from deconiep_lm_eval.backends.scoring.forward import Forward
+from deconiep_lm_eval.backends.scoring.request import Readout, Request, Tokens
+
+# A prompt, how many of its tokens are plain, and its guide.
+_Prompt = tuple[Tokens, int, Tokens]
+
+
+def score_rows(
+    forward: Forward,
+    perturbation: Perturbation | None,
+    requests: Mapping[int, Request],
+    batch_size: int,
+    past: Callable[[int], Any] | None = None,
+) -> Iterator[Readout]:
+    """`past` gives a cache, for that many rows, of a text that comes before every request."""
+    # Choices of one token have the same row. Keyed on the boundary too, since δ ends there.
+    readers: dict[tuple[Tokens, Tokens, int, Tokens], list[int]] = defaultdict(list)
+    for index, request in requests.items():
+        readers[request.prompt, request.rest, request.plain, request.guide].append(index)
+    # Siblings stay together, so each prompt's δ is computed once.
+    ordered = sorted(readers, key=lambda row: (-len(row[0]), row))
+    deltas: dict[_Prompt, Tensor] = {}
+
+    for start in range(0, len(ordered), batch_size):
+        batch = ordered[start : start + batch_size]
+        ids = pad_sequence([torch.tensor(prompt + rest) for prompt, rest, *_ in batch], batch_first=True)
+        places: dict[tuple[int, int], int] = {}
+        reads = []
+        for row, key in enumerate(batch):
+            for index in readers[key]:
+                request = requests[index]
+                for offset, token in enumerate(request.targets):
+                    column = request.length - len(request.targets) + offset
+                    reads.append((places.setdefault((row, column), len(places)), index, offset, token))
+        prompts = [(prompt, plain, guide) for prompt, _, plain, guide in batch]
+        deltas = {prompt: deltas[prompt] for prompt in prompts if prompt in deltas}
+        edit = partial(_perturb_prompts, forward, perturbation, prompts, deltas) if perturbation else None
+        rows, columns = torch.tensor(list(places)).T
+        cache = {forward.cache_argument: past(len(batch))} if past else {}
+        logits = forward(ids, rows, columns, edit, use_cache=bool(past), **cache)
+        yield Readout(logits, *torch.tensor(reads, device=logits.device).T)
+        del logits  # Not to be held during the next pass.
+
+
+def _perturb_prompts(
+    forward: Forward,
+    perturbation: Perturbation,
+    prompts: list[_Prompt],
+    deltas: dict[_Prompt, Tensor],
+    _: Tensor,
+    embeddings: Tensor,
+) -> Tensor:
+    delta = torch.zeros_like(embeddings, dtype=torch.float32)
+    for row, key in enumerate(prompts):
+        prompt, plain, guide = key
+        if key not in deltas:
+            guided = (None, None, None, forward.embed(torch.tensor(guide))) if guide and perturbation.is_guided else ()
+            deltas[key] = perturbation.delta(embeddings[row, plain : len(prompt)], *guided)
+        delta[row, plain : len(prompt)] = deltas[key]
+    return perturbation.add(embeddings, delta)

@@ -1,0 +1,105 @@
+"""A model behind a completions endpoint, such as that of `vllm serve`: the harness's `local-completions`.
+
+The harness's own client sums whatever part of a reply arrives, logs the server's errors as they are, and keeps no
+figure for each token. So only its arguments are taken over.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count
+from typing import Any, TypeVar
+
+from deconiep_lm_eval.backends.arguments import TASK_ARGUMENTS
+from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.backends.engine import NO_PROMPT_SCORES, PROBE
+from deconiep_lm_eval.backends.inference_engine import (
+    ENCODER_ARGUMENTS,
+    Completion,
+    InferenceEngine,
+    SequenceScores,
+    encoder_arguments,
+)
+from deconiep_lm_eval.backends.scoring.request import Tokens
+from deconiep_lm_eval.backends.server import PassingFault, Server, ServerArguments
+from deconiep_lm_eval.runtime.errors import DeconIEPError, UnsupportedError
+
+T = TypeVar("T")
+R = TypeVar("R")
+_ECHO = {"temperature": 0, "max_tokens": 1, "logprobs": 1, "echo": True}
+# The last three choose how the harness tokenises, which here is always as `hf` does.
+_NOT_FOR_THE_CLIENT = (
+    *(*ENCODER_ARGUMENTS, *TASK_ARGUMENTS, "engine", "weights_id", "peft", "max_gen_toks", "custom_prefix_token_id"),
+    *("tokenizer_backend", "tokenized_requests", "truncate"),
+)
+
+
+class ServerEngine(InferenceEngine):
+    takes_memory = False
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        own = {name: value for name, value in arguments.items() if name not in _NOT_FOR_THE_CLIENT}
+        self._given = ServerArguments.checked({"model": arguments.get("peft") or arguments["pretrained"]} | own)
+        self._server, self._seeds = Server(self._given), count(self._given.seed)
+        try:
+            super().__init__(CausalLM(**encoder_arguments(arguments)), arguments)
+        except DeconIEPError as error:
+            raise DeconIEPError(
+                f"{error} A served model is still named by a folder or Hub id with its config and tokenizer. The "
+                "name that the server knows goes in model=."
+            ) from None
+
+    def load(self) -> None:
+        pass
+
+    def unload(self) -> None:
+        pass
+
+    def probe(self) -> list[float]:
+        tokens = tuple(self.encoder.tok_encode(PROBE)[: self.encoder.max_length])
+
+        def parse(choices: list[Any]) -> list[SequenceScores]:
+            if len((choices[0].get("logprobs") or {}).get("token_logprobs") or ()) <= 1:
+                raise UnsupportedError(f"{self._server.name} {NO_PROMPT_SCORES}")
+            return _sequence_scores([tokens], choices)
+
+        if self._given.base_url.rstrip("/").endswith("/chat/completions"):
+            raise UnsupportedError(f"{self._server.name} is a chat endpoint, which {NO_PROMPT_SCORES}")
+        return [value for value, _ in self._server.ask({"prompt": [tokens], **_ECHO}, parse)[0]]
+
+    def score_sequences(self, sequences: Sequence[Tokens]) -> list[SequenceScores]:
+        def score(batch: Sequence[Tokens]) -> list[SequenceScores]:
+            return self._server.ask({"prompt": batch, **_ECHO}, partial(_sequence_scores, batch))
+
+        size = self._given.batch_size
+        batches = [sequences[start : start + size] for start in range(0, len(sequences), size)]
+        return [scores for own in self._concurrently(score, batches) for scores in own]
+
+    def complete(self, completions: Sequence[Completion]) -> list[str]:
+        # With one seed, the repeats of a sampled request would all be the same.
+        payloads = [{"prompt": [prompt], "seed": next(self._seeds), **sampling} for prompt, sampling in completions]
+        return self._concurrently(partial(self._server.ask, parse=_text), payloads)
+
+    def _concurrently(self, call: Callable[[T], R], work: Sequence[T]) -> list[R]:
+        pool = ThreadPoolExecutor(self._given.num_concurrent)
+        try:
+            return list(pool.map(call, work))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _sequence_scores(sequences: Sequence[Tokens], choices: list[Any]) -> list[SequenceScores]:
+    found = []
+    for sequence, choice in zip(sequences, choices, strict=True):
+        values, likeliest = (choice["logprobs"][name] for name in ("token_logprobs", "top_logprobs"))
+        # Nothing predicts the first token. The one that was written may be left out, if it ends the text.
+        if values[0] is not None or len(values) - len(sequence) not in (0, 1):
+            raise PassingFault(f"sent a short or garbled reply: {len(values)} figures for {len(sequence)} tokens")
+        found.append([(float(values[at]), values[at] >= max(likeliest[at].values())) for at in range(1, len(sequence))])
+    return found
+
+
+def _text(choices: list[Any]) -> str:
+    if not isinstance(text := choices[0]["text"], str) or choices[0].get("finish_reason") in (None, "abort", "error"):
+        raise PassingFault("sent a short reply: the text is unfinished")
+    return text

@@ -1,0 +1,94 @@
+"""The harness's `vllm` as an engine. It takes δ as embeddings, and gives no gradients."""
+
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from accelerate.utils import patch_environment
+from lm_eval.api.registry import get_model
+
+from deconiep_lm_eval.backends.arguments import TASK_ARGUMENTS, hub_token
+from deconiep_lm_eval.backends.causal_lm import CausalLM, release_memory
+from deconiep_lm_eval.backends.inference_engine import Completion, InferenceEngine, SequenceScores, encoder_arguments
+from deconiep_lm_eval.backends.scoring.request import Tokens
+from deconiep_lm_eval.runtime.errors import DeconIEPError, problem_text
+
+SCORING = {"temperature": 0, "prompt_logprobs": 1, "max_tokens": 1, "detokenize": False}
+# vLLM gets tokens and gives text, so the harness's class needs none of what makes or cuts them.
+_NOT_FOR_VLLM = (
+    *(
+        *TASK_ARGUMENTS,
+        "engine",
+        "device",
+        "token",
+        "peft",
+        "max_length",
+        "max_model_len",
+        "batch_size",
+        "max_batch_size",
+    ),
+    *("use_fast_tokenizer", "truncation", "enable_thinking", "think_end_token", "chat_template_args"),
+)
+
+
+class VLLMEngine(InferenceEngine):
+    def __init__(self, arguments: Mapping[str, Any], encoder: CausalLM | None = None) -> None:
+        if not find_spec("vllm"):
+            raise DeconIEPError(
+                "The engine vllm is not installed. Run `pip install '.[vllm]'` in a clone of this project."
+            )
+        super().__init__(encoder or CausalLM(**encoder_arguments(arguments)), arguments)
+        self._token, self._lm = arguments.get("token"), None
+        self._arguments = {name: value for name, value in arguments.items() if name not in _NOT_FOR_VLLM}
+        self._arguments["lora_local_path"] = arguments.get("peft")
+        if arguments.get("revision"):
+            self._arguments["revision"] = str(arguments["revision"])
+        if arguments.get("max_length") or arguments.get("max_model_len"):
+            self._arguments["max_model_len"] = self.context
+        # Under data parallelism, the harness loads the weights again for every call.
+        self.items_per_call = 1000 if int(arguments.get("data_parallel_size", 1)) == 1 else 50_000
+
+    def load(self) -> Any:
+        if self._lm is None:
+            # vLLM gives its memory back only as a process ends, so it must have one of its own.
+            with patch_environment(vllm_enable_v1_multiprocessing="1"), hub_token(self._token):
+                try:
+                    self._lm = get_model("vllm")(**self._arguments)
+                except (TypeError, ValueError, RuntimeError, ImportError) as error:
+                    raise DeconIEPError(
+                        f"vLLM cannot load '{self.encoder.pretrained}' ({problem_text(error)}). Check its log above, "
+                        "and that `lm_eval --model vllm` runs with these arguments."
+                    ) from error
+        return self._lm
+
+    def unload(self) -> None:
+        if self._lm is not None:
+            if llm := getattr(self._lm, "model", None):
+                llm.llm_engine.engine_core.shutdown()
+            self._lm = llm = None
+            release_memory()
+
+    def score_sequences(self, sequences: Sequence[Tokens]) -> list[SequenceScores]:
+        outputs = self.generate([Completion(sequence, SCORING) for sequence in sequences])
+        return list(map(sequence_scores, sequences, outputs))
+
+    def complete(self, completions: Sequence[Completion]) -> list[str]:
+        return [output.outputs[0].text for output in self.generate(completions)]
+
+    def generate(self, completions: Sequence[Completion], embeddings: Sequence[dict[str, Any]] = ()) -> list[Any]:
+        """vLLM's outputs. `embeddings` has further fields of each prompt."""
+        from vllm import SamplingParams
+
+        lm, tokens = self.load(), [list(each.prompt) for each in completions]
+        sampling = [SamplingParams(**each.sampling) for each in completions]
+        if not embeddings:
+            return list(lm._model_generate(tokens, True, sampling)) if tokens else []
+        prompts = [{"prompt_token_ids": own, **fields} for own, fields in zip(tokens, embeddings, strict=True)]
+        return list(lm.model.generate(prompts, sampling, use_tqdm=False, lora_request=lm.lora_request))
+
+
+def sequence_scores(sequence: Tokens, output: Any) -> SequenceScores:
+    return [
+        (listed[token].logprob, token == max(listed, key=lambda each: listed[each].logprob))
+        for token, listed in zip(sequence[1:], list(output.prompt_logprobs)[1:], strict=True)
+    ]

@@ -1,1 +1,0 @@
-"""Items from tasks and files, splits and paraphrases."""

@@ -1,0 +1,104 @@
+"""A new generator in front of the frozen checkpoint."""
+
+import dataclasses
+import math
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from deconiep_lm_eval.backends import processes
+from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.backends.perturbation import Perturbation, embedding_size, sample_embeddings
+from deconiep_lm_eval.backends.scoring.scorer import Scorer
+from deconiep_lm_eval.config import TrainSettings
+from deconiep_lm_eval.decontamination.generator import Architecture, Generator
+from deconiep_lm_eval.decontamination.training.loop import DivergedError, Optimisation, fit
+from deconiep_lm_eval.decontamination.training.memory import checkpoint_layers, in_passes, pass_budget
+from deconiep_lm_eval.decontamination.training.objective import summed_terms
+from deconiep_lm_eval.decontamination.training.recipe import RELATIVE_ZETA, Recipe
+from deconiep_lm_eval.decontamination.training.targets import Target, objective_of
+
+TRAINING = "Training the generator"
+
+
+class Fitting:
+    """`folds` holds the generators so far, `trained` the ids of each one's items, and `recipe` what was really run."""
+
+    def __init__(self, lm: CausalLM, recipe: Recipe, settings: TrainSettings, targets: Sequence[Target]) -> None:
+        self._settings = settings
+        self.folds: list[Generator] = []
+        self.trained: list[list[str]] = []
+        self.held_out, self._kl = 0, torch.zeros(2, dtype=torch.float64)
+        model = lm.model
+        embeddings = sample_embeddings(model)
+        width = embeddings.shape[-1]
+        zeta = recipe.zeta
+        if zeta is None:
+            zeta = float(f"{RELATIVE_ZETA * embedding_size(model):.3g}")
+        self.recipe = dataclasses.replace(recipe, zeta=zeta, objective=objective_of(targets))
+        self._shape = Architecture.sized(width, recipe.width or width, recipe.layers, recipe.dropout, recipe.gated)
+        self._device = embeddings.device
+        self.perturbation = Perturbation(self._new_generator(), zeta)
+        if settings.gradient_checkpointing:
+            checkpoint_layers(model)
+        self._scorer = Scorer(model, self.perturbation, lm.mixed_precision_dtype)
+        if targets:  # With nothing flagged, nothing is trained.
+            self._scorer.require_gradients()
+        self._scorer.verify([request for target in targets for request in target.requests], pass_budget(self._scorer))
+
+    def _new_generator(self) -> Generator:
+        torch.manual_seed(self._settings.seed)
+        return Generator(self._shape).to(self._device).eval()
+
+    def add_fold(self, lessons: Sequence[Target], held_out: Sequence[Target], state: Path) -> None:
+        """Train one more generator, from the start."""
+        self.perturbation.generator = generator = self._new_generator()
+        self._scorer.perturbation = None
+        before = self._mean_kl(held_out)
+        self._scorer.perturbation = self.perturbation
+        if lessons:
+            self._fit(lessons, state)
+        self._kl += len(held_out) * torch.tensor([before, self._mean_kl(held_out)], dtype=torch.float64)
+        self.held_out += len(held_out)
+        self.folds.append(generator)
+        self.trained.append(sorted(target.item_id for target in lessons))
+
+    @property
+    def kl(self) -> list[float]:
+        """The mean over all held-out items, before and after."""
+        return (self._kl / max(1, self.held_out)).tolist()
+
+    def _terms(self, targets: Sequence[Target]) -> Iterator[Tensor]:
+        """This process's parts of the mean KL and cross-entropy."""
+        mine = processes.my_share(targets)
+        for group in in_passes(mine, lambda target: target.requests, self._scorer, self._settings.items_per_pass):
+            yield summed_terms(self._scorer, group, self.recipe.kl_direction) / len(targets)
+
+    @torch.no_grad()
+    def _mean_kl(self, targets: Sequence[Target]) -> float:
+        total = sum(self._terms(targets), torch.zeros(2, device=self._scorer.forward.device))
+        kl = float(processes.sum_in_place(total)[0])
+        if not math.isfinite(kl):
+            raise DivergedError(
+                "The loss on held-out items is NaN or infinite, so nothing was saved. Check the checkpoint's "
+                "weights, lower --lr, or use dtype=bfloat16 or float32 in place of float16."
+            )
+        return max(kl, 0.0)
+
+    def _fit(self, targets: Sequence[Target], state: Path) -> None:
+        settings, generator = self._settings, self.perturbation.generator
+        size, shuffler = settings.items_per_step, random.Random(settings.seed)
+        epochs = self.recipe.epochs_for(math.ceil(len(targets) / size))
+        orders = [shuffler.sample(targets, len(targets)) for _ in range(epochs)]
+        generator.train()
+        fit(
+            dict(generator.named_parameters()),
+            [order[start : start + size] for order in orders for start in range(0, len(order), size)],
+            lambda step: (kl + self.recipe.ce_weight * ce for kl, ce in self._terms(step)),
+            Optimisation(TRAINING, self.recipe.lr, settings.seed, state, settings.save_every),
+        )
+        generator.eval()
+        self.recipe = dataclasses.replace(self.recipe, epochs=epochs)

@@ -1,0 +1,124 @@
+"""A generator for each fold, fitted on the flagged items of the other."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from deconiep_lm_eval.backends.item_scoring import Calibration, ScoredItem
+from deconiep_lm_eval.config import FOLDS
+from deconiep_lm_eval.decontamination.guidance import choice_requests, opening_of, own_tokens
+from deconiep_lm_eval.decontamination.reference import reference_record
+from deconiep_lm_eval.decontamination.refinement import is_met, scales_of
+from deconiep_lm_eval.decontamination.steering import with_own_tokens
+from deconiep_lm_eval.decontamination.training.examples import build_examples, vocabulary_conflict
+from deconiep_lm_eval.decontamination.training.fitting import Fitting
+from deconiep_lm_eval.decontamination.training.run import TrainingRun
+from deconiep_lm_eval.decontamination.training.targets import Target, reference_targets
+from deconiep_lm_eval.harness.items import Question
+from deconiep_lm_eval.stats.gate import Gate
+
+log = logging.getLogger(__name__)
+
+# The guide does most of the work, so more items and passes buy little.
+_FEWEST_PER_FOLD, _MOST_PER_FOLD, _EPOCHS = 24, 96, 2
+# So training costs about half of one reading of the benchmark.
+_READ_FOR_EACH_LESSON, _LESSONS_FOR_EACH_HELD_OUT = 16, 4
+# Scoring rounds how far the gate opens, so that no answer depends on the batch. A lesson need not.
+_DIGITS = 20
+# A score depends on which choice wins, so the target is nearly that one alone.
+_SHARPNESS = 4
+
+
+def check_objective(run: TrainingRun, questions: Sequence[Question]) -> None:
+    """Refuse now, not after both models have read every item, an objective that a task cannot have."""
+    if run.recipe.objective:
+        samples = list({question.item.task_name: question.item for question in questions}.values())
+        build_examples(run, samples, run.recipe.objective)
+
+
+def fit_gated(run: TrainingRun, calibration: Calibration, work: Path) -> tuple[Fitting, dict[str, Any]]:
+    """With the gate's record."""
+    gate, surveyed = calibration
+    flagged = [each for each in surveyed if gate.decide(each.text, each.observation.familiarity, _DIGITS)]
+    log.info(f"Of {len(surveyed)} items, {len(flagged)} are flagged: {gate.finding}.")
+
+    lessons = [each for each in flagged if not _needs_no_delta(gate, each)]
+    size = _fold_size(len(surveyed))
+    folds = [[each for each in lessons if each.text.fold == fold][:size] for fold in range(FOLDS)]
+    targets = _targets(run, gate, [each for fold in folds for each in fold], work)
+    by_fold = [[targets[each.item.id] for each in fold if each.item.id in targets] for fold in folds]
+
+    recipe = dataclasses.replace(run.recipe, epochs=run.recipe.epochs or _EPOCHS)
+    fitting = Fitting(run.checkpoint.lm, recipe, run.settings, list(targets.values()))
+    for fold, own in enumerate(by_fold):
+        others = [target for other, some in enumerate(by_fold) if other != fold for target in some]
+        fitting.add_fold(others, own[: size // _LESSONS_FOR_EACH_HELD_OUT], work / f"state-{fold}.safetensors")
+    counts = {"items_read": len(surveyed), "items_flagged": len(flagged), "trained_by_fold": fitting.trained}
+    return fitting, gate.record() | counts | reference_record(run.reference.arguments)
+
+
+def _fold_size(items_read: int) -> int:
+    return min(max(_FEWEST_PER_FOLD, items_read // _READ_FOR_EACH_LESSON), _MOST_PER_FOLD)
+
+
+def most_examples(items_read: int) -> int:
+    """Over all folds and passes, by default."""
+    return FOLDS * _EPOCHS * _fold_size(items_read)
+
+
+def _totals(gate: Gate, each: ScoredItem) -> list[float]:
+    seen = each.observation
+    return gate.target(gate.decide(each.text, seen.familiarity, _DIGITS), seen.checkpoint.totals, seen.baseline.totals)
+
+
+def _needs_no_delta(gate: Gate, each: ScoredItem) -> bool:
+    return len(each.text.pairs) > 1 and is_met(
+        each.observation.checkpoint.totals, _totals(gate, each), each.text.answers
+    )
+
+
+def _targets(run: TrainingRun, gate: Gate, chosen: Sequence[ScoredItem], work: Path) -> dict[str, Target]:
+    """The goal that refinement has, where it can be had from the readings and drafts."""
+    targets = {}
+    if run.recipe.objective != "tokens":
+        targets = {each.item.id: _choice_target(run, gate, each) for each in chosen if len(each.text.pairs) > 1}
+        targets |= _text_targets(run, [each for each in chosen if each.text.is_written])
+    others = [each for each in chosen if each.item.id not in targets]
+    return targets | (_token_targets(run, others, work) if others else {})
+
+
+def _choice_target(run: TrainingRun, gate: Gate, each: ScoredItem) -> Target:
+    totals, scales = _totals(gate, each), scales_of(each.text.answers)
+    log_probs = (_SHARPNESS * torch.tensor(totals) * scales).log_softmax(1)
+    return Target(each.item.id, choice_requests(run.checkpoint.encoder, each.text, totals), log_probs, None, scales)
+
+
+def _text_targets(run: TrainingRun, written: Sequence[ScoredItem]) -> dict[str, Target]:
+    asked = [(each.text.prompt, each.options) for each in written]
+    targets = {}
+    for each, draft in zip(written, run.reference.drafts(asked), strict=True):
+        requests = opening_of(run.checkpoint.encoder, each.text, each.options, draft).requests
+        tokens = torch.tensor(requests[0].targets)[:, None]
+        targets[each.item.id] = Target(each.item.id, requests, torch.zeros(tokens.shape), tokens)
+    return targets
+
+
+def _token_targets(run: TrainingRun, flagged: Sequence[ScoredItem], work: Path) -> dict[str, Target]:
+    conflict: str | None = "the reference's engine gives no figures over the vocabulary"
+    if run.reference.engine.white_box:
+        conflict = vocabulary_conflict(run.checkpoint.encoder, run.reference.encoder, {0})
+    if conflict:
+        log.warning(f"No generator is trained on items without choices, because {conflict}. Their δ starts from zero.")
+        return {}
+    examples = build_examples(run, [each.item for each in flagged], "tokens")
+    targets = {}
+    for each, example, target in zip(flagged, examples, reference_targets(run, examples, work), strict=True):
+        if not example.rolling:
+            own = own_tokens(run.checkpoint.encoder, each.text, run.checkpoint.encoder.tok_encode(each.text.prompt))
+            target = dataclasses.replace(target, requests=with_own_tokens(target.requests, own))
+        targets[each.item.id] = target
+    return targets

@@ -1,0 +1,133 @@
+"""`deconiep train`: from settings to a saved generator."""
+
+import logging
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from deconiep_lm_eval.backends import processes
+from deconiep_lm_eval.backends.fingerprint import weights_fingerprint
+from deconiep_lm_eval.backends.identity import files_key, model_key
+from deconiep_lm_eval.backends.item_scoring import Calibration, set_gate
+from deconiep_lm_eval.config import PROMPT_SETTINGS, TrainSettings
+from deconiep_lm_eval.decontamination.saved_generator import CONFIG, KIND, Provenance, SavedGenerator, model_card
+from deconiep_lm_eval.decontamination.training.examples import build_examples
+from deconiep_lm_eval.decontamination.training.fitting import Fitting
+from deconiep_lm_eval.decontamination.training.gated import check_objective, fit_gated
+from deconiep_lm_eval.decontamination.training.loop import resumable
+from deconiep_lm_eval.decontamination.training.next_command import scoring_command
+from deconiep_lm_eval.decontamination.training.run import TrainingRun
+from deconiep_lm_eval.decontamination.training.targets import reference_targets
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+from deconiep_lm_eval.runtime.output_folder import OutputFolder
+from deconiep_lm_eval.runtime.run_lock import locked
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """What `train` made. The KL figures are means over the held-out items, in nats.
+
+    `finding` says what the gate found in the items that it read. It is None under `gate="off"`.
+    """
+
+    generator: Path
+    zeta: float
+    trained_items: int
+    held_out_items: int
+    kl_before: float
+    kl_after: float
+    command: str
+    finding: str | None = None
+    items_read: int = 0
+    items_flagged: int = 0
+
+    @property
+    def learned(self) -> bool:
+        """Whether held-out KL fell by a twentieth or more."""
+        return self.kl_before - self.kl_after > max(0.05 * self.kl_before, 1e-5)
+
+
+def train(settings: TrainSettings) -> TrainResult:
+    """Set a gate that knows memorised items, train a generator that undoes their gain, and save both.
+
+    Both models stay frozen, and take turns in memory unless both fit. A killed run goes on from its last save
+    when it is repeated. Raises `DeconIEPError` on bad input.
+    """
+    with locked(settings.out):
+        output = OutputFolder(Path(settings.out), CONFIG, KIND, settings.overwrite)
+        return train_into(output, TrainingRun.of(settings, output.partial))
+
+
+def train_unless_saved(run: TrainingRun, calibration: Calibration | None = None) -> SavedGenerator:
+    """For a folder whose name holds the key of all that decides the generator."""
+    out = Path(run.settings.out)
+    if out.exists():
+        shutil.rmtree(f"{out}.partial", ignore_errors=True)  # A run may have been killed as it cleared up.
+        try:
+            return SavedGenerator.from_pretrained(out)
+        except DeconIEPError:
+            log.warning(f"The generator {out} is damaged, so it is trained again.")
+            shutil.rmtree(out)
+    output = OutputFolder(out, CONFIG, KIND, overwrite=True)
+    if not (output.partial / "job.json").exists():  # No one else's files can be here.
+        output.discard()
+    train_into(output, run, calibration)
+    if run.settings.gradient_checkpointing:  # Its layers are changed for good.
+        run.checkpoint.engine.unload()
+    return SavedGenerator.from_pretrained(out)
+
+
+def train_into(output: OutputFolder, run: TrainingRun, calibration: Calibration | None = None) -> TrainResult:
+    """The gate is set here, unless a `calibration` has set it."""
+    items = run.chosen_items()
+    data: object
+    if run.recipe.gated:
+        questions = run.benchmark.questions(items)
+        check_objective(run, questions)
+        controls = [] if calibration else run.controls(len(questions))
+        data = [question.content for question in questions + controls]
+    else:
+        data = examples = build_examples(run, items, run.recipe.objective)
+    models = [model_key(model.arguments) for model in (run.checkpoint, run.reference)]
+    with resumable(output, [run.settings.affecting_result(), models, data]):
+        if run.recipe.gated:
+            fitting, gate = fit_gated(
+                run, calibration or set_gate(questions, controls, run.checkpoint, run.reference), output.partial
+            )
+        else:  # One generator for every prompt (paper, Algorithm 1).
+            targets, held_out = reference_targets(run, examples, output.partial), max(2, len(examples) // 10)
+            fitting, gate = Fitting(run.checkpoint.lm, run.recipe, run.settings, targets), {}
+            fitting.add_fold(targets[held_out:], targets[:held_out], output.partial / "state.safetensors")
+        return _saved(run, fitting, gate, output.result)
+
+
+def _saved(run: TrainingRun, fitting: Fitting, gate: dict[str, Any], folder: Path) -> TrainResult:
+    settings, recipe, selection = run.settings, fitting.recipe, run.benchmark.selection
+    trained, (before, after) = sorted({id_ for ids in fitting.trained for id_ in ids}), fitting.kl
+    command = scoring_command(settings, run.checkpoint.arguments, selection)
+    found = {name: gate[name] for name in ("finding", "items_read", "items_flagged") if gate}
+    result = TrainResult(
+        Path(settings.out), recipe.zeta or 0.0, len(trained), fitting.held_out, before, after, command, **found
+    )
+    given = settings.affecting_result()
+    provenance = Provenance(
+        zeta=result.zeta,
+        checkpoint=settings.model,
+        checkpoint_fingerprint=weights_fingerprint(run.checkpoint.lm.model),
+        reference=settings.reference,
+        tasks=selection.names,
+        prompt={name: given[name] for name in PROMPT_SETTINGS},
+        seed=settings.seed,
+        training={name: given[name] for name in ("preset", "model_args", "reference_args", "items_per_step")}
+        | {name: getattr(recipe, name) for name in ("epochs", "lr", "objective", "kl_direction", "ce_weight")}
+        | ({"checkpoint_files": files_key(run.checkpoint.arguments)} if gate else {})
+        | {name: getattr(result, name) for name in ("held_out_items", "kl_before", "kl_after", "learned")},
+        trained_items=trained,
+        gate=gate or None,
+    )
+    if processes.is_main():
+        SavedGenerator(fitting.folds, provenance, model_card(provenance, command)).save_pretrained(folder)
+    return result

@@ -1,1 +1,0 @@
-"""Any model on a benchmark, item by item: its requests, its readings and its grades."""

@@ -1,0 +1,1 @@
+"""Users' own tables and benchmark files, as people save them."""

@@ -1,0 +1,77 @@
+"""A row of a user's table, whatever the type of its file."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+
+_DEEPEST_FIELD = 4
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A cell that stops the run only if it is used."""
+
+    problem: str
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    cells: dict[str, Any]
+
+    def value(self, column: str) -> Any:
+        value = self.cells.get(column)
+        if isinstance(value, Unreadable):
+            raise DeconIEPError(f"{self.place}: {value.problem}")
+        return value
+
+    def text(self, column: str) -> str:
+        value = self.value(column)
+        if isinstance(value, list | dict | bytes):
+            raise DeconIEPError(f"{self.place}: `{column}` holds a list, an object or bytes. Write it as text.")
+        return cell_text(value).strip()
+
+
+def cell_text(value: Any) -> str:
+    if isinstance(value, float) and (value.is_integer() or math.isnan(value)):
+        value = None if math.isnan(value) else int(value)
+    return "" if value is None else str(value)
+
+
+def is_filled(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return bool(value)
+    return bool(cell_text(value).strip())
+
+
+def column_name(header: Any) -> str:
+    return re.sub(r"[\s_-]+", "_", cell_text(header).strip().casefold())
+
+
+def column_names(header: Iterable[Any], place: str) -> list[str]:
+    """A column with no name is called by its position, as in `column_3`."""
+    names = [column_name(cell) or f"column_{position}" for position, cell in enumerate(header, 1)]
+    if len(set(names)) < len(names):
+        twice = Counter(names).most_common(1)[0][0]
+        raise DeconIEPError(f"{place}: the column `{twice}` stands twice. Rename or remove one.")
+    return names
+
+
+def fields_of(value: Any) -> Mapping[Any, Any]:
+    """The fields of an object. Those of a list of objects are lists."""
+    if isinstance(value, list) and value and all(isinstance(entry, dict) for entry in value):
+        return {key: [entry.get(key) for entry in value] for key in value[0]}
+    return value if isinstance(value, dict) else {}
+
+
+def nested_cells(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The cell, then its fields under names such as `question.stem`."""
+    yield name, value
+    if name.count(".") < _DEEPEST_FIELD:
+        for key, inner in fields_of(value).items():
+            yield from nested_cells(f"{name}.{column_name(key)}", inner)

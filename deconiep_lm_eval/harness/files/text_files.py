@@ -1,0 +1,150 @@
+"""Lines, JSON records and delimited rows from a user's text file."""
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from deconiep_lm_eval.harness.files.file_limits import LIMITS, check_file, check_limit
+from deconiep_lm_eval.harness.files.headers import HEADER_WITHIN, Header, Numbered
+from deconiep_lm_eval.harness.files.rows import Row
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+
+
+def _read_text(path: Path) -> str:
+    check_file(path)
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise DeconIEPError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
+
+
+def _lines(text: str) -> Iterator[str]:
+    """One at a time: StringIO would copy the text at four bytes a character."""
+    return (line[0] for line in re.finditer(r".*\n|.+", text))
+
+
+def _filled_lines(text: str) -> Iterator[tuple[int, str]]:
+    return ((number, line) for number, line in enumerate(_lines(text), 1) if line.strip())
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    return _filled_lines(_read_text(path))
+
+
+class _RepeatedFieldError(Exception):
+    pass
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise _RepeatedFieldError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return fields
+
+
+_AS_WRITTEN = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_object)
+
+
+@contextmanager
+def _json_errors(path: Path, line: int | None = None) -> Iterator[None]:
+    place = f"{path}, line {line}" if line else path
+    try:
+        yield
+    except json.JSONDecodeError as error:
+        place = f"{path}, line {line or error.lineno}"
+        raise DeconIEPError(f"{place}: not valid JSON ({error.msg}). Mend it, or save the file again.") from None
+    except RecursionError:
+        raise DeconIEPError(f"{place}: the JSON is nested too deeply. Use flat rows.") from None
+    except _RepeatedFieldError as error:
+        raise DeconIEPError(f"{place}: the field `{error}` stands twice in an object. Remove one.") from None
+
+
+def read_json(path: Path) -> Any:
+    with _json_errors(path):
+        return json.loads(_read_text(path))
+
+
+def json_records(path: Path) -> Iterator[tuple[str, Any]]:
+    text = _read_text(path)
+    check_limit(path, sum(map(text.count, ",[{")), "values")  # Before parsing builds them.
+    is_array = re.match(r"\s*\[", text)
+    # One object on each line is often saved as .json, and one array as .jsonl.
+    one_per_line = re.match(r"\s*\{.*\}[ \t]*(\n\s*\{|\s*$)", text) or re.match(r'\s*"', text)
+    if one_per_line or (path.suffix.lower() != ".json" and not is_array):
+        count = sum(1 for _ in islice(_filled_lines(text), LIMITS["rows"] + 1))
+        check_limit(path, count, "rows")
+        for number, line in _filled_lines(text):
+            with _json_errors(path, number):
+                record = _AS_WRITTEN.decode(line)
+            if count == 1 and (wrapped := _wrapped_rows(record)):
+                yield from _numbered_items(path, wrapped)
+            else:
+                yield f"line {number}", record
+        return
+    with _json_errors(path):
+        if is_array:
+            check_limit(path, sum(1 for _ in islice(_array_entries(text), LIMITS["rows"] + 1)), "rows")
+        parsed = _AS_WRITTEN.decode(text)
+    yield from _numbered_items(path, parsed if is_array else _wrapped_rows(parsed) or [parsed])
+
+
+def _array_entries(text: str) -> Iterator[Any]:
+    """One at a time, so that they can be counted without being kept."""
+    before_entry, end = re.compile(r"\s*+[\[,]\s*+(?!\])"), 0
+    while start := before_entry.match(text, end):
+        entry, end = _AS_WRITTEN.raw_decode(text, start.end())
+        yield entry
+
+
+def _numbered_items(path: Path, records: list[Any]) -> Iterator[tuple[str, Any]]:
+    check_limit(path, len(records), "rows")
+    return ((f"item {number}", record) for number, record in enumerate(records, 1))
+
+
+def _wrapped_rows(parsed: Any) -> list[Any] | None:
+    """The rows of {"data": [{…}, …]}. Text beside the list, such as a passage, belongs to each."""
+    if not isinstance(parsed, dict) or "messages" in parsed or "question" in parsed:
+        return None
+    lists = [value for value in parsed.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    shared = {key: value for key, value in parsed.items() if isinstance(value, str)}
+    return [shared | row if row and isinstance(row, dict) else row for row in lists[0]] if len(lists) == 1 else None
+
+
+def _delimited_lines(path: Path, text: str, separator: str, strict: bool) -> Iterator[Numbered]:
+    reader = csv.reader(_lines(text), delimiter=separator, strict=strict, skipinitialspace=separator != "\t")
+    start = 1
+    try:
+        for cells in reader:
+            yield start, cells
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise DeconIEPError(
+            f"{path}, line {start}: {error}. A quoted cell must end with a quote, double any quote inside it, "
+            f"and hold at most {csv.field_size_limit():,} characters."
+        ) from None
+
+
+def delimited_rows(path: Path, header: Header) -> Iterator[Row]:
+    text = _read_text(path)
+
+    def fit(separator: str) -> int:
+        filled = (cells for _, cells in _delimited_lines(path, text, separator, False) if "".join(cells).strip())
+        top = islice(filled, HEADER_WITHIN)
+        if header.given:
+            return sum(len(cells) >= len(header.given) for cells in top)
+        return next((len(cells) for cells in top if header.stands_in(cells)), 0)
+
+    # The header decides the separator. Counting characters would be misled by commas in the questions.
+    separator = max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=fit)
+    check_limit(path, text.count(separator), "values")
+    rows = header.rows_below(str(path), _delimited_lines(path, text, separator, True), "line")
+    if rows is None:
+        raise header.missing(path, [next(_filled_lines(text), (0, ""))[1].strip()])
+    return rows

@@ -1,0 +1,87 @@
+"""A user's own benchmark, from rows to documents."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from deconiep_lm_eval.harness.files.choices import READINGS, Choices
+from deconiep_lm_eval.harness.files.column_roles import MAPPING_EXAMPLE, Roles
+from deconiep_lm_eval.harness.files.headers import MissingColumnsError
+from deconiep_lm_eval.harness.files.rows import Row, is_filled
+from deconiep_lm_eval.harness.files.tables import read_table
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+
+log = logging.getLogger(__name__)
+
+_HEADER_EXAMPLE = '{"column_order": ["question", "A", "B", "C", "D", "answer"]}'
+_NESTED_EXAMPLE = '{"columns": {"question": "question.stem", "choices": "question.choices", "answer": "answerKey"}}'
+
+
+def read_benchmark(
+    path: Path, columns: Any = None, answer_as: Any = None, column_order: Any = None
+) -> list[dict[str, Any]]:
+    """Documents with `question`, `choices` and the index `answer` or, with no choices, the text `answer`."""
+    mapped = Roles.mapped(columns)
+    if answer_as not in (None, *READINGS):
+        raise DeconIEPError(f"answer_as must be one of {', '.join(READINGS)}, not {answer_as!r}.")
+    rows = _item_rows(path, mapped, column_order)
+    roles = mapped.completed(path, rows)
+    docs: list[dict[str, Any]] = []
+    gaps = []
+    for row in rows:
+        for column in (roles.question, roles.answer):
+            if not row.text(column):
+                raise DeconIEPError(f"{row.place}: `{column}` is empty. Fill it in, or remove the row.")
+        doc: dict[str, Any] = {"question": _question(row, roles), "answer": row.text(roles.answer)}
+        if roles.choices:
+            choices = Choices.of(row, roles.choices)
+            doc |= {"choices": choices.texts, "answer": choices.index_of(doc["answer"], answer_as)}
+            gaps += [row.place] * choices.has_gap
+        docs.append(doc)
+
+    if gaps:
+        log.warning(f"{gaps[0]}: an empty choice is left out, and the later ones move up ({len(gaps)} of the rows).")
+    for column in roles.context or []:
+        if bare := [row.place for row in rows if not is_filled(row.cells.get(column))]:
+            log.warning(f"{bare[0]}: `{column}` is empty ({len(bare)} of the rows). If items share one, repeat it.")
+    answers = [row.text(roles.answer).removesuffix(".0") for row in rows]
+    as_indices = roles.choices and all(text == str(doc["answer"]) for text, doc in zip(answers, docs, strict=True))
+    if as_indices and len(docs) >= 10 and "0" not in answers and not answer_as:
+        log.warning(
+            f"{path}: answers are read as indices from 0, yet none is 0. "
+            'If they count from 1, add {"answer_as": "number"} to --metadata.'
+        )
+    return docs
+
+
+def _item_rows(path: Path, roles: Roles, header: Any) -> list[Row]:
+    if header is not None and not (isinstance(header, list) and any(map(is_filled, header))):
+        raise DeconIEPError(f"`column_order` must list the file's columns in order, as in {_HEADER_EXAMPLE}")
+    try:
+        rows = read_table(path, roles.used, header=header or ())
+    except MissingColumnsError as error:
+        is_grid = path.suffix.lower() in (".csv", ".tsv", ".xlsx")
+        other = (
+            f"If it has no header, name its columns: {_HEADER_EXAMPLE}"
+            if is_grid
+            else f"Nested fields: {_NESTED_EXAMPLE}"
+        )
+        raise DeconIEPError(f"{error} Or map yours in --metadata: {MAPPING_EXAMPLE}. {other}") from None
+    if not rows:
+        raise DeconIEPError(f"{path} has no items. Give one on each row, below the header.")
+    return rows
+
+
+def _question(row: Row, roles: Roles) -> str:
+    """With its context before it, because items are known, paraphrased and matched by `question`."""
+    parts = []
+    for column in roles.context or []:
+        value = row.value(column)
+        is_sentences = isinstance(value, list) and all(isinstance(entry, str) for entry in value)
+        if isinstance(value, list | dict) and not is_sentences:
+            raise DeconIEPError(
+                f'{row.place}: `{column}` is not text. In `columns`, map "context" to its fields, '
+                f'as in "{column}.text", or "ignore" to "{column}".'
+            )
+        parts.append("\n".join(value).strip() if is_sentences else row.text(column))
+    return "\n".join([*filter(None, parts), row.text(roles.question)])

@@ -1,0 +1,140 @@
+"""A benchmark's items, and the requests that the harness builds for them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+from lm_eval.evaluator_utils import get_sample_size
+
+from deconiep_lm_eval.harness.item_ids import Doc, item_id, question_field
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+from deconiep_lm_eval.runtime.keys import undated
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    system_instruction: str | None = None
+    chat_template: Callable[..., str] | None = None
+    fewshot_as_multiturn: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    task: Any
+    doc: Doc
+    id: str
+    field: str | None
+    question: str
+
+    @classmethod
+    def of(cls, task: Any, doc: Doc) -> "Item":
+        if isinstance(doc.get("question"), str):  # Spares rendering a template for each of 14,000 items.
+            return cls(task, doc, item_id(doc), "question", doc["question"])
+        shown = task.doc_to_text(doc)
+        if not isinstance(shown, str):  # Winogrande and its like: the choices are the prompts.
+            shown = " ".join(task.doc_to_choice(doc))
+        shown = shown or str(task.doc_to_target(doc))
+        field = question_field(doc, shown)
+        if field is not None and not doc[field].strip():
+            field = None
+        return cls(task, doc, item_id(doc), field, doc[field] if field else shown)
+
+    @property
+    def task_name(self) -> str:
+        return str(self.task.config.task)
+
+    def reworded(self, question: str) -> "Item":
+        """The same item, with the same id, asked in other words."""
+        marker = "the reworded question"
+        if self.field is None or marker not in str(self.task.doc_to_text({**self.doc, self.field: marker})):
+            raise DeconIEPError(
+                f"The items of {self.task_name} have no text field that the prompt shows as it is, so there is "
+                "nothing to paraphrase. Build the task's prompt from a `question` field."
+            )
+        return Item(self.task, {**self.doc, self.field: question}, self.id, self.field, question)
+
+    def instances(self, prompt: PromptFormat) -> list[Any]:
+        """The harness's own requests, built as `Task.build_all_requests` builds them."""
+        task, chat = self.task, prompt.chat_template
+        context = task.fewshot_context(
+            self.doc,
+            num_fewshot=task.config.num_fewshot or 0,
+            system_instruction=prompt.system_instruction,
+            apply_chat_template=chat is not None,
+            fewshot_as_multiturn=prompt.fewshot_as_multiturn and chat is not None,
+            chat_template=chat,
+            gen_prefix=task.doc_to_prefix(self.doc),
+        )
+        built = task.construct_requests(
+            doc=self.doc,
+            ctx=context,
+            metadata=(self.task_name, 0, task.config.repeats),
+            apply_chat_template=chat is not None,
+            chat_template=chat,
+        )
+        return built if isinstance(built, list) else [built]
+
+    def texts(self) -> list[str]:
+        """How it is asked with no shots. In WinoGrande and its like, each choice is a prompt."""
+        text = self.task.doc_to_text(self.doc)
+        return [text] if isinstance(text, str) else self.choices()
+
+    def choices(self) -> list[str]:
+        return list(self.task.doc_to_choice(self.doc)) if self.task.config.doc_to_choice is not None else []
+
+    def gold_index(self) -> int | None:
+        """Which choice is right, or None for an item with no choices."""
+        choices = self.choices()
+        if not choices:
+            return None
+        gold = (self.task.doc_to_text if self.task.multiple_input else self.task.doc_to_target)(self.doc)
+        gold = gold[0] if isinstance(gold, list) and gold else gold
+        gold = choices.index(gold) if gold in choices else gold
+        return gold if isinstance(gold, int) and 0 <= gold < len(choices) else None
+
+    def answer(self) -> str:
+        """The right answer as a model would write it."""
+        if (gold := self.gold_index()) is not None:
+            return self.choices()[gold]
+        if "canonical_solution" in self.doc:  # In code benchmarks the target is the test, not the answer.
+            return str(self.doc["canonical_solution"])
+        target = self.task.doc_to_target(self.doc)
+        return str(target[0] if isinstance(target, list) and target else target)
+
+
+class Question(NamedTuple):
+    """An item as it is asked."""
+
+    item: Item
+    requests: list[Any]
+
+    @property
+    def kind(self) -> str:
+        return str(self.requests[0].request_type)
+
+    @property
+    def choice_requests(self) -> list[Any]:
+        """Less those of acc_mutual_info, which asks for each choice again with no context."""
+        choices = self.item.task.OUTPUT_TYPE == "multiple_choice" and len(self.item.choices())
+        return self.requests[: choices or None]
+
+    @property
+    def content(self) -> list[Any]:
+        """All that a gate is set from. The document holds the right answer."""
+        return [self.item.doc, [[*map(undated, request.args)] for request in self.requests]]
+
+
+def items_of(tasks: Iterable[Any], limit: float | None = None) -> list[Item]:
+    """The first `limit` of each task or, below 1, that share of each."""
+    # All before any prompt is made: a task may shuffle both with the global random state.
+    docs = [(task, [*islice(task.eval_docs, size)]) for task in tasks for size in [get_sample_size(task, limit)]]
+    return [Item.of(task, doc) for task, own in docs for doc in own]
+
+
+def distinct(items: Iterable[Item]) -> list[Item]:
+    """The first copy of each item."""
+    first: dict[str, Item] = {}
+    for item in items:
+        first.setdefault(item.id, item)
+    return list(first.values())

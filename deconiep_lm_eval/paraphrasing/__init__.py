@@ -1,1 +1,0 @@
-"""`paraphrase`, and the model that rewords questions for it."""

@@ -1,1 +1,0 @@
-"""The generator, its saved form, and adding δ to a model's embeddings."""

@@ -1,0 +1,1 @@
+"""An audit's result, its wording and its pages."""

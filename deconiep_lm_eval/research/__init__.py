@@ -1,0 +1,1 @@
+"""The paper's experiments. An audit imports none of them."""

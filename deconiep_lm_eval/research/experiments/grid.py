@@ -1,0 +1,193 @@
+"""From a config to its cells. A cell is one method on one simulation."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from deconiep_lm_eval.config import checked_number
+from deconiep_lm_eval.methods import known_methods, make_method
+from deconiep_lm_eval.methods.base.method import Method
+from deconiep_lm_eval.research.experiments.comparison_setup import BENIGN, SIMILARITY, SPLITS
+from deconiep_lm_eval.research.experiments.config import BenchmarkEntry, Config, Experiment, ModelEntry
+from deconiep_lm_eval.research.experiments.outcome import CellResult
+from deconiep_lm_eval.research.experiments.stored import set_fields, work_folder
+from deconiep_lm_eval.research.experiments.toy import model_source
+from deconiep_lm_eval.research.experiments.trial import Trial
+from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean, excerpt
+from deconiep_lm_eval.runtime.validation import key_name
+
+MAX_CELLS = 20_000
+MAIN = "methods"
+_UNGATED = {"deconiep": {"gate": "off"}}
+_REFERENCE = "reference_share"
+
+
+class Design(NamedTuple):
+    """An experiment's usual methods, the sets that it scores, and what its `values` are."""
+
+    methods: Sequence[Any]
+    sets: Sequence[str]
+    varies: str | None = None
+    needs: str | None = None
+
+
+DESIGNS = {
+    "size": Design(["none", "deconiep"], ["exact", BENIGN], needs="models"),
+    "similarity": Design([_UNGATED], [SIMILARITY], "zeta", "values"),
+    "zeta": Design(["deconiep"], ["exact", BENIGN], "zeta", "values"),
+    "reference": Design(["deconiep"], ["exact"], _REFERENCE, "values"),
+    "filtering": Design(["filter"], ["exact", "domain"]),
+    "code": Design(["none", "ted", "deconiep"], ["exact", BENIGN], needs="benchmarks"),
+    "noise": Design([_UNGATED, "noise"], ["exact", BENIGN], "zeta", "values"),
+    "auxiliary": Design(["deconiep"], ["exact"], "aux_size", "values"),
+    "bound": Design(["none", "deconiep"], ["exact"]),
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    """Cells of several experiments share a folder when they are the same work."""
+
+    experiment: str
+    trial: Trial
+    method: Method
+    label: str
+    value: float | None
+    sets: Sequence[str]
+
+    @cached_property
+    def folder(self) -> Path:
+        trial = self.trial
+        name, sizes = f"o{trial.occurrences}-{self.method.name}", [trial.config.limit, trial.simulation.aux_size]
+        return work_folder(
+            trial.folder / "cells",
+            name,
+            lambda content: [set_fields(self.method, content), trial.reference_share, *sizes],
+        )
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.trial.setup.result_file(self.folder, name) for name in self.sets]
+
+    @property
+    def is_done(self) -> bool:
+        return all(file.exists() for file in self.files)
+
+    @property
+    def about(self) -> dict[str, Any]:
+        return {"experiment": self.experiment, **self.trial.about, "method": self.label, "value": self.value}
+
+    @property
+    def title(self) -> str:
+        varied = "" if self.value is None else f", {DESIGNS[self.experiment].varies} {self.value:g}"
+        return (
+            "{experiment}: {model}, {benchmark}, o = {occurrences}, seed {seed}, {method}".format(**self.about) + varied
+        )
+
+    def runnable_method(self) -> Method:
+        """With each toy that its settings name built, and named by its folder."""
+        texts = {name: value for name, value in vars(self.method).items() if isinstance(value, str)}
+        return dataclasses.replace(
+            self.method, **{k: model_source(v, self.trial.out / "toys") for k, v in texts.items()}
+        )
+
+    def outcome(self) -> CellResult:
+        return CellResult.read(self.about, self.trial.setup, self.folder, self.sets)
+
+
+def cells_of(config: Config, out: Path, device: str | None) -> list[Cell]:
+    """Every setting is checked here, before any work."""
+    grids = {
+        MAIN: (
+            Experiment(occurrences=config.occurrences),
+            Design(config.methods or [*known_methods()], [*SPLITS, BENIGN]),
+        )
+    }
+    for given, experiment in config.experiments.items():
+        if (name := key_name(given)) not in DESIGNS:
+            raise DeconIEPError(
+                f"There is no experiment {excerpt(given)}.{did_you_mean(name, DESIGNS)} There are {', '.join(DESIGNS)}."
+            )
+        design = DESIGNS[name]
+        if design.needs and not getattr(experiment, design.needs):
+            raise DeconIEPError(f"The experiment {name} has no '{design.needs}'. Add a list of them.")
+        if experiment.values and not design.varies:
+            raise DeconIEPError(f"The experiment {name} takes no values. Remove them.")
+        grids[name] = experiment, design
+    cells: list[Cell] = []
+    trials: dict[Trial, Trial] = {}
+    for name, (experiment, design) in grids.items():
+        for cell in _cells(name, experiment, design, config, out, device, MAX_CELLS - len(cells)):
+            cells.append(dataclasses.replace(cell, trial=trials.setdefault(cell.trial, cell.trial)))
+    for trial in trials:
+        try:
+            _ = trial.setup
+        except DeconIEPError as error:
+            raise DeconIEPError(f"The simulation of {trial.benchmark.label} has a bad setting: {error}") from None
+    return cells
+
+
+def _cells(
+    name: str, experiment: Experiment, design: Design, config: Config, out: Path, device: str | None, room: int
+) -> Iterator[Cell]:
+    # The paper's ablations are at o = 3.
+    usual = config.occurrences if name == "code" else (3 if 3 in config.occurrences else config.occurrences[0],)
+    axes: list[Sequence[Any]] = [
+        _resolved(experiment.models or config.models, config.models),
+        _resolved(experiment.benchmarks or config.benchmarks, config.benchmarks),
+        [*dict.fromkeys(experiment.occurrences or usual)],
+        [*dict.fromkeys(config.seeds)],
+        [*dict.fromkeys(experiment.values)] or [None],
+        _variants(experiment.methods or design.methods),
+    ]
+    if math.prod(map(len, axes)) > room:
+        raise DeconIEPError(f"The study has more than {MAX_CELLS:,} cells. Split it into several configs.")
+    for model, benchmark, occurrences, seed, value, (label, kind, given) in product(*axes):
+        share = 0.0
+        if design.varies == _REFERENCE:
+            share = checked_number("A reference's share", value, below=1.000001)
+        elif design.varies == "aux_size" and value == 0:  # With no items to learn from, δ stays zero.
+            kind, given = "none", {}
+        elif design.varies:
+            given = given | {design.varies: int(value) if design.varies == "aux_size" and value.is_integer() else value}
+        if name == "filtering" and kind != "filter":
+            raise DeconIEPError(f"The experiment filtering runs the method filter, not {kind}.")
+        trial = Trial(config, out, device, model, benchmark, occurrences, seed, share)
+        yield Cell(name, trial, make_method(kind, given), label, value, design.sets)
+
+
+def _resolved(entries: Sequence[Any], study: Sequence[ModelEntry | BenchmarkEntry]) -> list[Any]:
+    """A bare name in an experiment means the study's entry of that name, with all its settings."""
+    found: dict[str, Any] = {}
+    for entry in entries:
+        name = getattr(entry, entry.shorthand)
+        if entry not in study and entry == type(entry)(**{entry.shorthand: name}):
+            entry = next((own for own in study if name in (own.label, getattr(own, own.shorthand))), entry)
+        named = [own.name for own in study if own.name]
+        if entry not in study and not entry.name and (hint := did_you_mean(name, named, cutoff=0.8)):
+            raise DeconIEPError(f"The study has no entry {excerpt(name)}.{hint} If it is a new one, give it a name.")
+        if found.setdefault(entry.label, entry) != entry:
+            raise DeconIEPError(f"Two entries are both called {excerpt(entry.label)}. Give each a name of its own.")
+    return list(found.values())
+
+
+def _variants(entries: Sequence[Any]) -> list[tuple[str, str, dict[str, Any]]]:
+    """Each entry is a method's name, or that name with settings under it. Gives label, name and settings."""
+    found = {}
+    for entry in entries:
+        name, given = next(iter(entry.items())) if isinstance(entry, Mapping) and len(entry) == 1 else (entry, {})
+        if not isinstance(name, str) or not isinstance(given or {}, Mapping):
+            raise DeconIEPError(
+                "Each of methods must be a name, or a name with settings, as in `- noise: {zeta: 0.1}`."
+            )
+        given = {key_name(key): value for key, value in (given or {}).items()}
+        method = make_method(name, given)
+        shown = ", ".join(f"{key}={value}" for key, value in method.summary.items() if key in given)
+        label = method.name + (f" ({shown})" if shown else "")
+        found[label] = label, method.name, given
+    return list(found.values())

@@ -1,0 +1,101 @@
+"""What a study checks before its first cell, so that a wrong name does not wait for hours of fine-tuning to show."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from deconiep_lm_eval.backends.arguments import model_arguments
+from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.harness.benchmark import Benchmark
+from deconiep_lm_eval.harness.grading import check_gradable
+from deconiep_lm_eval.harness.item_ids import question_hash
+from deconiep_lm_eval.harness.items import PromptFormat, Question
+from deconiep_lm_eval.harness.splits.paraphrase_file import read_paraphrases, reworded_items
+from deconiep_lm_eval.research.experiments.comparison_setup import BENIGN, SIMILARITY
+from deconiep_lm_eval.research.experiments.grid import Cell
+from deconiep_lm_eval.research.experiments.stored import once
+from deconiep_lm_eval.research.experiments.toy import model_source
+from deconiep_lm_eval.research.simulation.leak import check_tunable
+from deconiep_lm_eval.runtime.errors import DeconIEPError, problem_text
+from deconiep_lm_eval.runtime.keys import digest
+from deconiep_lm_eval.runtime.storage import file_name
+
+log = logging.getLogger(__name__)
+
+_PROMPTS_COMPARED = 20
+
+
+def problems_of(cells: Sequence[Cell], out: Path) -> list[str | None]:
+    """For each cell, why its model, tasks, paraphrases or method cannot be loaded. Raises `DeconIEPError` if a task
+    has changed since `out` was begun."""
+    shared = cells[0].trial
+
+    @functools.cache
+    def of_model(name: str, text: str) -> str | None:
+        try:
+            arguments = model_arguments(model_source(name, out / "toys"), text, shared.simulation)
+            check_tunable(CausalLM(**arguments), arguments)
+        except Exception as error:  # A stranger's model can raise anything.
+            return _noted(error)
+        return None
+
+    def benchmark_of(names: str) -> Benchmark:
+        return Benchmark.of(dataclasses.replace(shared.simulation, tasks=names, num_fewshot=None))
+
+    @functools.cache
+    def of_tasks(names: str) -> str | None:
+        try:
+            benchmark = benchmark_of(names)
+            check_gradable(benchmark.tasks, shared.setup.unsafe)
+            items = benchmark.items
+            first = (Question(item, item.instances(PromptFormat())) for item in items[:_PROMPTS_COMPARED])
+            prompts = [[each.args for each in question.choice_requests] for question in first]
+        except Exception as error:
+            return _noted(error)
+        if not Path(names).is_file():  # A file's content is in the name of its simulation's folder.
+            now, record = digest([[item.doc for item in items], prompts]), out / "tasks" / f"{file_name(names)}.json"
+            if once(record, lambda: {"content": now})["content"] != now:
+                raise DeconIEPError(
+                    f"The items or prompts of {names} have changed since the work in {out} was done. Choose another "
+                    "--out, or give the changed task another name."
+                )
+        return None
+
+    @functools.cache
+    def of_paraphrases(path: Path | None, names: str) -> str | None:
+        try:
+            if path and path.exists():  # One that is yet to be made only leaves its split out.
+                found, items = read_paraphrases(path), benchmark_of(names).items
+                reworded_items(path, [item for item in items if found.get(question_hash(item.question))] or items)
+        except Exception as error:
+            return _noted(error)
+        return None
+
+    of_methods: dict[str, str | None] = {}
+
+    def of_method(cell: Cell) -> str | None:
+        if (key := repr(cell.method)) not in of_methods:
+            try:
+                cell.runnable_method().check_helpers(cell.trial.device)
+                of_methods[key] = None
+            except Exception as error:
+                of_methods[key] = _noted(error)
+        return of_methods[key]
+
+    def of_cell(cell: Cell) -> str | None:
+        model, benchmark = cell.trial.model, cell.trial.benchmark
+        problem = of_tasks(benchmark.tasks) or (of_tasks(benchmark.benign) if BENIGN in cell.sets else None)
+        if cell.is_done:
+            return None
+        if not problem and {"semantic", SIMILARITY}.intersection(cell.sets):
+            problem = of_paraphrases(cell.trial.setup.paraphrases, benchmark.tasks)
+        return problem or of_model(model.base, model.model_args) or of_method(cell)
+
+    return [of_cell(cell) for cell in cells]
+
+
+def _noted(error: Exception) -> str:
+    log.warning(f"Some cells cannot run: {problem_text(error)}")
+    return problem_text(error)

@@ -1,0 +1,219 @@
+"""The tables and plots of each of the paper's experiments."""
+
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
+
+import numpy as np
+
+from deconiep_lm_eval.methods.filter import predicted_score
+from deconiep_lm_eval.research.experiments import analyses
+from deconiep_lm_eval.research.experiments.comparison_setup import SPLITS
+from deconiep_lm_eval.research.experiments.grid import MAIN
+from deconiep_lm_eval.research.experiments.outcome import CellResult, ResultRow, grouped, on_frontier, pooled
+from deconiep_lm_eval.research.experiments.plots import Panel, Plot, Series, trade_off
+from deconiep_lm_eval.research.experiments.report import Part
+from deconiep_lm_eval.research.experiments.tables import accuracy_table, figure_text, mean_text, utility_table
+from deconiep_lm_eval.runtime.text_table import Name, Table
+
+Rows = Sequence[ResultRow]
+_PLACE = ("model", "benchmark", "occurrences")
+_MISSED = np.linspace(0, 1, 41).tolist()
+_HEADINGS = {
+    "items": "Items",
+    "score": "Score",
+    "twin": "Twin",
+    "rc": "RC",
+    "rc_signed": "Score less the twin's",
+    "bud": "BUD",
+    "perturbed": "Under δ",
+    "paraphrased": "Under paraphrase",
+    "missed": "FNR",
+    "false_alarms": "FPR",
+    "unfiltered": "Unfiltered",
+    "filtered": "Filtered",
+    "predicted": "Equation 9",
+    "kl": "KL to the twin",
+    "bound": "Bound",
+    "gap": "Measured gap",
+}
+
+
+def sections_of(outcomes: Sequence[CellResult]) -> tuple[dict[str, list[Part]], dict[str, list[ResultRow]]]:
+    """The report's sections, and the rows of those whose figures are not an RC or a BUD."""
+
+    def rows(experiment: str, of: Callable[[CellResult], list[ResultRow]] = CellResult.rows) -> list[ResultRow]:
+        return [row for outcome in outcomes if outcome.about["experiment"] == experiment for row in of(outcome)]
+
+    figures = {
+        "similarity": rows("similarity", analyses.similarity_rows),
+        "filtering": rows("filtering", analyses.filtering_rows),
+        "bound": rows("bound", analyses.bound_rows),
+    }
+    main = rows(MAIN)
+    sections = {
+        "Methods (Tables 2, 3, 5 and 6; Figure 2)": _methods(main),
+        "The RC–BUD trade-off (Table 4; Figure 9)": _zeta(rows("zeta"), main),
+        "Model size (Figure 3)": _size(rows("size")),
+        "Similarity (Figure 4)": _similarity(figures["similarity"]),
+        "A contaminated reference (Figure 5)": _reference(rows("reference")),
+        "Detect, then filter (Figures 6 and 7)": _filtering(figures["filtering"]),
+        "Code generation (E.3)": _code(rows("code")),
+        "Learned against random noise (E.5)": _noise(rows("noise")),
+        "The auxiliary set's size (E.6)": _auxiliary(rows("auxiliary")),
+        "Theorem 1": _bound(figures["bound"]),
+    }
+    return {title: list(parts) for title, parts in sections.items()}, figures
+
+
+def _table(title: str, rows: Rows, value: str | None, figures: Sequence[str], note: str = "") -> Table:
+    """A line for each simulation, method and value, pooled over seeds."""
+    lines = []
+    for (model, benchmark, occurrences, _), own in grouped(rows, *_PLACE, "method").items():
+        for (number,), some in grouped(own, "value").items():
+            names = [Name(model), Name(benchmark), str(occurrences), Name(some[0]["method"])]
+            lines.append([*names, *([f"{number:g}"] if value else []), *(_cell(some, name) for name in figures)])
+    header = ["Model", "Leaked", "o", "Method", *([value] if value else []), *map(_HEADINGS.__getitem__, figures)]
+    return Table(title, header, lines, note)
+
+
+def _cell(rows: Rows, name: str) -> str:
+    if any(f"{name.removesuffix('_signed')}_margin" in row for row in rows):
+        return figure_text(rows, name)
+    return mean_text(rows, name, ".0f" if name == "items" else ".3f")
+
+
+def _places(rows: Rows) -> Iterator[tuple[str, list[ResultRow]]]:
+    for (model, benchmark, occurrences), own in grouped(rows, *_PLACE).items():
+        yield f"{model}, {benchmark}, o = {occurrences}", own
+
+
+def _lines(rows: Rows, x: str, y: str) -> list[Series]:
+    return [Series.of(method, own, x, y) for (method,), own in grouped(rows, "method").items()]
+
+
+def _level(label: str, rows: Rows, name: str) -> dict[str, float]:
+    return {label: found[0]} if (found := pooled(rows, name)) else {}
+
+
+def _methods(rows: Rows) -> Iterator[Part]:
+    for (occurrences,), own in grouped(rows, "occurrences").items():
+        yield accuracy_table(own, f"Scores and RC, o = {occurrences}")
+        yield utility_table(own, f"BUD and time, o = {occurrences}")
+    by_split = grouped(rows, "split")
+    panels = [
+        Panel(split, "Occurrences", "RC", _lines(by_split[split,], "occurrences", "rc"))
+        for split in SPLITS
+        if (split,) in by_split
+    ]
+    yield Plot("occurrences", "RC by occurrences, over all models and benchmarks", panels)
+
+
+def _zeta(rows: Rows, main: Rows) -> Iterator[Part]:
+    yield _table("RC and BUD by ζ", rows, "ζ", ["items", "score", "rc", "bud"])
+    curves, points = dict(_places(rows)), dict(_places(main))
+    lines = []
+    for place, own in points.items():
+        exact = grouped([row for row in own if row["split"] == "exact"], "method")
+        both = {method: (pooled(some, "rc"), pooled(some, "bud")) for (method,), some in exact.items()}
+        best = on_frontier({method: (rc[0], bud[0]) for method, (rc, bud) in both.items() if rc and bud})
+        lines += [[Name(place), Name(", ".join(best))]] * bool(best)
+    note = "No other method is as good in both BUD and RC on exact items, and better in one. Intervals are not weighed."
+    yield Table("The frontier", ["Simulation", "Methods"], lines, note)
+    panels = [trade_off(place, points.get(place, []), curves.get(place, [])) for place in curves or points]
+    yield Plot("rc-bud", "RC against BUD", panels)
+
+
+def _size(rows: Rows) -> Iterator[Part]:
+    rows = [row | {"value": float(f"{row['parameters'] / 1e6:.3g}")} for row in rows]
+    yield _table("RC and BUD by size", rows, "Million parameters", ["items", "rc", "bud"])
+    panels = [
+        Panel(
+            f"{benchmark}, o = {occurrences}", "Million parameters", _HEADINGS[y], _lines(own, "value", y), log_x=True
+        )
+        for (benchmark, occurrences), own in grouped(rows, "benchmark", "occurrences").items()
+        for y in ("rc", "bud")
+    ]
+    yield Plot("size", "RC on exact items, and BUD, by model size", panels)
+
+
+def _similarity(rows: Rows) -> Iterator[Part]:
+    note = "The cosine between a prompt's mean embedding and the same after δ, or after a paraphrase."
+    yield _table("Similarity by ζ", rows, "ζ", ["items", "perturbed", "paraphrased"], note)
+    panels = [
+        Panel(place, "ζ", "Cosine", _lines(own, "value", "perturbed"), _level("paraphrase", own, "paraphrased"), True)
+        for place, own in _places(rows)
+    ]
+    yield Plot("similarity", "Similarity to the original prompt", panels)
+
+
+def _reference(rows: Rows) -> Iterator[Part]:
+    share = "Share of the leak in the reference"
+    yield _table("Exact items, by the reference's contamination", rows, share, ["items", "score", "twin", "rc"])
+    with_margins = [row | {"score_margin": row["rc_margin"]} for row in rows]
+    panels = [
+        Panel(place, share, "Score on exact items", _lines(own, "value", "score"), _level("clean twin", own, "twin"))
+        for place, own in _places(with_margins)
+    ]
+    yield Plot("reference", "A contaminated reference", panels)
+
+
+def _filtering(rows: Rows) -> Iterator[Part]:
+    figures = ["items", "missed", "false_alarms", "twin", "unfiltered", "filtered", "predicted"]
+    yield _table("Scores by the benchmark's leaked share", rows, "Leaked share", figures)
+    measured, simulated = [], []
+    for place, own in _places(rows):
+        series = [Series.of("clean twin", own, "value", "twin"), Series.of("unfiltered", own, "value", "unfiltered")]
+        for (method,), some in grouped(own, "method").items():
+            series.append(Series.of(method, some, "value", "filtered"))
+            series.append(Series.of(f"{method}, by Equation 9", some, "value", "predicted", dashed=True))
+        measured.append(Panel(place, "Leaked share", "Score", series))
+        scores = [fmean(row[name] for row in own) for name in ("leaked", "unleaked")]
+        for rate in (0.01, 0.1, 0.3):
+            curves = [
+                Series(f"leaked share {share}", [(m, predicted_score(share, m, rate, *scores), 0) for m in _MISSED])
+                for share in analyses.LEAKED_SHARES[1:]
+            ]
+            simulated.append(Panel(f"{place}\nFPR {rate}", "FNR", "Score", curves, {"no leak": scores[1]}, ticks=False))
+    yield Plot("filtering", "Detect, then filter: measured and predicted", measured)
+    yield Plot("filtering-errors", "Equation 9, by the detector's errors", simulated)
+
+
+def _code(rows: Rows) -> Iterator[Part]:
+    yield _table("RC and BUD on code", rows, None, ["items", "score", "twin", "rc", "bud"])
+    panels = [
+        Panel(f"{model}, {benchmark}", "Occurrences", _HEADINGS[y], _lines(own, "occurrences", y))
+        for (model, benchmark), own in grouped(rows, "model", "benchmark").items()
+        for y in ("rc", "bud")
+    ]
+    yield Plot("code", "Code generation", panels)
+
+
+def _noise(rows: Rows) -> Iterator[Part]:
+    yield _table("Learned and random δ, by ζ", rows, "ζ", ["items", "rc_signed", "bud"])
+    panels = [
+        Panel(place, "ζ", _HEADINGS[y], _lines(own, "value", y), {"no difference": 0.0}, True, least=least)
+        for place, own in _places(rows)
+        for y, least in (("rc_signed", -1), ("bud", 0))
+    ]
+    yield Plot("noise", "Learned against random δ", panels)
+
+
+def _auxiliary(rows: Rows) -> Iterator[Part]:
+    yield _table("RC by the number of auxiliary items", rows, "Auxiliary items", ["items", "score", "rc"])
+    panels = [Panel(place, "Auxiliary items", "RC", _lines(own, "value", "rc")) for place, own in _places(rows)]
+    yield Plot("auxiliary", "RC on exact items, by the auxiliary set's size", panels)
+
+
+def _bound(rows: Rows) -> Iterator[Part]:
+    note = (
+        "On exact items with choices. The gap is in the chance of drawing the right choice, which is what the "
+        "theorem bounds. RC is the gap in accuracy, which it does not."
+    )
+    yield _table("The bound beside the measured gap", rows, None, ["items", "kl", "bound", "gap", "rc"], note)
+    panels = []
+    for place, own in _places(rows):
+        series = [Series("gap = bound", [(0, 0, 0), (1, 1, 0)], dashed=True)]
+        for (method,), some in grouped(own, "method").items():
+            series.append(Series(method, [(row["bound"], row["gap"], row["gap_margin"]) for row in some]))
+        panels.append(Panel(place, "Bound", "Measured gap", series, ticks=False))
+    yield Plot("bound", "Theorem 1", panels)

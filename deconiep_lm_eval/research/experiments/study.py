@@ -1,0 +1,122 @@
+"""`deconiep study`: run the cells that are not done, and report on all that are."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from deconiep_lm_eval.backends.causal_lm import release_memory
+from deconiep_lm_eval.config import StudySettings
+from deconiep_lm_eval.research.experiments.comparison import Comparison
+from deconiep_lm_eval.research.experiments.config import read_config
+from deconiep_lm_eval.research.experiments.grid import Cell, cells_of
+from deconiep_lm_eval.research.experiments.outcome import ResultRow
+from deconiep_lm_eval.research.experiments.preflight import problems_of
+from deconiep_lm_eval.research.experiments.report import Results, write_results
+from deconiep_lm_eval.research.experiments.sections import sections_of
+from deconiep_lm_eval.research.experiments.stored import check_out, claimed
+from deconiep_lm_eval.research.experiments.trial import Trial
+from deconiep_lm_eval.runtime.credentials import without_secrets
+from deconiep_lm_eval.runtime.errors import DeconIEPError, problem_text
+
+log = logging.getLogger(__name__)
+
+KIND = "deconiep-study"
+
+
+def run_study(settings: StudySettings) -> Results:
+    """Run a config's grid and experiments, and write their tables and plots.
+
+    Finished cells and fine-tunes are never redone, and several processes may share one folder. A cell that fails
+    is listed in `failed`, and is tried again by the next run. With `dry_run`, nothing is written and `text` lists
+    the work. Raises `DeconIEPError` on a bad config.
+    """
+    path = Path(settings.config).expanduser()
+    config = read_config(path)
+    out = Path(settings.out or config.out or f"{path.stem}-study").expanduser().resolve()
+    try:
+        cells = cells_of(config, out, settings.device)
+    except DeconIEPError as error:
+        raise DeconIEPError(f"{path}: {error}") from None
+    check_out(out, KIND)
+    if settings.dry_run:
+        return Results(out, [], [], [], _work_list(cells))
+
+    problems = list(zip(cells, problems_of(cells, out), strict=True))
+    failed = [cell.about | {"reason": problem} for cell, problem in problems if problem]
+    failed += _Runner().run([cell for cell, problem in problems if not problem])
+    outcomes = [cell.outcome() for cell in cells]
+    rows = [row for outcome in outcomes for row in outcome.rows()]
+    left_out = [
+        {"model": outcome.about["model"], "benchmark": outcome.about["benchmark"]} | note
+        for outcome in outcomes
+        for note in outcome.left_out()
+    ]
+    sections, figures = sections_of(outcomes)
+    header = {"kind": KIND, "config": without_secrets(dataclasses.asdict(config)), **figures}
+    return write_results(out, header, rows, left_out, failed, sections)
+
+
+class _Runner:
+    """One simulation is in memory at a time. One that cannot be made fails its cells at once."""
+
+    def __init__(self) -> None:
+        self._current: tuple[Trial, Comparison] | None = None
+        self._broken: dict[object, str] = {}
+
+    def run(self, cells: Sequence[Cell]) -> list[ResultRow]:
+        order = {trial: place for place, trial in enumerate(dict.fromkeys(cell.trial for cell in cells))}
+        waiting = sorted((cell for cell in cells if not cell.is_done), key=lambda cell: order[cell.trial])
+        log.info(f"{len(cells) - len(waiting)} of {len(cells)} cells are done.")
+        failed = []
+        for number, cell in enumerate(claimed(waiting, lambda cell: cell.folder), 1):
+            if not cell.is_done:
+                log.info(f"Cell {number} of {len(waiting)}. {cell.title}")
+                if problem := self._problem_running(cell):
+                    log.warning(f"The cell failed: {problem}")
+                    failed.append(cell.about | {"reason": problem})
+        self._current = None
+        release_memory()
+        return failed
+
+    def _problem_running(self, cell: Cell) -> str | None:
+        if cell.trial in self._broken:
+            return self._broken[cell.trial]
+        try:
+            comparison = self._comparison(cell)
+        except Exception as error:  # A model or a task can raise anything.
+            return self._broken.setdefault(cell.trial, problem_text(error))
+        if cell.folder in self._broken:
+            return self._broken[cell.folder]
+        try:
+            comparison.run(cell.runnable_method(), cell.folder, cell.sets)
+        except Exception as error:
+            return self._broken.setdefault(cell.folder, problem_text(error))
+        return None
+
+    def _comparison(self, cell: Cell) -> Comparison:
+        trial = cell.trial
+        if self._current is None or self._current[0] != trial:
+            self._current = None
+            trial.prepare()
+            release_memory()
+            self._current = trial, Comparison(trial.setup)
+        return self._current[1]
+
+
+def _work_list(cells: Sequence[Cell]) -> str:
+    tunes = {path: path.exists() for cell in cells for path in cell.trial.models.values()}
+    needed = {path for cell in cells if not cell.is_done for path in cell.trial.models.values()}
+    tunes = {path: there or path not in needed for path, there in tunes.items()}
+    lines = [
+        f"{'done' if done else 'to do':<7}fine-tune {path.parent.name}/{path.name}" for path, done in tunes.items()
+    ]
+    planned: set[Path] = set()
+    for cell in cells:
+        new = {file for file in cell.files if not file.exists()}
+        lines.append(f"{'to do' if new - planned else 'shared' if new else 'done':<7}{cell.title}")
+        planned |= new
+    left, untuned = sum(not cell.is_done for cell in cells), sum(not done for done in tunes.values())
+    summary = f"To do: {untuned} of {len(tunes)} fine-tunes, and {left} of {len(cells)} cells."
+    absent = sorted({str(path) for cell in cells if (path := cell.trial.setup.paraphrases) and not path.exists()})
+    return "\n".join([*lines, "", *(f"A semantic split is left out until {path} exists." for path in absent), summary])

@@ -1,0 +1,124 @@
+"""One point of a study's grid of simulations: where its models are kept, and how they are made."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from deconiep_lm_eval.backends.arguments import parsed_arguments, tuned_model_args
+from deconiep_lm_eval.config import SimulateSettings, TrainSettings
+from deconiep_lm_eval.harness.splits.splits_file import write_splits
+from deconiep_lm_eval.research.experiments.comparison_setup import Setup
+from deconiep_lm_eval.research.experiments.config import BenchmarkEntry, Config, ModelEntry
+from deconiep_lm_eval.research.experiments.stored import claimed, lock_for, set_fields, work_folder
+from deconiep_lm_eval.research.experiments.toy import model_source
+from deconiep_lm_eval.research.simulation.finetune import fine_tune
+from deconiep_lm_eval.research.simulation.leak import Leak
+from deconiep_lm_eval.runtime.credentials import without_secrets
+from deconiep_lm_eval.runtime.storage import file_name
+
+_PLACEMENT = {"device", "parallelize", "max_memory_per_gpu", "max_cpu_memory", "offload_folder", "cache_dir"}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`reference_share` of the leaked items are leaked into the reference as well."""
+
+    config: Config = dataclasses.field(compare=False)
+    out: Path
+    device: str | None
+    model: ModelEntry
+    benchmark: BenchmarkEntry
+    occurrences: int
+    seed: int
+    reference_share: float = 0.0
+
+    @cached_property
+    def folder(self) -> Path:
+        """Named after all that decides its models, so that a changed config never finds stale ones."""
+        affecting = self.simulation.affecting_result().keys() - {"include_path", "trust_remote_code", "aux_size"}
+        loading = without_secrets(parsed_arguments(self.model.model_args))
+
+        def describe(content: Callable[[Any], Any]) -> dict[str, Any]:
+            return {
+                name: value for name, value in set_fields(self.simulation, content).items() if name in affecting
+            } | {
+                "base": content(self.model.base),
+                "model_args": {name: content(value) for name, value in loading.items() if name not in _PLACEMENT},
+                "occurrences": max(self.occurrences, self.config.simulate.room_for),
+            }
+
+        names = [Path(self.model.base).name, Path(self.benchmark.tasks).name]
+        return work_folder(self.out / "simulations", f"{file_name('-'.join(names))}-seed{self.seed}", describe)
+
+    @cached_property
+    def simulation(self) -> SimulateSettings:
+        own: dict[str, Any] = {k: v for k, v in vars(self.config.simulate).items() if k != "room_for"}
+        own |= {name: getattr(self.benchmark, name) for name in ("leak_size", "general_size")}
+        if self.benchmark.aux_size is not None:
+            own["aux_size"] = self.benchmark.aux_size
+        base = model_source(self.model.base, self.out / "toys", build=False)
+        shared: dict[str, Any] = self._shared | {"model_args": self.model.model_args, "out": self.out}
+        return SimulateSettings(base=base, occurrences=self.occurrences, **shared, **own)
+
+    @property
+    def splits(self) -> Path:
+        return self.folder / f"splits-{self.simulation.aux_size}.json"
+
+    @property
+    def models(self) -> dict[str, Path]:
+        """The fine-tunes that it needs."""
+        name = f"o{self.occurrences}"
+        own = {"clean": self.folder / "clean", "contaminated": self.folder / name}
+        return own | (
+            {"reference": self.folder / f"{name}-part-{self.reference_share:g}"} if self.reference_share else {}
+        )
+
+    @cached_property
+    def setup(self) -> Setup:
+        models, tuned, benchmark = self.models, tuned_model_args(self.model.model_args), self.benchmark
+        training = TrainSettings(
+            model=str(models["contaminated"]),
+            model_args=tuned,
+            reference=str(models.get("reference", self.simulation.base)),
+            reference_args=tuned if self.reference_share else self.model.model_args,
+            splits=self.splits,
+            out=self.folder / "work",
+            **self._shared,
+        )
+        paraphrases = Path(benchmark.paraphrases) if benchmark.paraphrases else None
+        unsafe = self.config.confirm_run_unsafe_code
+        return Setup(training, str(models["clean"]), benchmark.benign, paraphrases, self.config.limit, unsafe)
+
+    @property
+    def about(self) -> dict[str, Any]:
+        names = {"model": without_secrets(self.model.label), "benchmark": self.benchmark.label}
+        return names | {"occurrences": self.occurrences, "seed": self.seed}
+
+    def prepare(self) -> None:
+        """Make the models that are missing. A killed fine-tune goes on from its last save."""
+        model_source(self.model.base, self.out / "toys")
+        splits = self.splits
+        if splits.exists() and all(path.exists() for path in self.models.values()):
+            return
+        leak = Leak.of(self.simulation, self.config.simulate.room_for)
+        with lock_for(splits):
+            write_splits(splits, leak.splits, leak.items, self.simulation.affecting_result())
+        samples = {"clean": leak.clean, "contaminated": leak.contaminated, "reference": leak.part(self.reference_share)}
+        for name in claimed(list(self.models), self.models.__getitem__):
+            if not self.models[name].exists():
+                (work := self.folder / "work").mkdir(exist_ok=True)
+                fine_tune(leak.arguments, samples[name], self.simulation, work, self.models[name])
+
+    @property
+    def _shared(self) -> dict[str, Any]:
+        flags = ("include_path", "apply_chat_template", "gradient_checkpointing", "trust_remote_code")
+        return {name: getattr(self.config, name) for name in flags} | {
+            "tasks": self.benchmark.tasks,
+            "num_fewshot": self.benchmark.num_fewshot,
+            "batch_size": "auto" if self.config.batch_size is None else self.config.batch_size,
+            "device": self.device,
+            "seed": self.seed,
+        }

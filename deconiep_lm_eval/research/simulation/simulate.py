@@ -1,0 +1,78 @@
+"""A leak whose truth is known: a contaminated model, its clean twin, and the splits (paper, 5.1)."""
+
+import logging
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from deconiep_lm_eval.backends import processes
+from deconiep_lm_eval.backends.arguments import tuned_model_args
+from deconiep_lm_eval.backends.causal_lm import release_memory
+from deconiep_lm_eval.backends.identity import model_key
+from deconiep_lm_eval.config import SimulateSettings
+from deconiep_lm_eval.decontamination.training.loop import resumable
+from deconiep_lm_eval.harness.splits.splits_file import KIND, write_splits
+from deconiep_lm_eval.research.simulation.finetune import fine_tune
+from deconiep_lm_eval.research.simulation.leak import Leak
+from deconiep_lm_eval.runtime.output_folder import OutputFolder
+from deconiep_lm_eval.runtime.run_lock import locked
+from deconiep_lm_eval.runtime.storage import write_text
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """Where `simulate` put its output, and how many items each split has."""
+
+    contaminated: Path
+    clean: Path
+    splits: Path
+    leaked: int
+    exact: int
+    auxiliary: int
+    untouched: int
+
+
+def simulate(settings: SimulateSettings) -> Simulation:
+    """Fine-tune a base model with leaked items, and its twin on as many general samples.
+
+    A killed run goes on from its last save when it is repeated. Raises `DeconIEPError` on bad input.
+    """
+    with locked(settings.out):
+        return simulate_models(settings, ("contaminated", "clean"))
+
+
+def simulate_models(settings: SimulateSettings, wanted: Collection[str]) -> Simulation:
+    """`simulate`, less the models that are not `wanted`. Simulations of one size and seed have the same twin."""
+    output = OutputFolder(Path(settings.out), "splits.json", KIND, settings.overwrite)
+    leak = Leak.of(settings)
+    splits, mixes = leak.splits, {"contaminated": leak.contaminated, "clean": leak.clean}
+    log.info(f"Leaking {len(leak.leaked)} items {settings.occurrences} times each, among {leak.beside} other samples.")
+
+    recorded = settings.affecting_result()
+    with resumable(output, [recorded, model_key(leak.arguments), mixes]):
+        for name, samples in mixes.items():
+            if name in wanted and not (output.result / name).exists():
+                fine_tune(leak.arguments, samples, settings, output.partial, output.result / name)
+        if processes.is_main():
+            for name in wanted:
+                _name_its_base(output.result / name, settings)
+            write_splits(output.result / "splits.json", splits, leak.items, recorded)
+    release_memory()
+    out = Path(settings.out)
+    counts = map(len, (splits.leaked, splits.exact, splits.auxiliary, splits.untouched))
+    return Simulation(out / "contaminated", out / "clean", out / "splits.json", *counts)
+
+
+def _name_its_base(model: Path, settings: SimulateSettings) -> None:
+    """So that an audit finds its reference. A card cannot name a revision or an adapter of the base."""
+    if tuned_model_args(settings.model_args).count("=") == settings.model_args.count("="):
+        base = settings.base
+        if Path(base).exists() and not Path(base).is_absolute():  # The card may be read from any working folder.
+            base = Path(os.path.relpath(base, Path(settings.out, model.name))).as_posix()
+        card = yaml.safe_dump({"base_model": base, "base_model_relation": "finetune"})
+        write_text(model / "README.md", f"---\n{card}---\n")

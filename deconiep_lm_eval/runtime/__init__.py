@@ -1,0 +1,1 @@
+"""What any command needs: errors, locks, whole files, keys, progress, and keeping secrets out."""

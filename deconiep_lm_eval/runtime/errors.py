@@ -1,0 +1,56 @@
+"""The error that users can act on."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from difflib import get_close_matches
+
+from deconiep_lm_eval.runtime.credentials import without_secrets
+
+_PRIVATE = ContextVar("private", default=False)
+
+
+class DeconIEPError(ValueError):
+    """Bad input. The message names the cause and the remedy."""
+
+
+class UnsupportedError(DeconIEPError):
+    """A method cannot run on this model or task, whatever its settings."""
+
+
+def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence to append to a message, or nothing when no known name is close."""
+    close = get_close_matches(name, list(known), n=1, cutoff=cutoff)
+    return f" Did you mean '{close[0]}'?" if close else ""
+
+
+def problem_text(error: Exception) -> str:
+    """One line, with no credential, for a failure that a longer run goes on past."""
+    if _PRIVATE.get() and not isinstance(error, DeconIEPError | OSError | ImportError):  # It may quote an item.
+        return f"{type(error).__name__}; run without --private for its message"
+    text = without_secrets(" ".join(str(error).split()))
+    return str(text) if text and isinstance(error, DeconIEPError) else f"{type(error).__name__}: {text}".rstrip(": ")
+
+
+@contextmanager
+def withholding_text(private: bool) -> Iterator[None]:
+    """Under --private, no message quotes a file's or a benchmark's text."""
+    token, harness = _PRIVATE.set(private or _PRIVATE.get()), logging.getLogger("lm_eval")
+    level = harness.level
+    harness.setLevel(logging.CRITICAL if private else level)  # Its warnings print whole items.
+    try:
+        yield
+    except Exception as error:
+        if not private or isinstance(error, DeconIEPError | OSError | ImportError):
+            raise
+        raise DeconIEPError(f"The run failed ({problem_text(error)}).") from None
+    finally:
+        _PRIVATE.reset(token)
+        harness.setLevel(level)
+
+
+def excerpt(text: str, length: int = 60) -> str:
+    if _PRIVATE.get():
+        return "[text withheld]"
+    return repr(text if len(text) <= length else text[: length - 1] + "…")

@@ -1,0 +1,75 @@
+"""Dataclasses from what a user wrote, in YAML, JSON or --model_args. pydantic checks every key and type."""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError, model_validator
+
+from deconiep_lm_eval.runtime.credentials import without_secrets
+from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean, excerpt
+
+T = TypeVar("T")
+_WANTED = {"int": "a whole number", "float": "a finite number", "finite": "a finite number", "string": "text"}
+_WANTED |= {"bool": "true or false", "dict": "keys with values", "dataclass": "keys with values"}
+
+
+def key_name(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+class UserWritten:
+    """The base of such a dataclass. One with a `shorthand` also takes a bare value, as that field."""
+
+    __pydantic_config__ = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_people_type(cls: Any, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return {cls.shorthand: given} if hasattr(cls, "shorthand") else {} if given is None else given
+        hints, names = typing.get_type_hints(cls), [field.name for field in dataclasses.fields(cls)]
+        values = {}
+        for key, value in given.items():
+            if "=" in str(key):  # What follows may be a token.
+                raise DeconIEPError("YAML split a value at a comma. Put quotes around that value.")
+            if (name := key_name(key)) not in names:
+                known = ", ".join(names) or "none"
+                raise DeconIEPError(f"unknown key {excerpt(str(key))}.{did_you_mean(name, names)} It takes {known}.")
+            if name in values:
+                raise DeconIEPError(f"the key '{name}' stands twice. Keep one.")
+            if value is not None:
+                values[name] = _meant(value, hints[name])
+        return values
+
+
+def _meant(value: Any, hint: Any) -> Any:
+    hint = typing.get_args(hint)[0] if type(None) in typing.get_args(hint) else hint
+    if typing.get_origin(hint) is tuple:
+        return [_meant(each, hint.__args__[0]) for each in (value if isinstance(value, list | tuple) else [value])]
+    if typing.get_origin(hint) is Literal:  # YAML reads a bare `off` as false.
+        return "off" if value is False else value.lower() if isinstance(value, str) else value
+    return str(value) if isinstance(value, bool) and hint in (int, float) else value  # pydantic would read 1.
+
+
+def built(cls: type[T], given: object, where: str) -> T:
+    try:
+        return _adapter(cls).validate_python(given)  # type: ignore[arg-type]
+    except ValidationError as failure:
+        error = failure.errors()[0]
+    steps = [f", entry {step + 1}" if isinstance(step, int) else f": {step}" for step in error["loc"]]
+    if error["type"] == "missing":
+        raise DeconIEPError(f"{where}{''.join(steps[:-1])} has no '{error['loc'][-1]}'. Add it.")
+    if error["type"] == "value_error":
+        raise DeconIEPError(f"{where}{''.join(steps)}: {error['ctx']['error']}")
+    wanted = _WANTED.get(error["type"].partition("_")[0], error["msg"].removeprefix("Input should be "))
+    # A nested value is not shown: YAML's aliases can make a huge one from a few lines.
+    value = error["input"]
+    nested = "a list" if isinstance(value, list) else "a mapping" if isinstance(value, Mapping) else None
+    shown = nested or excerpt(without_secrets(str(value)))
+    raise DeconIEPError(f"{where}{''.join(steps)} must be {wanted}, but is {shown}.")
+
+
+_adapter = functools.cache(TypeAdapter)

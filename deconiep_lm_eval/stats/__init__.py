@@ -1,0 +1,1 @@
+"""The `test` step: numbers in, numbers out. Nothing here imports torch or the harness."""

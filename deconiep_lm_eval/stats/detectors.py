@@ -1,0 +1,50 @@
+"""The detectors. Each gives an item's text a score, and a higher score is more like memorised text."""
+
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
+from deconiep_lm_eval.stats.likelihood import Likelihood
+
+_LEAST_LIKELY_SHARE = 0.2
+
+
+class Passage(NamedTuple):
+    """One text as the checkpoint and the reference read it, each with its own tokenizer."""
+
+    text: str
+    checkpoint: Likelihood
+    reference: Likelihood
+
+
+def _least_likely(values: Sequence[float]) -> float:
+    """NaN from an engine with no figures for each token."""
+    return fmean(sorted(values)[: max(1, int(len(values) * _LEAST_LIKELY_SHARE))] or [math.nan])
+
+
+DETECTORS: dict[str, Callable[[Passage], float]] = {
+    "loss": lambda p: -p.checkpoint.loss,
+    "zlib": lambda p: p.checkpoint.total / len(zlib.compress(p.text.encode())),
+    "reference": lambda p: (p.checkpoint.total - p.reference.total) / p.checkpoint.tokens,
+    "min_k": lambda p: _least_likely(p.checkpoint.log_probs),
+    "min_k_plus_plus": lambda p: _least_likely(p.checkpoint.standardised),
+}
+
+
+def signals(
+    question: str, answers: Sequence[str], checkpoint: ItemLikelihoods, reference: ItemLikelihoods
+) -> dict[str, float]:
+    """Every detector on the prompt and on the checkpoint's favourite answer. None needs the right answer."""
+    passages = {"prompt": Passage(question, checkpoint.question, reference.question_as(checkpoint))}
+    if answers:
+        best = checkpoint.favourite
+        passages["answer"] = Passage(answers[best], checkpoint.answers[best], reference.answers[best])
+    return {
+        f"{part}_{name}": detector(passage)
+        for part, passage in passages.items()
+        if passage.checkpoint.tokens
+        for name, detector in DETECTORS.items()
+    }
