@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 
 from deconiep_lm_eval import DeconIEPError, StudySettings, run_study
 from deconiep_lm_eval.methods import known_methods
-from deconiep_lm_eval.research.experiments import stored, trial
+from deconiep_lm_eval.research.experiments import trial
 from deconiep_lm_eval.research.experiments.comparison import Comparison
 from deconiep_lm_eval.research.experiments.config import read_config
 from deconiep_lm_eval.research.experiments.grid import DESIGNS, cells_of
@@ -163,16 +163,19 @@ def test_changed_data_gets_new_models_and_a_token_does_not(config, tmp_path, qui
     assert before.parents[1] != folder(benchmarks="quiz.jsonl").parents[1]
 
 
-def test_a_study_begun_on_a_local_model_by_version_0_1_keeps_its_folder(config, tmp_path, model_folder, monkeypatch):
-    def folder():
-        return cells_of(read_config(config(models=model_folder())), tmp_path, None)[0].trial.folder
-
-    by_content, files = folder(), sorted(Path(model_folder()).iterdir())
-    stamp, content_of = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files], stored.content_of
-    with monkeypatch.context() as released:
-        released.setattr(stored, "content_of", lambda name: stamp if name == model_folder() else content_of(name))
-        (begun := folder()).mkdir(parents=True)
-    assert folder() == begun != by_content
+def test_a_study_that_version_0_1_began_on_a_local_model_is_redone_beside_it(config, work, model_folder, monkeypatch):
+    settings, files = StudySettings(config=config(models=model_folder())), sorted(Path(model_folder()).iterdir())
+    stamp, content_of = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files], trial.content_of
+    with monkeypatch.context() as released:  # It knew a model's folder by its files' sizes and times.
+        released.setattr(trial, "content_of", lambda name: stamp if name == model_folder() else content_of(name))
+        first = run_study(settings)
+    (begun,) = (first.out / "simulations").iterdir()
+    before = {file: file.read_bytes() for file in begun.rglob("*") if file.is_file()}
+    work.clear()
+    second = run_study(settings)
+    assert work == ["clean", "o1", "exact", "semantic", "domain", "benign"] and second.failed == []
+    assert [row["score"] for row in second.rows] == [row["score"] for row in first.rows] != []
+    assert before == {file: file.read_bytes() for file in begun.rglob("*") if file.is_file()}
 
 
 def test_no_token_is_written(config, tmp_path):

@@ -19,11 +19,10 @@ from deconiep_lm_eval.research.experiments.comparison_setup import BENIGN, DEFAU
 from deconiep_lm_eval.research.experiments.outcome import CellResult, ResultRow
 from deconiep_lm_eval.research.experiments.plots import Panel, Plot, Series, trade_off
 from deconiep_lm_eval.research.experiments.report import Results, write_results
-from deconiep_lm_eval.research.experiments.stored import check_out, set_fields
+from deconiep_lm_eval.research.experiments.stored import check_out, set_fields, work_folder
 from deconiep_lm_eval.research.experiments.tables import accuracy_table, utility_table
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError, UnsupportedError, problem_text
-from deconiep_lm_eval.runtime.keys import digest
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +54,7 @@ def compare(settings: CompareSettings) -> Results:
             failed.append({"method": method.name, "reason": problem_text(error)})
             log.warning(f"{method.name} failed: {failed[-1]['reason']}")
 
-    work = [(each, out / "work" / f"{each.name}-{digest([comparison.key, set_fields(each)])[:8]}") for each in methods]
+    work = [(m, work_folder(out / "work", m.name, [comparison.key, set_fields(m)])) for m in methods]
     for method, folder in work:
         if not all(setup.result_file(folder, name).exists() for name in names):
             attempt(method, method.check_helpers, setup.training.device)

@@ -63,12 +63,8 @@ class Cell:
     @cached_property
     def folder(self) -> Path:
         trial = self.trial
-        name, sizes = f"o{trial.occurrences}-{self.method.name}", [trial.config.limit, trial.simulation.aux_size]
-        return work_folder(
-            trial.folder / "cells",
-            name,
-            lambda content: [set_fields(self.method, content), trial.reference_share, *sizes],
-        )
+        inputs = [set_fields(self.method), trial.reference_share, trial.config.limit, trial.simulation.aux_size]
+        return work_folder(trial.folder / "cells", f"o{trial.occurrences}-{self.method.name}", inputs)
 
     @property
     def files(self) -> list[Path]:

@@ -1,7 +1,6 @@
 """Work that is done once: versioned records, and the locks that let several processes share a folder."""
 
 import dataclasses
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,17 +11,16 @@ from deconiep_lm_eval.backends.arguments import several_processes
 from deconiep_lm_eval.harness.files.tables import read_json
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError
-from deconiep_lm_eval.runtime.keys import content_of, digest, is_model_folder
+from deconiep_lm_eval.runtime.keys import content_of, digest
 from deconiep_lm_eval.runtime.storage import check_format_version, write_json
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 FORMAT_VERSION = 1
 RESULTS, REPORT = "results.json", "report.md"
 
 
 def lock_for(path: Path) -> Any:
-    """The system frees it when its process dies. One process may take it again."""
+    """A re-entrant lock on `path`, which the system frees when its process dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return FileLock(path.resolve().with_name(f".{path.name}.lock"), is_singleton=True)
 
@@ -38,42 +36,27 @@ def write_record(path: Path, record: dict[str, Any]) -> None:
 
 
 def once(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """The record stored at `path`. If there is none, one process computes it while the others wait."""
     with lock_for(path):
         if not path.exists():
             write_record(path, compute())
     return read_record(path)
 
 
-def work_folder(parent: Path, name: str, describe: Callable[[Callable[[Any], Any]], Any]) -> Path:
-    """Named after all that decides its work. `describe` is given the function that stands for a file's content."""
-    released = parent / f"{name}-{digest(describe(_sizes_and_times))[:8]}"
-    current = parent / f"{name}-{digest(describe(content_of))[:8]}"
-    if released == current or not released.exists():
-        return current
-    log.warning(
-        f"Going on from {released}, which version 0.1.0 began. It knew weights by their files' sizes and times, and "
-        "read only an item's last paragraph. If either matters here, delete that folder."
-    )
-    return released
+def work_folder(parent: Path, name: str, inputs: Any) -> Path:
+    """`parent/NAME-HASH`. `inputs` is all that decides the work, so changed settings never find stale results."""
+    return parent / f"{name}-{digest(inputs)[:8]}"
 
 
-def _sizes_and_times(name: Any) -> Any:
-    """Version 0.1.0 knew a model's folder by these, and the studies that it began must go on."""
-    if not (isinstance(name, str) and is_model_folder(name)):
-        return content_of(name)
-    files = (file for file in sorted(Path(name).iterdir()) if file.is_file())
-    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-
-
-def set_fields(settings: Any, content: Callable[[Any], Any] = content_of) -> dict[str, Any]:
-    """Those that are not at their default, so that a setting which a later release adds renames no folder."""
+def set_fields(settings: Any) -> dict[str, Any]:
+    """A dataclass's fields, less those at their default, so that a setting which a release adds renames no folder."""
     values = without_secrets(dataclasses.asdict(settings))
-    given = {f.name: values[f.name] for f in dataclasses.fields(settings) if values[f.name] != f.default}
-    return {name: content(value) if isinstance(value, str) else value for name, value in given.items()}
+    changed = {f.name: values[f.name] for f in dataclasses.fields(settings) if values[f.name] != f.default}
+    return {name: content_of(value) if isinstance(value, str) else value for name, value in changed.items()}
 
 
 def check_out(out: Path, kind: str) -> None:
-    """Before any work: that the folder can be written, and holds no one else's results."""
+    """Raise, before any work, if `out` is a file or holds results that are not of this `kind`."""
     if several_processes():
         raise DeconIEPError(
             "This command runs without `accelerate launch`. For several devices, start `deconiep study` once for "
@@ -89,7 +72,7 @@ def check_out(out: Path, kind: str) -> None:
 
 
 def claimed(work: Sequence[T], path_of: Callable[[T], Path]) -> Iterator[T]:
-    """Each piece under its lock. Those that another process holds are passed over, and waited for at the end."""
+    """Yield each piece of work under its lock. Those that another process holds are waited for at the end."""
     queue = [(piece, False) for piece in work]
     for piece, wait in queue:
         try:

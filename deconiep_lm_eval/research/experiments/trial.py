@@ -1,7 +1,6 @@
 """One point of a study's grid of simulations: where its models are kept, and how they are made."""
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +16,7 @@ from deconiep_lm_eval.research.experiments.toy import model_source
 from deconiep_lm_eval.research.simulation.finetune import fine_tune
 from deconiep_lm_eval.research.simulation.leak import Leak
 from deconiep_lm_eval.runtime.credentials import without_secrets
+from deconiep_lm_eval.runtime.keys import content_of
 from deconiep_lm_eval.runtime.storage import file_name
 
 _PLACEMENT = {"device", "parallelize", "max_memory_per_gpu", "max_cpu_memory", "offload_folder", "cache_dir"}
@@ -37,21 +37,16 @@ class Trial:
 
     @cached_property
     def folder(self) -> Path:
-        """Named after all that decides its models, so that a changed config never finds stale ones."""
+        """Where its models are kept. Trials whose training runs are equally long share it, and so their clean twin."""
         affecting = self.simulation.affecting_result().keys() - {"include_path", "trust_remote_code", "aux_size"}
         loading = without_secrets(parsed_arguments(self.model.model_args))
-
-        def describe(content: Callable[[Any], Any]) -> dict[str, Any]:
-            return {
-                name: value for name, value in set_fields(self.simulation, content).items() if name in affecting
-            } | {
-                "base": content(self.model.base),
-                "model_args": {name: content(value) for name, value in loading.items() if name not in _PLACEMENT},
-                "occurrences": max(self.occurrences, self.config.simulate.room_for),
-            }
-
-        names = [Path(self.model.base).name, Path(self.benchmark.tasks).name]
-        return work_folder(self.out / "simulations", f"{file_name('-'.join(names))}-seed{self.seed}", describe)
+        inputs = {name: value for name, value in set_fields(self.simulation).items() if name in affecting} | {
+            "base": content_of(self.model.base),
+            "model_args": {name: content_of(value) for name, value in loading.items() if name not in _PLACEMENT},
+            "occurrences": max(self.occurrences, self.config.simulate.room_for),
+        }
+        name = file_name(f"{Path(self.model.base).name}-{Path(self.benchmark.tasks).name}")
+        return work_folder(self.out / "simulations", f"{name}-seed{self.seed}", inputs)
 
     @cached_property
     def simulation(self) -> SimulateSettings:
