@@ -13,11 +13,11 @@ from deconiep_lm_eval.runtime.validation import built
 
 @functools.cache
 def known_methods() -> dict[str, type[Method]]:
-    """In the order of a table."""
+    """Every method's class by its name, in the order that tables list them."""
     modules = [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
     classes = {value for module in modules for value in vars(module).values() if isinstance(value, type)}
-    found = [cls for cls in classes if issubclass(cls, Method) and "name" in vars(cls)]
-    return {cls.name: cls for cls in sorted(found, key=lambda cls: (cls.position, cls.name))}
+    methods = [cls for cls in classes if issubclass(cls, Method) and "name" in vars(cls)]
+    return {cls.name: cls for cls in sorted(methods, key=lambda cls: (cls.position, cls.name))}
 
 
 def method_class(name: object) -> type[Method]:

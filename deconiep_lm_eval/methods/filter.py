@@ -47,12 +47,14 @@ class Filter(Method):
     def scores(self, checkpoint: Checkpoint, questions: Sequence[Question]) -> list[Graded]:
         plain = graded_with(checkpoint.plain, questions)
         flags = detected_in_questions(checkpoint, questions, [str(self.detector)])[:, 0] > self.threshold
-        return [Graded(None if flagged else each.score) for each, flagged in zip(plain, flags, strict=True)]
+        return [Graded(None if flagged else item.score) for item, flagged in zip(plain, flags, strict=True)]
 
 
 def predicted_score(leaked_share: float, missed: float, false_alarms: float, leaked: float, unleaked: float) -> float:
-    """Equation 9, from the detector's two error rates and the plain score on each kind of item. NaN if no item
-    is kept."""
+    """Equation 9: the mean of the plain scores, `leaked` and `unleaked`, weighted by the share of each that is kept.
+
+    `missed` and `false_alarms` are the detector's FNR and FPR. NaN if no item is kept.
+    """
     kept_unleaked, kept_leaked = (1 - leaked_share) * (1 - false_alarms), leaked_share * missed
     kept = kept_unleaked + kept_leaked
     return (kept_unleaked * unleaked + kept_leaked * leaked) / kept if kept else float("nan")

@@ -13,7 +13,7 @@ from pydantic import PositiveInt
 from sklearn.metrics import roc_curve
 from tqdm import tqdm
 
-from deconiep_lm_eval import Checkpoint, Method, SavedGenerator, Tuning
+from deconiep_lm_eval import Checkpoint, Method, Tuning
 from deconiep_lm_eval.backends.causal_lm import release_memory
 from deconiep_lm_eval.config import RunSettings
 from deconiep_lm_eval.harness.item_ids import question_field
@@ -48,22 +48,19 @@ class ITD(Method):
     name = "itd"
     access = "black-box"
     position = 5
+    needs_settings = ("threshold",)
 
     threshold: float | None = None
     rounds: PositiveInt = 3
     rewriter: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    rewriter_args: str = ""
-    """As key=value;key=value."""
+    rewriter_args: str = ""  # As key=value;key=value.
 
     def tuned(self, tuning: Tuning) -> Self:
         if self.threshold is not None:
             return self
         values, leaked = labelled(tuning, ["min_k"])
-        false, true, cuts = roc_curve(leaked, values[:, 0])
-        return dataclasses.replace(self, threshold=float(cuts[1:][np.argmax((true - false)[1:])]))
-
-    def beside(self, generator: SavedGenerator | None) -> Self:
-        return self._require("threshold")
+        fpr, tpr, thresholds = roc_curve(leaked, values[:, 0])  # The best has the largest Youden's J, TPR − FPR.
+        return dataclasses.replace(self, threshold=float(thresholds[1:][np.argmax((tpr - fpr)[1:])]))
 
     def check_helpers(self, device: str | None) -> None:
         try:
@@ -98,14 +95,15 @@ class ITD(Method):
         return detected(checkpoint, [item.text for item in items], ["min_k"])[:, 0] >= self.threshold
 
     def _rewrite(self, checkpoint: Checkpoint, drafts: Sequence[_Draft], attempt: int) -> None:
-        """A rewrite that changes the item, rather than its wording, is not taken."""
+        """Reword each draft in place. A rewrite that changes the item, rather than its wording, is not taken."""
         ordered = sorted(drafts, key=lambda draft: (len(draft.original.prose), draft.original.prose))
         for start in tqdm(range(0, len(ordered), _AT_ONCE), desc=f"itd rewrites ({attempt + 1})", disable=not drafts):
-            some = ordered[start : start + _AT_ONCE]
-            texts = [draft.original.prose for draft in some]
+            batch = ordered[start : start + _AT_ONCE]
+            texts = [draft.original.prose for draft in batch]
             seed = int(digest([checkpoint.seed, texts, attempt])[:7], 16)
             rewriter = checkpoint.helper("rewriter", lambda: self._load(checkpoint.model.arguments.get("device")))
-            for draft, text in zip(some, rewriter.rewrite(texts, [d.faults for d in some], attempt, seed), strict=True):
+            replies = rewriter.rewrite(texts, [draft.faults for draft in batch], attempt, seed)
+            for draft, text in zip(batch, replies, strict=True):
                 faults = _faults(draft, text)
                 draft.faults = sorted(faults) or [checks.TOO_CLOSE]
                 if faults <= {checks.TOO_CLOSE}:
@@ -117,7 +115,7 @@ class ITD(Method):
 
 
 def _first_draft(item: RequestGroup, requests: Sequence[Any]) -> _Draft:
-    """The document says which text is the question, so that passages and lettered choices stay as they are."""
+    """An item as first worded. Its document says what the question is, so that passages and choices are kept."""
     doc, prompt = requests[item.places[0]].doc or {}, item.text.prompt
     field = question_field(doc, prompt)
     question = (doc[field] if field and doc[field].strip() in prompt else item.text.question).strip()
@@ -132,12 +130,12 @@ def _faults(draft: _Draft, text: str) -> set[str]:
         return {checks.OTHER_TEXT}
     # The right answer is not known here, so no choice may be hinted at.
     choices = [answer.strip() for answer in draft.item.text.answers]
-    return {fault for each in choices or [""] for fault in checks.faults(draft.original.prose, text, each, choices)}
+    return {fault for gold in choices or [""] for fault in checks.faults(draft.original.prose, text, gold, choices)}
 
 
 def _reworded(request: Any, draft: _Draft) -> Any:
     original = draft.original.item.question
-    before, found, after = request.args[0].rpartition(original) if original else ("", "", request.args[0])
+    before, matched, after = request.args[0].rpartition(original) if original else ("", "", request.args[0])
     changed = copy.copy(request)
-    changed.arguments = (before + (found and draft.question) + after, *request.args[1:])
+    changed.arguments = (before + (matched and draft.question) + after, *request.args[1:])
     return changed

@@ -26,7 +26,7 @@ class Noise(Method):
         if self.zeta is not None:
             return self
         size = embedding_size(tuning.checkpoint.lm.model)
-        return tuning.best([dataclasses.replace(self, zeta=float(f"{size * each:.3g}")) for each in _RELATIVE_ZETAS])
+        return tuning.best([dataclasses.replace(self, zeta=float(f"{size * zeta:.3g}")) for zeta in _RELATIVE_ZETAS])
 
     def beside(self, generator: SavedGenerator | None) -> Self:
         return dataclasses.replace(self, zeta=generator.provenance.zeta) if generator and self.zeta is None else self

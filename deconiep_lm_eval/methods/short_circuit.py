@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -21,28 +22,28 @@ _KERNEL = "deconiep_identity"
 
 
 def _identity(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
-    """An attention kernel. The values of this pass's tokens are the last in the cache."""
+    """An attention kernel that gives each token its value vector alone. This pass's are the last in the cache."""
     module.short_circuited = True
-    own = value[:, :, -query.shape[2] :].repeat_interleave(query.shape[1] // value.shape[1], dim=1)
-    return own.transpose(1, 2).contiguous(), None
+    values = value[:, :, -query.shape[2] :].repeat_interleave(query.shape[1] // value.shape[1], dim=1)
+    return values.transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(_KERNEL, _identity)
 
 
 def attention_blocks(model: Any) -> dict[int, nn.Module]:
-    """Those whose kernel transformers lets us choose, by layer."""
+    """The attention modules whose kernel transformers lets us choose, by layer."""
     text = model.config.get_text_config()
-    found = {
+    blocks = {
         module.layer_idx: module
         for module in model.modules()
         if type(module).__name__.endswith("Attention")
         and getattr(module, "config", None) is text
         and isinstance(getattr(module, "layer_idx", None), int)
     }
-    if not found:
+    if not blocks:
         raise _unsupported(model)
-    return found
+    return blocks
 
 
 @contextmanager
@@ -51,19 +52,16 @@ def short_circuited(model: Any, block: int) -> Iterator[Any]:
     if block not in blocks:
         raise DeconIEPError(f"This model has no attention in block {block}. Use one of {', '.join(map(str, blocks))}.")
     module: Any = blocks[block]
-    shared, cache = module.config, model.generation_config.cache_implementation
-    module.config = copy.deepcopy(shared)
-    module.config._attn_implementation, module.short_circuited = _KERNEL, False
-    model.generation_config.cache_implementation = None  # A static cache does not end with the newest token.
-    try:
+    config = copy.deepcopy(module.config)  # All blocks share the original.
+    config._attn_implementation, module.short_circuited = _KERNEL, False
+    # A static cache does not end with the newest token.
+    with patch.object(module, "config", config), patch.object(model.generation_config, "cache_implementation", None):
         yield module
-    finally:
-        module.config, model.generation_config.cache_implementation = shared, cache
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShortCircuit(Method):
-    """`block` counts from 0."""
+    """Replaces the attention of one `block`, counted from 0, with the identity."""
 
     name = "short-circuit"
     position = 7
@@ -84,9 +82,8 @@ class ShortCircuit(Method):
     def tuned(self, tuning: Tuning) -> Self:
         if self.block is not None:
             return self
-        return tuning.best(
-            [dataclasses.replace(self, block=each) for each in _last_quarter(tuning.checkpoint.lm.model)]
-        )
+        blocks = _last_quarter(tuning.checkpoint.lm.model)
+        return tuning.best([dataclasses.replace(self, block=block) for block in blocks])
 
     def beside(self, generator: object) -> Self:
         if self.block is None:

@@ -21,15 +21,18 @@ from deconiep_lm_eval.runtime.keys import digest
 _TEMPERATURE, _COMPARED_TOKENS = 0.8, 100
 Temperature = Annotated[float, Field(ge=1e-3)]
 _CHOICE_TEMPERATURES = (_TEMPERATURE, 0.4, 1.2, 1.6, 2.4, 3.2, 4.8, 6.4)
-# Or transformers, and a model's own generation config, would cut its tail off.
+# Or transformers, and a model's generation config, would cut its tail off.
 _WHOLE_DISTRIBUTION = {"top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TED(Method):
-    """On multiple choice a sample is a choice, drawn by its likelihood, and has no wording that could vary.
-    `drop=always` is the rule to the letter. `drop=unanimous`, the default, takes the samples as all differently
-    worded, unless every one is the greedy choice."""
+    """Scores the `samples` that are more than `distance` token edits from the greedy answer.
+
+    On multiple choice a sample is a choice, drawn by its likelihood, and has no wording that could vary. `drop=always`
+    is the rule to the letter. `drop=unanimous`, the default, takes the samples as all differently worded, unless every
+    one is the greedy choice.
+    """
 
     name = "ted"
     access = "black-box"
@@ -46,12 +49,11 @@ class TED(Method):
             return self
         rules: list[Any] = [self.drop] if self.drop else ["always", "unanimous"]
         temperatures = [self.choice_temperature] if self.choice_temperature else _CHOICE_TEMPERATURES
-        return tuning.best(
-            [dataclasses.replace(self, drop=d, choice_temperature=t) for d in rules for t in temperatures]
-        )
+        candidates = [dataclasses.replace(self, drop=d, choice_temperature=t) for d in rules for t in temperatures]
+        return tuning.best(candidates)
 
     def respond(self, checkpoint: Checkpoint, requests: Sequence[Any]) -> list[Any]:
-        """The harness takes one answer, so this is a survivor drawn at random. Its expected score is TED's."""
+        """One surviving sample drawn at random, since the harness takes one answer. Its expected score is TED's."""
         if requests[0].request_type != "generate_until":
             raise UnsupportedError(
                 "method=ted runs in lm_eval only on generative tasks: a log-likelihood cannot say that no sample "
@@ -63,16 +65,15 @@ class TED(Method):
     def scores(self, checkpoint: Checkpoint, questions: Sequence[Question]) -> list[Graded]:
         written = [question for question in questions if question.kind == "generate_until"]
         texts = iter(self._surviving_texts(checkpoint, [question.requests[0] for question in written]))
-        plain = iter(
-            graded_with(checkpoint.plain, [question for question in questions if question.kind != "generate_until"])
-        )
+        unwritten = [question for question in questions if question.kind != "generate_until"]
+        plain = iter(graded_with(checkpoint.plain, unwritten))
         graded = []
         for question in questions:
             if question.kind == "generate_until":
                 scores = [grade(question, [[text]]).score or 0 for text in next(texts)]
             else:
                 picks = self._surviving_choices(next(plain), digest([checkpoint.seed, question.item.id]))
-                worth = {pick: _score_of_choice(question, pick) for pick in set(picks)}
+                worth = {pick: grade(question, picking(question, pick)).score or 0 for pick in set(picks)}
                 scores = [worth[pick] for pick in picks]
             graded.append(Graded(fmean(scores or [0])))
         return graded
@@ -89,6 +90,9 @@ class TED(Method):
         def asking(request: Any, **options: Any) -> Any:
             return Instance("generate_until", request.doc, (request.args[0], request.args[1] | options), 0)
 
+        def opening(text: str) -> list[int]:
+            return checkpoint.model.encoder.tok_encode(text.strip(), add_special_tokens=False)[:_COMPARED_TOKENS]
+
         greedy = checkpoint.plain([asking(request, do_sample=False, temperature=0.0) for request in requests])
         survivors = []
         for request, answer in zip(requests, greedy, strict=True):
@@ -96,16 +100,6 @@ class TED(Method):
             torch.manual_seed(int(digest([checkpoint.seed, request.args[0]])[:15], 16))
             sample = asking(request, do_sample=True, temperature=self.temperature, **_WHOLE_DISTRIBUTION)
             texts = dict.fromkeys(checkpoint.answer([sample] * self.samples))
-            usual = self._opening(checkpoint, answer)
-            survivors.append(
-                [t for t in texts if Levenshtein.distance(usual, self._opening(checkpoint, t)) > self.distance]
-            )
+            usual = opening(answer)
+            survivors.append([text for text in texts if Levenshtein.distance(usual, opening(text)) > self.distance])
         return survivors
-
-    @staticmethod
-    def _opening(checkpoint: Checkpoint, text: str) -> list[int]:
-        return list(checkpoint.model.encoder.tok_encode(text.strip(), add_special_tokens=False)[:_COMPARED_TOKENS])
-
-
-def _score_of_choice(question: Question, pick: int) -> float:
-    return grade(question, picking(question, pick)).score or 0

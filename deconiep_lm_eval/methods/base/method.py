@@ -17,49 +17,57 @@ from deconiep_lm_eval.runtime.validation import UserWritten
 
 @dataclass(frozen=True, kw_only=True)
 class Method(UserWritten):
-    """A subclass's fields are its settings, and None is one that `tuned` chooses. It overrides `respond` if it
-    changes a model's answers, or `scores` if it changes how they count."""
+    """A way to score a contaminated model. A subclass is a frozen dataclass whose fields are its settings.
+
+    A setting left as None is one that `tuned` chooses. Override `respond` to change a model's answers, or `scores` to
+    change how they count.
+
+    Attributes:
+        name: What `--methods` and `method=` call it.
+        access: What it needs of a model: white-box or black-box.
+        position: Its place in a table.
+        needs_reference: Whether `lm_eval` must find a reference for it.
+        needs_settings: Those that `lm_eval`, which tunes nothing, refuses to run without.
+    """
 
     name: ClassVar[str]
     access: ClassVar[str] = "white-box"
     position: ClassVar[int] = 100
-    """In a table."""
     needs_reference: ClassVar[bool] = False
+    needs_settings: ClassVar[tuple[str, ...]] = ()
 
     def tuned(self, tuning: Tuning) -> Self:
-        """With every setting chosen, on the auxiliary items."""
+        """A copy with every setting chosen, on the auxiliary items that `tuning` holds."""
         return self
 
     def beside(self, generator: SavedGenerator | None) -> Self:
-        """Ready for `lm_eval`, where nothing is tuned: the gaps are filled from a generator, or refused."""
+        """This method ready for `lm_eval`. A subclass may take unset settings from `generator`."""
+        if missing := [name for name in self.needs_settings if getattr(self, name) is None]:
+            raise DeconIEPError(
+                f"method={self.name} has no {' or '.join(missing)}. Run `deconiep compare --methods {self.name} "
+                "--simulation SIM --out DIR`, and add tuned=DIR to --model_args."
+            )
         return self
 
     def check_helpers(self, device: str | None) -> None:
-        """Raise if a further model that it needs does not work. This comes before any other work."""
+        """Raise if a further model that it needs does not work on `device`. This comes before any other work."""
 
     def check(self, checkpoint: Checkpoint) -> None:
-        """Raise `UnsupportedError` if this cannot run on the model."""
+        """Raise `UnsupportedError` if this cannot run on `checkpoint`."""
 
     def respond(self, checkpoint: Checkpoint, requests: Sequence[Any]) -> list[Any]:
-        """Answer the harness's requests, which are all of one type."""
+        """The response of `checkpoint` under this method to each of the harness's `requests`, all of one type."""
         return checkpoint.plain(requests)
 
     def scores(self, checkpoint: Checkpoint, questions: Sequence[Question]) -> list[Graded]:
+        """The graded answer of `checkpoint` under this method to each of `questions`."""
         return graded_with(lambda requests: self.respond(checkpoint, requests), questions)
 
     def perturbation(self, checkpoint: Checkpoint) -> Perturbation | None:
-        """The δ that it adds to every prompt, if it has one."""
+        """The δ that it adds to every prompt of `checkpoint`, if it has one."""
         return None
 
     @property
     def summary(self) -> dict[str, Any]:
         """The settings that are single values, less any credentials."""
         return {name: without_secrets(v) for name, v in vars(self).items() if isinstance(v, str | int | float)}
-
-    def _require(self, *names: str) -> Self:
-        if missing := [name for name in names if getattr(self, name) is None]:
-            raise DeconIEPError(
-                f"method={self.name} has no {' or '.join(missing)}. Run `deconiep compare --methods {self.name} "
-                "--simulation SIM --out DIR`, and add tuned=DIR to --model_args."
-            )
-        return self

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -19,21 +20,21 @@ _DOWN_PROJECTION = re.compile(r".*\.\d+\.((mlp|feed_forward|ffn)\.(down_proj|c_p
 
 
 def down_projections(model: Any) -> list[nn.Module]:
-    """One for each layer. Their inputs are the neurons."""
+    """Each layer's MLP output projection, whose inputs are the neurons."""
     config = model.config.get_text_config()
     named = [(name, module) for name, module in model.named_modules() if _DOWN_PROJECTION.fullmatch(name)]
-    found = [module for name, module in named if not re.search("vision|visual|audio", name)]
-    if len(found) != config.num_hidden_layers:
+    layers = [module for name, module in named if not re.search("vision|visual|audio", name)]
+    if len(layers) != config.num_hidden_layers:
         raise UnsupportedError(
             f"shortcut-neuron cannot run on {config.model_type}: it patches one dense MLP in each layer, and found "
-            f"{len(found)} in {config.num_hidden_layers} layers. Use another method."
+            f"{len(layers)} in {config.num_hidden_layers} layers. Use another method."
         )
-    return found
+    return layers
 
 
 @torch.no_grad()
 def last_token_activations(model: Any, prompts: Sequence[Sequence[int]]) -> list[Tensor]:
-    """For each layer, [prompts, neurons]."""
+    """The neurons' activations at each prompt's last token: for each layer, [prompts, neurons]."""
     layers = down_projections(model)
     rows: list[list[Tensor]] = [[] for _ in layers]
 
@@ -46,33 +47,31 @@ def last_token_activations(model: Any, prompts: Sequence[Sequence[int]]) -> list
         for prompt in prompts:
             ids = torch.tensor([prompt], device=input_device(model))
             model(input_ids=ids, use_cache=False, **_without_logits(model))
-    return [torch.stack(own) for own in rows]
+    return [torch.stack(of_layer) for of_layer in rows]
 
 
 @contextmanager
 def patched(model: Any, donor: Any, neurons: Mapping[int, Sequence[int]], cache_argument: str) -> Iterator[None]:
     """In this block the donor runs before each pass of `model`, which then takes these neurons from it."""
-    given: dict[int, Tensor] = {}
-    channels = {layer: torch.tensor(own, dtype=torch.long) for layer, own in neurons.items()}
+    donated: dict[int, Tensor] = {}
+    channels = {layer: torch.tensor(indices, dtype=torch.long) for layer, indices in neurons.items()}
 
     def give(layer: int, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-        given[layer] = args[0][..., channels[layer].to(args[0].device)]
+        donated[layer] = args[0][..., channels[layer].to(args[0].device)]
 
     def take(layer: int, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
-        own = args[0]
-        return (own.index_copy(-1, channels[layer].to(own.device), given.pop(layer).to(own)),)
+        return (args[0].index_copy(-1, channels[layer].to(args[0].device), donated.pop(layer).to(args[0])),)
 
     # Not a hook: an adapter calls its model's `forward` directly.
     inner = without_adapter(model)
-    forward, had_own = inner.forward, "forward" in vars(inner)
+    forward = inner.forward
 
     @functools.wraps(forward)
     def in_step(*args: Any, **kwargs: Any) -> Any:
-        with _donor_cache(kwargs.get(cache_argument)) as donors:
+        with _donor_cache(kwargs.get(cache_argument)) as donor_cache:
             moved = {name: _on(value, donor) for name, value in kwargs.items()} | _without_logits(donor)
-            donor(
-                *(_on(value, donor) for value in args), **moved | ({} if donors is None else {cache_argument: donors})
-            )
+            cache = {} if donor_cache is None else {cache_argument: donor_cache}
+            donor(*(_on(value, donor) for value in args), **moved | cache)
             return forward(*args, **kwargs)
 
     with ExitStack() as stack:
@@ -80,15 +79,13 @@ def patched(model: Any, donor: Any, neurons: Mapping[int, Sequence[int]], cache_
             layers = down_projections(source)
             for layer in channels:
                 stack.enter_context(layers[layer].register_forward_pre_hook(functools.partial(hook, layer)))
-        inner.forward = in_step
-        stack.callback(setattr, inner, "forward", forward) if had_own else stack.callback(delattr, inner, "forward")
+        stack.enter_context(patch.object(inner, "forward", in_step))
         yield
 
 
 @contextmanager
 def _donor_cache(cache: Any) -> Iterator[Any]:
-    """Between passes the donor's layers ride at the end of the model's cache. Whatever prunes, pads or reorders
-    that cache then does the same to them."""
+    """The donor's cache. Between passes it rides at the end of the model's, to be pruned and reordered with it."""
     if cache is None:
         yield None
         return

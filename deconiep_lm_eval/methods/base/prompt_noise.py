@@ -19,8 +19,10 @@ def standard_noise(
     visible: Tensor | None = None,
     memory: Memory | None = None,
 ) -> Tensor:
-    """Each token's draw is seeded by all tokens up to it. Like a generator's δ it is causal, so prefixes can be
-    shared. The arguments are a generator's."""
+    """Standard normal noise in the shape of `embeddings`. The arguments after `seed` are a generator's.
+
+    Each token's draw is seeded by all tokens up to it. So, like a generator's δ, it is causal and prefixes are shared.
+    """
     if positions is None:
         positions = torch.arange(len(embeddings))
     bits = embeddings.detach().float().cpu().contiguous().view(torch.int32).long()
@@ -31,28 +33,31 @@ def standard_noise(
     sums = codes.cumsum(0) if visible is None else visible.cpu().double() @ seen
     draw, width = torch.Generator(), embeddings.shape[-1]
     seeds = ((int(total) + seed * 1_000_003) % 2**63 for total in sums[:, 0].tolist())
-    return torch.stack([torch.randn(width, generator=draw.manual_seed(own)) for own in seeds]).to(embeddings.device)
+    return torch.stack([torch.randn(width, generator=draw.manual_seed(s)) for s in seeds]).to(embeddings.device)
 
 
-class _Random(Perturbation):
+class BoundedNoise(Perturbation):
+    """δ = ζ·tanh(standard normal noise)."""
+
     def __init__(self, zeta: float, seed: int) -> None:
         super().__init__(torch.nn.Identity().eval(), zeta)
         self._seed = seed
-
-
-class BoundedNoise(_Random):
-    """ζ·tanh(noise)."""
 
     def delta(self, embeddings: Tensor, *layout: Any) -> Tensor:
         return self.zeta * standard_noise(self._seed, embeddings, *layout).tanh()
 
 
-class FirstChannelNoise(_Random):
-    """Gaussian noise on the first dimension, with no bound."""
+class FirstChannelNoise(Perturbation):
+    """A perturbation that adds Gaussian noise, with no bound, to the first dimension of each prompt token's embedding.
+
+    Args:
+        deviation: The noise's standard deviation, in embedding units.
+        seed: With a prompt's tokens, it decides the noise, so the batch never does.
+    """
 
     def __init__(self, deviation: float, seed: int) -> None:
-        super().__init__(math.inf, seed)
-        self._deviation = deviation
+        super().__init__(torch.nn.Identity().eval(), math.inf)
+        self._deviation, self._seed = deviation, seed
 
     def delta(self, embeddings: Tensor, *layout: Any) -> Tensor:
         noise = standard_noise(self._seed, embeddings, *layout)

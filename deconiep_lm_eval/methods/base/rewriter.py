@@ -47,7 +47,7 @@ def model_description(settings: ParaphraseSettings) -> str:
 
 
 def _local_model(**arguments: Any) -> Any:
-    """Ours computes the instruction, which is most of each prompt, once."""
+    """A local model as `CausalLM`, which computes the shared instruction once, or else as the harness's `hf`."""
     try:
         return CausalLM(**arguments).load_weights()
     except UnsupportedError:
@@ -58,14 +58,16 @@ def _local_model(**arguments: Any) -> Any:
 
 
 class Rewriter:
+    """A model that rewords texts. `model` is a Hub id, a folder, or the harness's name for a kind of model."""
+
     def __init__(self, model: str, model_args: str, settings: RunSettings) -> None:
         kind = model if model in model_registry else "hf"
         if local := kind in ("hf", "hf-auto", "huggingface"):
             arguments = {"batch_size": settings.items_per_pass or _USUAL_BATCH}
             arguments |= model_arguments(model, model_args, settings)
         else:
-            given = {"batch_size": settings.items_per_pass, "device": settings.device}
-            arguments = {k: v for k, v in given.items() if v} | simple_parse_args_string(model_args)
+            flags = {"batch_size": settings.items_per_pass, "device": settings.device}
+            arguments = {k: v for k, v in flags.items() if v} | simple_parse_args_string(model_args)
         try:
             with explained_errors(get_model(kind), arguments.get("pretrained")):
                 self._lm = (_local_model if local else get_model(kind))(**arguments)
@@ -77,19 +79,15 @@ class Rewriter:
     def rewrite(
         self, texts: Sequence[str], earlier_faults: Sequence[Sequence[str]], attempt: int, seed: int
     ) -> list[str]:
-        """The first attempt is greedy. Later ones sample, and are told what was wrong."""
-        options: dict[str, Any] = {
-            "until": ["\nText:"],
-            "do_sample": attempt > 0,
-            "temperature": 0.8 if attempt else 0.0,
-        }
-        room = getattr(self._lm, "max_length", 4096) // 2
-        options["max_gen_toks"] = min(room, 32 + max(map(len, texts)) // 2)
+        """A rewording of each text. Attempt 0 is greedy; later ones sample, and are told the earlier faults."""
+        longest = min(getattr(self._lm, "max_length", 4096) // 2, 32 + max(map(len, texts)) // 2)
+        temperature = 0.8 if attempt else 0.0
+        options = {"until": ["\nText:"], "do_sample": attempt > 0, "temperature": temperature, "max_gen_toks": longest}
         # Local models draw from torch; a server is sent `_seed`, and would repeat itself under the same one.
         torch.manual_seed(seed)
         self._lm._seed = seed
         advice = ("".join(_ADVICE.get(fault, "") for fault in faults) for faults in earlier_faults)
-        prompts = [PROMPT.format(text=text.strip(), advice=own) for text, own in zip(texts, advice, strict=True)]
+        prompts = [PROMPT.format(text=text.strip(), advice=hint) for text, hint in zip(texts, advice, strict=True)]
         return [cleaned(reply or "", text) for reply, text in zip(self._ask(prompts, options), texts, strict=True)]
 
     def try_out(self) -> None:
@@ -113,7 +111,7 @@ class Rewriter:
 
 
 def cleaned(reply: str, original: str) -> str:
-    """Without the wrapping that chat models add: reasoning, an introduction, quotes, and remarks afterwards."""
+    """A reply less the wrapping that chat models add: reasoning, an introduction, quotes, and remarks afterwards."""
     text = _PREAMBLE.sub("", reply.strip(), count=1).strip()
     text = "\n\n".join(text.split("\n\n")[: original.strip().count("\n\n") + 1]).strip()
     quoted = len(text) > 1 and text[0] in '"“' and text[-1] in '"”' and not re.search('["“”]', text[1:-1])
