@@ -143,17 +143,17 @@ def test_the_twin_leaves_memory_before_deconiep_scores(compared, settings, tmp_p
     assert seen == [["contaminated"]] * 3
 
 
-def test_a_stored_reading_is_charged_once_at_its_first_cost(tmp_path, monkeypatch):
+def test_a_cached_score_is_charged_once_at_its_first_cost(tmp_path, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(meter, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     store = meter.MeteredStore(ScoreStore(tmp_path, "model"))
     store.find(["a", "b"])
     now[0] = 6.0
     store.keep({"a": 1, "b": 2})
-    assert store.find(["a"]) == {"a": 1} and sum(store.saved.values()) == 0
-    store.saved.clear()
+    assert store.find(["a"]) == {"a": 1} and sum(store.seconds_saved.values()) == 0
+    store.seconds_saved.clear()
     store.find(["a"]), store.find(["a", "c"])
-    assert sum(store.saved.values()) == 3
+    assert sum(store.seconds_saved.values()) == 3
 
 
 def test_a_second_run_does_no_work(compared, settings, monkeypatch):

@@ -32,7 +32,7 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class ParaphraseResult:
-    """Counts over the questions asked for, those of an earlier run included."""
+    """What `paraphrase` returns: its file, and counts that include the questions of an earlier run."""
 
     file: Path
     questions: int
@@ -42,9 +42,16 @@ class ParaphraseResult:
 
 
 def paraphrase(settings: ParaphraseSettings) -> ParaphraseResult:
-    """Reword each question, retrying a rewrite that fails a check, and append the results to a file.
+    """Reword each of a benchmark's questions, retrying a rewrite that fails a check, and append them to a file.
 
-    Questions that are already in the file are not redone. Raises `DeconIEPError` on bad input.
+    Args:
+        settings: The tasks, the rewriting model, and the file `out`. Questions that it already holds are not redone.
+
+    Returns:
+        The file, how many questions have a paraphrase, and why rewrites were rejected.
+
+    Raises:
+        DeconIEPError: On bad input, or if the rewriting model does not answer.
     """
     out = Path(settings.out).expanduser()
     if out.suffix != ".jsonl" or out.is_dir():
@@ -54,13 +61,13 @@ def paraphrase(settings: ParaphraseSettings) -> ParaphraseResult:
 
 
 def _paraphrase_into(out: Path, settings: ParaphraseSettings) -> ParaphraseResult:
-    given = None
+    supplied = None
     origin: Record = {"model": model_description(settings), "prompt": PROMPT}
     if settings.rewrites:
         if Path(settings.rewrites).resolve() == out.resolve():
             raise DeconIEPError("--rewrites and --out are the same file. Choose another --out.")
-        given = read_paraphrases(Path(settings.rewrites))
-        origin = {"model": f"file {Path(settings.rewrites).name} {digest(given)}", "prompt": None}
+        supplied = read_paraphrases(Path(settings.rewrites))
+        origin = {"model": f"file {Path(settings.rewrites).name} {digest(supplied)}", "prompt": None}
     # A file that is to be replaced stays whole until its successor is.
     working = out.with_name(out.name + ".partial") if settings.overwrite else out
     try:
@@ -70,13 +77,13 @@ def _paraphrase_into(out: Path, settings: ParaphraseSettings) -> ParaphraseResul
             raise
         done, whole_bytes = {}, 0
     questions = _questions(settings)
-    if given is not None and not (questions := {key: value for key, value in questions.items() if key in given}):
+    if supplied is not None and not (questions := {key: q for key, q in questions.items() if key in supplied}):
         raise DeconIEPError(f"{settings.rewrites} holds none of the questions of {settings.tasks}. Check both.")
     waiting = [rewording for key, rewording in questions.items() if key not in done]
     if len(waiting) < len(questions):
         log.info(f"{len(questions) - len(waiting)} of {len(questions)} questions are already in {working}.")
 
-    rewriter = Rewriter(settings.model, settings.model_args, settings) if waiting and given is None else None
+    rewriter = Rewriter(settings.model, settings.model_args, settings) if waiting and supplied is None else None
     size = max(_QUESTIONS_PER_SAVE, settings.items_per_pass or 0)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tqdm(desc="Paraphrasing", total=len(questions), initial=len(questions) - len(waiting)) as bar:
@@ -87,8 +94,8 @@ def _paraphrase_into(out: Path, settings: ParaphraseSettings) -> ParaphraseResul
                 _rewrite(rewriter, chunk, records, settings)
             else:
                 for rewording, record in zip(chunk, records, strict=True):
-                    text = (given or {})[record["question_hash"]]
-                    _judge(rewording, text and rewording.prose_in(text), record)
+                    text = (supplied or {})[record["question_hash"]]
+                    _record_attempt(rewording, text and rewording.prose_in(text), record)
             with working.open("ab") as file:
                 file.truncate(whole_bytes)
                 whole_bytes += file.write("".join(json.dumps(record) + "\n" for record in records).encode())
@@ -145,7 +152,7 @@ def _new_record(rewording: Rewording, origin: Record) -> Record:
     return {"format_version": FORMAT_VERSION, **asked, "paraphrase": None, "rejected": [], **origin}
 
 
-def _judge(rewording: Rewording, prose: str | None, record: Record) -> None:
+def _record_attempt(rewording: Rewording, prose: str | None, record: Record) -> None:
     if (faults := rewording.faults(prose)) or prose is None:
         record["rejected"].append({"text": prose, "reasons": faults})
     else:
@@ -155,14 +162,13 @@ def _judge(rewording: Rewording, prose: str | None, record: Record) -> None:
 def _rewrite(
     rewriter: Rewriter, chunk: Sequence[Rewording], records: list[Record], settings: ParaphraseSettings
 ) -> None:
+    """Ask for each question's paraphrase until one passes the checks or the attempts run out. Fills `records`."""
+    left = list(zip(chunk, records, strict=True))
     for attempt in range(settings.attempts):
-        left = [
-            (rewording, record) for rewording, record in zip(chunk, records, strict=True) if not record["paraphrase"]
-        ]
-        if not left:
+        if not (left := [(rewording, record) for rewording, record in left if not record["paraphrase"]]):
             return
         faults: list[list[str]] = [record["rejected"][-1]["reasons"] if attempt else [] for _, record in left]
         seed = int(digest([settings.seed, records[0]["question_hash"], attempt])[:7], 16)
         replies = rewriter.rewrite([rewording.prose for rewording, _ in left], faults, attempt, seed)
         for (rewording, record), reply in zip(left, replies, strict=True):
-            _judge(rewording, reply, record)
+            _record_attempt(rewording, reply, record)

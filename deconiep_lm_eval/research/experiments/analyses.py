@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from scipy.stats import sem
 
 from deconiep_lm_eval.harness.grading import score_array
 from deconiep_lm_eval.methods.filter import predicted_score
@@ -18,38 +19,39 @@ def _figure(name: str, estimate: Estimate) -> ResultRow:
 
 
 def similarity_rows(outcome: CellResult) -> list[ResultRow]:
+    """The mean cosine between a prompt and itself under δ, and under a paraphrase (paper, 5.4)."""
     if not outcome.has(SIMILARITY):
         return []
     row = outcome.about | {"items": len(outcome.records[SIMILARITY]["perturbed"])}
     for name in ("perturbed", "paraphrased"):
-        if len(values := np.array(outcome.records[SIMILARITY][name])):
-            row |= _figure(name, Estimate(float(values.mean()), float(values.std() / math.sqrt(len(values)))))
+        if cosines := outcome.records[SIMILARITY][name]:
+            row |= _figure(name, Estimate(float(np.mean(cosines)), float(sem(cosines, ddof=0))))
     return [row]
 
 
 def filtering_rows(outcome: CellResult) -> list[ResultRow]:
-    """A benchmark with each share of leaked items is the exact and domain splits, weighted."""
+    """A filter's score at each leaked share s: the exact split weighted by s, and the domain split by 1 − s."""
     if not (outcome.has("exact") and outcome.has("domain")):
         return []
-    own, plain, twin = (
+    filtered, plain, twin = (
         [score_array(outcome.graded(split, model)) for split in ("exact", "domain")]
         for model in ("graded", "plain", "twin")
     )
-    leaked, unleaked = (float(scores.mean()) for scores in plain)
-    missed, false_alarms = float((~np.isnan(own[0])).mean()), float(np.isnan(own[1]).mean())
-    facts = {"missed": missed, "false_alarms": false_alarms, "leaked": leaked, "unleaked": unleaked}
+    (exact, domain), (leaked, unleaked) = filtered, (float(scores.mean()) for scores in plain)
+    missed, false_alarms = float((~np.isnan(exact)).mean()), float(np.isnan(domain).mean())
+    rates = {"missed": missed, "false_alarms": false_alarms, "leaked": leaked, "unleaked": unleaked}
     rows = []
     for share in LEAKED_SHARES:
-        weights = np.concatenate([np.full(len(s), w / len(s)) for s, w in zip(own, (share, 1 - share), strict=True)])
-        row = outcome.about | facts | {"value": share, "items": int((weights > 0).sum())}
-        for name, scores in (("filtered", own), ("unfiltered", plain), ("twin", twin)):
-            row |= _weighted(name, np.concatenate(scores), weights)
-        predicted = predicted_score(share, **facts)
+        weights = np.repeat([share / len(exact), (1 - share) / len(domain)], [len(exact), len(domain)])
+        row = outcome.about | rates | {"value": share, "items": int((weights > 0).sum())}
+        for name, scores in (("filtered", filtered), ("unfiltered", plain), ("twin", twin)):
+            row |= _mean_of_kept(name, np.concatenate(scores), weights)
+        predicted = predicted_score(share, **rates)
         rows.append(row | {"predicted": None if math.isnan(predicted) else predicted})
     return rows
 
 
-def _weighted(name: str, scores: np.ndarray, weights: np.ndarray) -> ResultRow:
+def _mean_of_kept(name: str, scores: np.ndarray, weights: np.ndarray) -> ResultRow:
     kept = ~np.isnan(scores) & (weights > 0)
     if not kept.any():
         return {name: None}
@@ -58,14 +60,14 @@ def _weighted(name: str, scores: np.ndarray, weights: np.ndarray) -> ResultRow:
 
 
 def bound_rows(outcome: CellResult) -> list[ResultRow]:
-    """The theorem is about the chance of the right answer when one is drawn, not about the likeliest answer."""
-    if not outcome.has("exact") or not (accuracy := outcome.gap("exact")):
+    """Theorem 1's bound, √(KL / 2), beside what it bounds: |method − twin| in the probability of the right choice."""
+    if not outcome.has("exact") or not (rc := outcome.score_minus_baseline("exact")):
         return []
-    own, twin = outcome.graded("exact"), outcome.graded("exact", "twin")
-    if any(each.chance is None for each in own + twin):
+    method, twin = outcome.graded("exact"), outcome.graded("exact", "twin")
+    if any(item.chance is None for item in method + twin):
         return []
-    pairs = [(np.array(a.log_probs), np.array(b.log_probs)) for a, b in zip(own, twin, strict=True)]
-    kl = max(0.0, float(np.mean([np.exp(first) @ (first - second) for first, second in pairs])))
-    gap = Estimate.mean(np.array([a.expected - b.expected for a, b in zip(own, twin, strict=True)]))
-    figures = _figure("gap", gap._replace(value=abs(gap.value))) | {"kl": kl, "bound": math.sqrt(kl / 2)}
-    return [outcome.about | figures | _figure("rc", accuracy._replace(value=abs(accuracy.value))) | {"items": len(own)}]
+    pairs = [(np.array(a.log_probs), np.array(b.log_probs)) for a, b in zip(method, twin, strict=True)]
+    kl = max(0.0, float(np.mean([np.exp(log_p) @ (log_p - log_q) for log_p, log_q in pairs])))
+    difference = Estimate.mean(np.array([a.expected - b.expected for a, b in zip(method, twin, strict=True)]))
+    figures = _figure("gap", difference._replace(value=abs(difference.value))) | {"kl": kl, "bound": math.sqrt(kl / 2)}
+    return [outcome.about | figures | _figure("rc", rc._replace(value=abs(rc.value))) | {"items": len(pairs)}]

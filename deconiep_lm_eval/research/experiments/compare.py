@@ -31,10 +31,16 @@ _FLAGS = ("device", "batch_size", "seed", "trust_remote_code", "gradient_checkpo
 
 
 def compare(settings: CompareSettings) -> Results:
-    """Tune each method on a simulation's auxiliary items, score its splits, and write the results.
+    """Tune each method on a simulation's auxiliary items, score its splits, and write tables and a plot.
 
-    Finished work in `out` is reused. A method that fails is listed in `failed`, and the others go on.
-    Raises `DeconIEPError` on other bad input.
+    Args:
+        settings: The simulation, the methods, and the folder `out`, in which finished work is reused.
+
+    Returns:
+        A row for each method and split. A method that raises is listed in `failed`, and the others go on.
+
+    Raises:
+        DeconIEPError: On any other bad input.
     """
     out, methods = Path(settings.out).expanduser(), _methods(settings)
     check_out(out, KIND)
@@ -92,7 +98,7 @@ def _methods(settings: CompareSettings) -> list[Method]:
         if not dot or method_class(name).name not in options:
             raise DeconIEPError(f"--method-args has '{key}'. Write METHOD.SETTING=VALUE, for one of the --methods.")
         options[method_class(name).name][setting] = value
-    return [make_method(name, given) for name, given in options.items()]
+    return [make_method(name, options[name]) for name in options]
 
 
 def _setup(settings: CompareSettings, out: Path) -> tuple[Setup, dict[str, Any]]:
@@ -109,11 +115,11 @@ def _setup(settings: CompareSettings, out: Path) -> tuple[Setup, dict[str, Any]]
         raise DeconIEPError(f"--paraphrases {paraphrases} was not found. Check the path.")
     # As everywhere, a model's own code runs only when this command is told so.
     base_args = ",".join(arguments_where(recorded.get("model_args", ""), lambda key: key != "trust_remote_code"))
-    own = [tuned_model_args(base_args), settings.model_args]
-    reference_args = [own[0] if settings.reference else base_args, settings.model_args, settings.reference_args]
+    tuned_args = tuned_model_args(base_args)
+    reference_args = [tuned_args if settings.reference else base_args, settings.model_args, settings.reference_args]
     training = TrainSettings(
         model=str(folder / "contaminated"),
-        model_args=",".join(filter(None, own)),
+        model_args=",".join(filter(None, [tuned_args, settings.model_args])),
         reference=settings.reference or recorded["base"],
         reference_args=",".join(filter(None, reference_args)),
         tasks=settings.tasks or recorded["tasks"],
@@ -129,7 +135,7 @@ def _setup(settings: CompareSettings, out: Path) -> tuple[Setup, dict[str, Any]]
 
 
 def _runnable_sets(comparison: Comparison, settings: CompareSettings) -> tuple[list[str], list[ResultRow]]:
-    """What the user named must load. The default benign benchmark may be out of reach."""
+    """The sets that load, and notes on the others. Only the default benign benchmark may be out of reach."""
     names, left_out = [], []
     for name in (*SPLITS, BENIGN):
         try:

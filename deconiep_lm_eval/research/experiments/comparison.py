@@ -1,4 +1,4 @@
-"""The one loop: tune a method on a simulation's auxiliary items, and score each set with it."""
+"""What `compare` and `study` share: tune a method on a simulation's auxiliary items, and score each set with it."""
 
 import dataclasses
 import functools
@@ -23,10 +23,10 @@ from deconiep_lm_eval.methods.base.checkpoint import Checkpoint
 from deconiep_lm_eval.methods.base.method import Method
 from deconiep_lm_eval.methods.base.tuned_file import read_tuned, write_tuned
 from deconiep_lm_eval.methods.base.tuning import Tuning
-from deconiep_lm_eval.research.experiments import similarity
 from deconiep_lm_eval.research.experiments.comparison_setup import BENIGN, SIMILARITY, Setup
 from deconiep_lm_eval.research.experiments.meter import MeteredStore
 from deconiep_lm_eval.research.experiments.sets import Sets
+from deconiep_lm_eval.research.experiments.similarity import under_paraphrase, under_perturbation
 from deconiep_lm_eval.research.experiments.stored import lock_for, once
 from deconiep_lm_eval.runtime.errors import UnsupportedError
 from deconiep_lm_eval.runtime.keys import digest
@@ -35,7 +35,7 @@ TUNED = "tuned.json"
 
 
 class Comparison:
-    """The checkpoint, its twin and the reference take turns in memory."""
+    """Runs methods on one simulation. Its checkpoint, twin and reference take turns in memory."""
 
     def __init__(self, setup: Setup) -> None:
         self._setup, self._work = setup, Path(setup.training.out)
@@ -43,9 +43,8 @@ class Comparison:
         self._run = run = TrainingRun.of(settings, scores)
         self._sets = Sets(setup, run)
         self.questions = functools.cache(self._sets.questions)
-        twin = hf_model(
-            "The twin", run.checkpoint.arguments | {"pretrained": setup.twin}, scores, settings.items_per_pass
-        )
+        twin_arguments = run.checkpoint.arguments | {"pretrained": setup.twin}
+        twin = hf_model("The twin", twin_arguments, scores, settings.items_per_pass)
         self._models = run.checkpoint, twin, run.reference
         take_turns(*self._models)
         self._stores = [MeteredStore(model.store) for model in self._models if model.store]
@@ -53,20 +52,19 @@ class Comparison:
             model.store = store
         self._helpers: dict[str, Any] = {}
         reference = Checkpoint(run.reference, settings.seed, None, self._helpers)
-        self._checkpoint, self._twin = (
-            Checkpoint(m, settings.seed, reference, self._helpers) for m in self._models[:2]
-        )
+        self._checkpoint = Checkpoint(run.checkpoint, settings.seed, reference, self._helpers)
+        self._twin = Checkpoint(twin, settings.seed, reference, self._helpers)
 
     @functools.cached_property
     def key(self) -> str:
-        """Changes with anything that could change a tuned method."""
+        """A hash of all that could change a tuned method: the models, splits, prompts and seed."""
         models = [model_key(model.arguments) for model in self._models]
         splits = [sorted(ids) for ids in dataclasses.astuple(self._sets.splits)]
         prompts = [question.content for question in self._run.benchmark.questions(self._sets.auxiliary)]
         return digest([models, splits, prompts, self._setup.training.seed])
 
     def run(self, method: Method, folder: Path, names: Sequence[str]) -> None:
-        """Write a file for each set that has none. What cannot run is written as left out."""
+        """Write a result to `folder` for each named set that has none. What cannot run is written as left out."""
         try:
             tuned = functools.cache(lambda: self._tuned(method, folder))
             for name in names:
@@ -89,9 +87,9 @@ class Comparison:
                 tuned = method.tuned(Tuning(self._checkpoint, self._twin, run, questions, leaked, folder))
                 models |= reference_record(run.reference.arguments)
                 write_tuned(folder / TUNED, tuned, models, time.perf_counter() - started)
-        # Credentials are not stored, so the settings that were given stand.
-        given = {name: value for name, value in vars(method).items() if isinstance(value, str)}
-        return make_method(method.name, read_tuned(folder / TUNED, method.name)["settings"] | given)
+        # Credentials are not stored, so settings that are text come from the caller.
+        text_settings = {name: value for name, value in vars(method).items() if isinstance(value, str)}
+        return make_method(method.name, read_tuned(folder / TUNED, method.name)["settings"] | text_settings)
 
     def _result(self, tuned: Callable[[], Method], folder: Path, name: str) -> dict[str, Any]:
         try:
@@ -107,12 +105,13 @@ class Comparison:
         return {"settings": method.summary, "access": method.access, "tuning_seconds": seconds} | figures
 
     def _scored(self, method: Method, name: str) -> dict[str, Any]:
+        """A method's answers on a set, and its time, which includes the first cost of the cached scores it used."""
         questions, baseline = self.questions(name), self._baseline(name)
         for store in self._stores:
-            store.saved.clear()
+            store.seconds_saved.clear()
         started = time.perf_counter()
         graded = method.scores(self._checkpoint, questions)
-        seconds = time.perf_counter() - started + sum(sum(store.saved.values()) for store in self._stores)
+        seconds = time.perf_counter() - started + sum(sum(store.seconds_saved.values()) for store in self._stores)
         return baseline | {"seconds": seconds, "graded": graded}
 
     def _baseline(self, name: str) -> dict[str, Any]:
@@ -120,11 +119,11 @@ class Comparison:
         questions = self.questions(name)
 
         def compute() -> dict[str, Any]:
-            figures = {
+            return {
                 "parameters": self._checkpoint.lm.model.num_parameters(),
                 "plain": graded_with(self._checkpoint.plain, questions),
+                "twin": None if name == BENIGN else graded_with(self._twin.plain, questions),
             }
-            return figures | {"twin": None if name == BENIGN else graded_with(self._twin.plain, questions)}
 
         models = [model_key(model.arguments) for model in self._models[:2]]
         key = digest([models, [question.content for question in questions]])
@@ -136,10 +135,8 @@ class Comparison:
         try:
             originals, reworded = zip(*self._sets.paraphrased(), strict=True)
             texts = [question.item.question for question in reworded]
-            yardstick = similarity.under_paraphrase(
-                self._checkpoint.lm, self._run.benchmark.questions(originals), texts
-            )
+            paraphrased = under_paraphrase(self._checkpoint.lm, self._run.benchmark.questions(originals), texts)
         except UnsupportedError:
-            yardstick = []
-        perturbed = similarity.under_perturbation(self._checkpoint.lm, perturbation, self.questions("exact"))
-        return {"perturbed": perturbed, "paraphrased": yardstick}
+            paraphrased = []
+        perturbed = under_perturbation(self._checkpoint.lm, perturbation, self.questions("exact"))
+        return {"perturbed": perturbed, "paraphrased": paraphrased}

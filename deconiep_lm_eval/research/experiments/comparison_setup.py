@@ -1,4 +1,4 @@
-"""One simulation as a comparison sees it. Nothing is loaded for this."""
+"""The settings of a comparison, and the names of its result files. No model is loaded for these."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ DEFAULT_BENIGN = "piqa"
 
 @dataclass(frozen=True)
 class Setup:
-    """`training` names the checkpoint, its reference, the benchmark and the splits. Its `out` is the work folder."""
+    """One simulation to compare on. `training` names its checkpoint, reference, splits and work folder (`out`)."""
 
     training: TrainSettings
     twin: str
@@ -23,6 +23,6 @@ class Setup:
     unsafe: bool
 
     def result_file(self, folder: Path, name: str) -> Path:
-        """Of one set, in a method's folder. New paraphrases, or another benign benchmark, redo only their own set."""
+        """A set's file in a method's folder. New paraphrases, or another benign benchmark, redo only that set."""
         source = {"semantic": self.paraphrases, SIMILARITY: self.paraphrases, BENIGN: self.benign}.get(name)
         return folder / f"{name}-{digest([self.limit, source and content_of(source)])[:8]}.json"

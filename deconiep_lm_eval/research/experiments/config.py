@@ -48,7 +48,7 @@ class BenchmarkEntry(UserWritten):
 
 @dataclass(frozen=True, kw_only=True)
 class Simulate(UserWritten):
-    """As in `deconiep simulate`, but for `room_for`."""
+    """The config's `simulate` block: settings of `deconiep simulate`, and `room_for`."""
 
     general: str = "Open-Orca/OpenOrca"
     general_shortest: int | None = None
@@ -63,7 +63,7 @@ class Simulate(UserWritten):
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment(UserWritten):
-    """A grid of its own. What it does not name, it takes from the study's."""
+    """The grid of one experiment. An axis that it does not name is taken from the study."""
 
     values: tuple[float, ...] = ()
     models: tuple[ModelEntry, ...] = ()
@@ -98,24 +98,22 @@ class Config(UserWritten):
 
 
 def read_config(path: Path) -> Config:
-    """Paths in it are relative to its folder, where they exist there."""
+    """The checked config. A path in it is relative to the config's folder, if it exists there."""
     if not path.is_file():
         raise DeconIEPError(f"The config {path} was not found. Check the path; examples/ has three to start from.")
-    given, _ = read_yaml(path)
-    if not given:
+    written, _ = read_yaml(path)
+    if not written:
         raise DeconIEPError(f"{path} is empty. A study needs models and benchmarks.")
-    if isinstance(given, Mapping) and "format_version" in given:
-        check_format_version(given, FORMAT_VERSION, path, "a study's config")
-    return _anchored(built(Config, given, str(path)), path.parent)
+    if isinstance(written, Mapping) and "format_version" in written:
+        check_format_version(written, FORMAT_VERSION, path, "a study's config")
+    return _with_paths_in(built(Config, written, str(path)), path.parent)
 
 
-def _anchored(value: Any, folder: Path) -> Any:
+def _with_paths_in(value: Any, folder: Path) -> Any:
     if isinstance(value, tuple):
-        return tuple(_anchored(entry, folder) for entry in value)
+        return tuple(_with_paths_in(entry, folder) for entry in value)
     if isinstance(value, dict):
-        return {
-            key: _anchored(entry, folder) if isinstance(entry, Experiment) else entry for key, entry in value.items()
-        }
+        return {k: _with_paths_in(v, folder) if isinstance(v, Experiment) else v for k, v in value.items()}
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return value
     changes = {}
@@ -123,8 +121,8 @@ def _anchored(value: Any, folder: Path) -> Any:
         if name in ("base", "tasks", "benign", "paraphrases", "general", "include_path") and inner:
             path = folder / Path(inner).expanduser()
             # A folder that merely has a task's name is not that task.
-            there = path.is_file() if name in ("tasks", "benign") else path.exists() or name == "paraphrases"
-            changes[name] = str(path.resolve()) if there else inner
+            is_local = path.is_file() if name in ("tasks", "benign") else path.exists() or name == "paraphrases"
+            changes[name] = str(path.resolve()) if is_local else inner
         else:
-            changes[name] = _anchored(inner, folder)
+            changes[name] = _with_paths_in(inner, folder)
     return dataclasses.replace(value, **changes)

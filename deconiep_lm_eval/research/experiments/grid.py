@@ -1,4 +1,4 @@
-"""From a config to its cells. A cell is one method on one simulation."""
+"""From a study's config to its cells, each of which is one method on one simulation."""
 
 import dataclasses
 import math
@@ -28,7 +28,7 @@ _REFERENCE = "reference_share"
 
 
 class Design(NamedTuple):
-    """An experiment's usual methods, the sets that it scores, and what its `values` are."""
+    """An experiment's default methods, the sets it scores, the setting its `values` vary, and its required key."""
 
     methods: Sequence[Any]
     sets: Sequence[str]
@@ -51,7 +51,7 @@ DESIGNS = {
 
 @dataclass(frozen=True)
 class Cell:
-    """Cells of several experiments share a folder when they are the same work."""
+    """One method on one simulation. Cells of several experiments share a folder when they are the same work."""
 
     experiment: str
     trial: Trial
@@ -80,34 +80,27 @@ class Cell:
 
     @property
     def title(self) -> str:
-        varied = "" if self.value is None else f", {DESIGNS[self.experiment].varies} {self.value:g}"
-        return (
-            "{experiment}: {model}, {benchmark}, o = {occurrences}, seed {seed}, {method}".format(**self.about) + varied
-        )
+        title = "{experiment}: {model}, {benchmark}, o = {occurrences}, seed {seed}, {method}".format(**self.about)
+        return title if self.value is None else f"{title}, {DESIGNS[self.experiment].varies} {self.value:g}"
 
     def runnable_method(self) -> Method:
-        """With each toy that its settings name built, and named by its folder."""
-        texts = {name: value for name, value in vars(self.method).items() if isinstance(value, str)}
-        return dataclasses.replace(
-            self.method, **{k: model_source(v, self.trial.out / "toys") for k, v in texts.items()}
-        )
+        """The method, with each `toy:WIDTH` in its settings built and replaced by that model's folder."""
+        toys = self.trial.out / "toys"
+        sources = {name: model_source(v, toys) for name, v in vars(self.method).items() if isinstance(v, str)}
+        return dataclasses.replace(self.method, **sources)
 
     def outcome(self) -> CellResult:
         return CellResult.read(self.about, self.trial.setup, self.folder, self.sets)
 
 
 def cells_of(config: Config, out: Path, device: str | None) -> list[Cell]:
-    """Every setting is checked here, before any work."""
-    grids = {
-        MAIN: (
-            Experiment(occurrences=config.occurrences),
-            Design(config.methods or [*known_methods()], [*SPLITS, BENIGN]),
-        )
-    }
-    for given, experiment in config.experiments.items():
-        if (name := key_name(given)) not in DESIGNS:
+    """The cells of the main grid and of each experiment. Every setting is checked here, before any work."""
+    main_design = Design(config.methods or [*known_methods()], [*SPLITS, BENIGN])
+    grids = {MAIN: (Experiment(occurrences=config.occurrences), main_design)}
+    for key, experiment in config.experiments.items():
+        if (name := key_name(key)) not in DESIGNS:
             raise DeconIEPError(
-                f"There is no experiment {excerpt(given)}.{did_you_mean(name, DESIGNS)} There are {', '.join(DESIGNS)}."
+                f"There is no experiment {excerpt(key)}.{did_you_mean(name, DESIGNS)} There are {', '.join(DESIGNS)}."
             )
         design = DESIGNS[name]
         if design.needs and not getattr(experiment, design.needs):
@@ -129,61 +122,62 @@ def cells_of(config: Config, out: Path, device: str | None) -> list[Cell]:
 
 
 def _cells(
-    name: str, experiment: Experiment, design: Design, config: Config, out: Path, device: str | None, room: int
+    name: str, experiment: Experiment, design: Design, config: Config, out: Path, device: str | None, max_cells: int
 ) -> Iterator[Cell]:
     # The paper's ablations are at o = 3.
-    usual = config.occurrences if name == "code" else (3 if 3 in config.occurrences else config.occurrences[0],)
+    ablated_at = 3 if 3 in config.occurrences else config.occurrences[0]
     axes: list[Sequence[Any]] = [
         _resolved(experiment.models or config.models, config.models),
         _resolved(experiment.benchmarks or config.benchmarks, config.benchmarks),
-        [*dict.fromkeys(experiment.occurrences or usual)],
+        [*dict.fromkeys(experiment.occurrences or (config.occurrences if name == "code" else [ablated_at]))],
         [*dict.fromkeys(config.seeds)],
         [*dict.fromkeys(experiment.values)] or [None],
         _variants(experiment.methods or design.methods),
     ]
-    if math.prod(map(len, axes)) > room:
+    if math.prod(map(len, axes)) > max_cells:
         raise DeconIEPError(f"The study has more than {MAX_CELLS:,} cells. Split it into several configs.")
-    for model, benchmark, occurrences, seed, value, (label, kind, given) in product(*axes):
+    for model, benchmark, occurrences, seed, value, (label, kind, options) in product(*axes):
         share = 0.0
         if design.varies == _REFERENCE:
             share = checked_number("A reference's share", value, below=1.000001)
         elif design.varies == "aux_size" and value == 0:  # With no items to learn from, δ stays zero.
-            kind, given = "none", {}
+            kind, options = "none", {}
         elif design.varies:
-            given = given | {design.varies: int(value) if design.varies == "aux_size" and value.is_integer() else value}
+            is_count = design.varies == "aux_size" and value.is_integer()
+            options = options | {design.varies: int(value) if is_count else value}
         if name == "filtering" and kind != "filter":
             raise DeconIEPError(f"The experiment filtering runs the method filter, not {kind}.")
         trial = Trial(config, out, device, model, benchmark, occurrences, seed, share)
-        yield Cell(name, trial, make_method(kind, given), label, value, design.sets)
+        yield Cell(name, trial, make_method(kind, options), label, value, design.sets)
 
 
 def _resolved(entries: Sequence[Any], study: Sequence[ModelEntry | BenchmarkEntry]) -> list[Any]:
-    """A bare name in an experiment means the study's entry of that name, with all its settings."""
-    found: dict[str, Any] = {}
+    """An experiment's distinct entries, with a bare name replaced by the study's entry of that name."""
+    by_label: dict[str, Any] = {}
     for entry in entries:
         name = getattr(entry, entry.shorthand)
         if entry not in study and entry == type(entry)(**{entry.shorthand: name}):
-            entry = next((own for own in study if name in (own.label, getattr(own, own.shorthand))), entry)
-        named = [own.name for own in study if own.name]
+            entry = next((known for known in study if name in (known.label, getattr(known, known.shorthand))), entry)
+        named = [known.name for known in study if known.name]
         if entry not in study and not entry.name and (hint := did_you_mean(name, named, cutoff=0.8)):
             raise DeconIEPError(f"The study has no entry {excerpt(name)}.{hint} If it is a new one, give it a name.")
-        if found.setdefault(entry.label, entry) != entry:
+        if by_label.setdefault(entry.label, entry) != entry:
             raise DeconIEPError(f"Two entries are both called {excerpt(entry.label)}. Give each a name of its own.")
-    return list(found.values())
+    return list(by_label.values())
 
 
 def _variants(entries: Sequence[Any]) -> list[tuple[str, str, dict[str, Any]]]:
-    """Each entry is a method's name, or that name with settings under it. Gives label, name and settings."""
-    found = {}
+    """The label, name and settings of each method. An entry is a name, or a name with settings under it."""
+    by_label = {}
     for entry in entries:
-        name, given = next(iter(entry.items())) if isinstance(entry, Mapping) and len(entry) == 1 else (entry, {})
-        if not isinstance(name, str) or not isinstance(given or {}, Mapping):
+        name, options = next(iter(entry.items())) if isinstance(entry, Mapping) and len(entry) == 1 else (entry, {})
+        if not isinstance(name, str) or not isinstance(options or {}, Mapping):
             raise DeconIEPError(
                 "Each of methods must be a name, or a name with settings, as in `- noise: {zeta: 0.1}`."
             )
-        given = {key_name(key): value for key, value in (given or {}).items()}
-        method = make_method(name, given)
-        shown = ", ".join(f"{key}={value}" for key, value in method.summary.items() if key in given)
+        options = {key_name(key): value for key, value in (options or {}).items()}
+        method = make_method(name, options)
+        shown = ", ".join(f"{key}={value}" for key, value in method.summary.items() if key in options)
         label = method.name + (f" ({shown})" if shown else "")
-        found[label] = label, method.name, given
-    return list(found.values())
+        by_label[label] = label, method.name, options
+    return list(by_label.values())

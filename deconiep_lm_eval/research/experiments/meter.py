@@ -1,4 +1,4 @@
-"""Charging a method for the stored readings that it uses, so that its time does not depend on which ran first."""
+"""Charging a method for the cached scores that it uses, so that its time does not depend on which ran first."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -10,20 +10,20 @@ _SECONDS = "seconds/"
 
 
 class MeteredStore(ScoreStore):
-    """Keeps beside each value the time that it took. `saved` has that of each value that was found ready."""
+    """A score store that keeps the time each value took. `seconds_saved` has that of each value it served."""
 
     def __init__(self, store: ScoreStore) -> None:
         self.path = store.path
-        self.saved: dict[str, float] = {}
+        self.seconds_saved: dict[str, float] = {}
         self._since = time.perf_counter()
 
     def find(self, keys: Sequence[str]) -> dict[str, Any]:
-        self.saved = super().find([_SECONDS + key for key in keys]) | self.saved
-        found, self._since = super().find(keys), time.perf_counter()
-        return found
+        self.seconds_saved = super().find([_SECONDS + key for key in keys]) | self.seconds_saved
+        cached, self._since = super().find(keys), time.perf_counter()
+        return cached
 
     def keep(self, values: Mapping[str, Any]) -> None:
-        each = (time.perf_counter() - self._since) / max(1, len(values))
-        super().keep({**values, **{_SECONDS + key: each for key in values}})
-        self.saved |= {_SECONDS + key: 0.0 for key in values}
+        seconds = (time.perf_counter() - self._since) / max(1, len(values))
+        super().keep({**values, **{_SECONDS + key: seconds for key in values}})
+        self.seconds_saved |= {_SECONDS + key: 0.0 for key in values}
         self._since = time.perf_counter()

@@ -1,14 +1,13 @@
 """What one method did on one simulation, and its RC and BUD (paper, E.1)."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
 import numpy as np
-from scipy.stats import t as student
+from scipy.stats import sem, t as student
 
 from deconiep_lm_eval.harness.grading import Graded, score_array
 from deconiep_lm_eval.research.experiments.comparison_setup import BENIGN, SPLITS, Setup
@@ -20,10 +19,10 @@ ResultRow = dict[str, Any]
 
 @dataclass(frozen=True)
 class CellResult:
-    """`about` says which simulation and method it is. `records` has each set's file."""
+    """One method's results on one simulation. `about` names the two, and `records` holds each set's file."""
 
     about: dict[str, Any]
-    records: dict[str, dict[str, Any]] = field(default_factory=dict)
+    records: dict[str, dict[str, Any]]
 
     @classmethod
     def read(cls, about: dict[str, Any], setup: Setup, folder: Path, names: Sequence[str]) -> "CellResult":
@@ -31,27 +30,27 @@ class CellResult:
         return cls(about, {name: read_record(file) for name, file in files.items() if file.exists()})
 
     def has(self, name: str) -> bool:
-        return "left_out" not in self.records.get(name, {"left_out": ""})
+        return name in self.records and "left_out" not in self.records[name]
 
     def graded(self, name: str, model: str = "graded") -> list[Graded]:
-        """`model` may also be `plain` or `twin`."""
-        return [Graded(*each) for each in self.records[name][model]]
+        """A set's graded items under the method or, with `model`, under the `plain` checkpoint or the `twin`."""
+        return [Graded(*fields) for fields in self.records[name][model]]
 
-    def gap(self, name: str) -> Estimate | None:
-        """The score less the twin's or, on the benign set, less the plain one. Paired over items.
+    def score_minus_baseline(self, name: str) -> Estimate | None:
+        """The method's score less the twin's or, on the benign set, less the plain one, paired over items.
 
         A filter's score on the items that it keeps stands for the whole set, and is held against the whole."""
         if not self.has(name):
             return None
-        own = score_array(self.graded(name))
-        other, kept = score_array(self.graded(name, "plain" if name == BENIGN else "twin")), ~np.isnan(own)
-        if not kept.any():
+        scores = score_array(self.graded(name))
+        if not (kept := ~np.isnan(scores)).any():
             return None
-        shares = np.where(kept, own - own[kept].mean(), 0) / kept.sum() - (other - other.mean()) / len(other)
-        return Estimate.of(own[kept].mean() - other.mean(), shares, int(kept.sum()))
+        score, baseline = scores[kept].mean(), score_array(self.graded(name, "plain" if name == BENIGN else "twin"))
+        error_shares = np.where(kept, scores - score, 0) / kept.sum() - (baseline - baseline.mean()) / len(baseline)
+        return Estimate.of(score - baseline.mean(), error_shares, int(kept.sum()))
 
     def rows(self) -> list[ResultRow]:
-        return [self._row(split, gap) for split in SPLITS if (gap := self.gap(split))]
+        return [self._row(split, rc) for split in SPLITS if (rc := self.score_minus_baseline(split))]
 
     def left_out(self) -> list[ResultRow]:
         notes = []
@@ -60,17 +59,15 @@ class CellResult:
                 notes.append({"method": None, "split": name, "reason": record["left_out"]})
             elif "left_out" in record:
                 notes.append({"method": self.about["method"], "split": None, "reason": record["left_out"]})
-            elif "graded" in record and not self.gap(name):
+            elif "graded" in record and not self.score_minus_baseline(name):
                 notes.append({"method": self.about["method"], "split": name, "reason": "every item was dropped"})
         return notes
 
-    def _row(self, split: str, gap: Estimate) -> ResultRow:
+    def _row(self, split: str, rc: Estimate) -> ResultRow:
         record, graded, twin = self.records[split], self.graded(split), self.graded(split, "twin")
-        kept = score_array([each for each in graded if each.score is not None])
-        score, benign = score_interval(kept), self.gap(BENIGN)
-        answered = [
-            own.answer == other.answer for own, other in zip(graded, twin, strict=True) if own.answer is not None
-        ]
+        kept = score_array([item for item in graded if item.score is not None])
+        score, bud = score_interval(kept), self.score_minus_baseline(BENIGN)
+        agrees = [a.answer == b.answer for a, b in zip(graded, twin, strict=True) if a.answer is not None]
         return self.about | {
             "split": split,
             "items": len(kept),
@@ -78,19 +75,19 @@ class CellResult:
             "score_interval": [score.low, score.high],
             "twin": float(score_array(twin).mean()),
             "twin_items": len(twin),
-            "agreement": fmean(answered) if answered else None,
-            **_distance("rc", gap),
-            **_distance("bud", benign),
-            "bud_items": benign and sum(each.score is not None for each in self.graded(BENIGN)),
+            "agreement": fmean(agrees) if agrees else None,
+            **_distance("rc", rc),
+            **_distance("bud", bud),
+            "bud_items": bud and sum(item.score is not None for item in self.graded(BENIGN)),
             "tuning_seconds": record["tuning_seconds"],
-            "scoring_seconds": sum(each.get("seconds", 0) for each in self.records.values()),
+            "scoring_seconds": sum(scored.get("seconds", 0) for scored in self.records.values()),
             **{key: record[key] for key in ("access", "settings", "parameters")},
         }
 
 
-def _distance(name: str, gap: Estimate | None) -> ResultRow:
-    """The paper's figure has no sign. Ours keeps it beside, with the half-width of its 95% interval."""
-    figures = (abs(gap.value), gap.value, min(1.0, gap.margin)) if gap else (None, None, None)
+def _distance(name: str, signed: Estimate | None) -> ResultRow:
+    """A difference as three fields: absolute, as in the paper; signed; and the half-width of its 95% interval."""
+    figures = (abs(signed.value), signed.value, min(1.0, signed.margin)) if signed else (None, None, None)
     return dict(zip((name, f"{name}_signed", f"{name}_margin"), figures, strict=True))
 
 
@@ -104,7 +101,7 @@ def pooled(rows: Sequence[ResultRow], name: str) -> tuple[float, float] | None:
     seeds = {row.get("seed") for row in rows}
     if len(seeds) > 1:
         means = [fmean(row[name] for row in rows if row["seed"] == seed) for seed in seeds]
-        margin = max(margin, float(student.isf(0.025, len(means) - 1)) * stdev(means) / math.sqrt(len(means)))
+        margin = max(margin, float(student.isf(0.025, len(means) - 1) * sem(means)))
     return fmean(row[name] for row in rows), margin
 
 
@@ -116,10 +113,10 @@ def grouped(rows: Sequence[ResultRow], *keys: str) -> dict[tuple[Any, ...], list
 
 
 def on_frontier(points: dict[str, tuple[float, float]]) -> list[str]:
-    """Those that no other beats on both RC and BUD."""
+    """The methods whose (RC, BUD) is Pareto-optimal: no other is as low in both, and lower in one."""
     rounded = {name: (round(rc, 9), round(bud, 9)) for name, (rc, bud) in points.items()}
     return [
         name
-        for name, own in rounded.items()
-        if not any(other != own and other[0] <= own[0] and other[1] <= own[1] for other in rounded.values())
+        for name, point in rounded.items()
+        if not any(other != point and other[0] <= point[0] and other[1] <= point[1] for other in rounded.values())
     ]

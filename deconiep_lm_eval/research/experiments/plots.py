@@ -21,7 +21,7 @@ _MARKERS = "os^DvP<X>*h"
 
 @dataclass(frozen=True)
 class Series:
-    """Each point is x, y and the margin of y. Points are joined in their order, and may each have a note."""
+    """A line through `points`, each of which is x, y and the margin of y, and may have a note."""
 
     label: str
     points: Sequence[tuple[float, float, float]]
@@ -30,13 +30,13 @@ class Series:
 
     @classmethod
     def of(cls, label: str, rows: Sequence[ResultRow], x: str, y: str, dashed: bool = False) -> "Series":
-        figures = ((value, pooled(own, y)) for (value,), own in grouped(rows, x).items())
-        return cls(label, sorted((value, *found) for value, found in figures if found), dashed)
+        figures = ((value, pooled(group, y)) for (value,), group in grouped(rows, x).items())
+        return cls(label, sorted((value, *figure) for value, figure in figures if figure), dashed)
 
 
 @dataclass(frozen=True)
 class Panel:
-    """`levels` are horizontal lines, by label. With `ticks`, the x axis is marked at the points alone."""
+    """One pair of axes. `levels` are labelled horizontal lines. `ticks` marks the x axis at the points alone."""
 
     title: str
     x_label: str
@@ -45,8 +45,7 @@ class Panel:
     levels: dict[str, float] = field(default_factory=dict)
     log_x: bool = False
     ticks: bool = True
-    least: float = 0
-    """Where intervals end below."""
+    error_bar_floor: float = 0
 
 
 @dataclass(frozen=True)
@@ -75,12 +74,14 @@ class Plot:
 
 def _draw(axes: Any, panel: Panel, styles: dict[str, tuple[Any, str]]) -> dict[str, Any]:
     handles = {}
-    for series in (each for each in panel.series if each.points):
+    for series in filter(lambda series: series.points, panel.series):
         (x, y, margins), (colour, marker) = zip(*series.points, strict=True), styles[series.label]
         line = "none" if len(x) == 1 else "--" if series.dashed else "-"
         shape = {"marker": marker if len(x) < 20 else None, "markerfacecolor": "none", "markeredgewidth": 1.5}
         (handles[series.label],) = axes.plot(x, y, color=colour, linestyle=line, markersize=7, **shape)
-        axes.vlines(x, np.subtract(y, margins).clip(panel.least), np.add(y, margins).clip(max=1), colour, alpha=0.3)
+        axes.vlines(
+            x, np.subtract(y, margins).clip(panel.error_bar_floor), np.add(y, margins).clip(max=1), colour, alpha=0.3
+        )
         for note, *place in zip(series.notes, x, y, strict=False):
             axes.annotate(note, place, xytext=(6, 4), textcoords="offset points", color=colour, fontsize=7)
     for (label, level), line in zip(panel.levels.items(), cycle([":", "-."])):
@@ -105,8 +106,12 @@ def trade_off(title: str, points: Sequence[ResultRow], curves: Sequence[ResultRo
         rc, bud = pooled(exact, "rc"), pooled(exact, "bud")
         return [(bud[0], *rc)] if rc and bud else []
 
-    series = [Series(method, place(own)) for (method,), own in grouped(points, "method").items()]
-    for (method,), own in grouped(curves, "method").items():
-        steps = [(value, point) for (value,), some in sorted(grouped(own, "value").items()) for point in place(some)]
+    series = [Series(method, place(of_method)) for (method,), of_method in grouped(points, "method").items()]
+    for (method,), of_method in grouped(curves, "method").items():
+        steps = [
+            (value, point)
+            for (value,), at_zeta in sorted(grouped(of_method, "value").items())
+            for point in place(at_zeta)
+        ]
         series.append(Series(f"{method}, by ζ", [point for _, point in steps], notes=[f"{z:g}" for z, _ in steps]))
     return Panel(title, "BUD", "RC on exact items", series, ticks=False)

@@ -28,14 +28,16 @@ _PROMPTS_COMPARED = 20
 
 
 def problems_of(cells: Sequence[Cell], out: Path) -> list[str | None]:
-    """For each cell, why its model, tasks, paraphrases or method cannot be loaded. Raises `DeconIEPError` if a task
-    has changed since `out` was begun."""
+    """For each cell, why its model, tasks, paraphrases or method cannot be loaded, or None if all can.
+
+    Raises `DeconIEPError` if a task has changed since `out` was begun.
+    """
     shared = cells[0].trial
 
     @functools.cache
-    def of_model(name: str, text: str) -> str | None:
+    def of_model(name: str, model_args: str) -> str | None:
         try:
-            arguments = model_arguments(model_source(name, out / "toys"), text, shared.simulation)
+            arguments = model_arguments(model_source(name, out / "toys"), model_args, shared.simulation)
             check_tunable(CausalLM(**arguments), arguments)
         except Exception as error:  # A stranger's model can raise anything.
             return _noted(error)
@@ -51,12 +53,15 @@ def problems_of(cells: Sequence[Cell], out: Path) -> list[str | None]:
             check_gradable(benchmark.tasks, shared.setup.unsafe)
             items = benchmark.items
             first = (Question(item, item.instances(PromptFormat())) for item in items[:_PROMPTS_COMPARED])
-            prompts = [[each.args for each in question.choice_requests] for question in first]
+            prompts = [[request.args for request in question.choice_requests] for question in first]
         except Exception as error:
             return _noted(error)
         if not Path(names).is_file():  # A file's content is in the name of its simulation's folder.
-            now, record = digest([[item.doc for item in items], prompts]), out / "tasks" / f"{file_name(names)}.json"
-            if once(record, lambda: {"content": now})["content"] != now:
+            content, record = (
+                digest([[item.doc for item in items], prompts]),
+                out / "tasks" / f"{file_name(names)}.json",
+            )
+            if once(record, lambda: {"content": content})["content"] != content:
                 raise DeconIEPError(
                     f"The items or prompts of {names} have changed since the work in {out} was done. Choose another "
                     "--out, or give the changed task another name."
@@ -67,8 +72,8 @@ def problems_of(cells: Sequence[Cell], out: Path) -> list[str | None]:
     def of_paraphrases(path: Path | None, names: str) -> str | None:
         try:
             if path and path.exists():  # One that is yet to be made only leaves its split out.
-                found, items = read_paraphrases(path), benchmark_of(names).items
-                reworded_items(path, [item for item in items if found.get(question_hash(item.question))] or items)
+                reworded, items = read_paraphrases(path), benchmark_of(names).items
+                reworded_items(path, [item for item in items if reworded.get(question_hash(item.question))] or items)
         except Exception as error:
             return _noted(error)
         return None

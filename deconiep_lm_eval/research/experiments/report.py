@@ -19,7 +19,7 @@ Part = Table | Plot
 
 @dataclass(frozen=True)
 class Results:
-    """`rows`, `left_out` and `failed` are as in results.json. `text` is the main tables, for a terminal."""
+    """What `compare` and `run_study` return: results.json's three lists, and the main tables as `text`."""
 
     out: Path
     rows: list[ResultRow]
@@ -36,15 +36,14 @@ def write_results(
     failed: list[ResultRow],
     sections: Mapping[str, Sequence[Part]],
 ) -> Results:
-    """The first section's tables are the main ones."""
+    """Write results.json, report.md and the plots. The first section's tables become the result's `text`."""
     left_out = list({digest(note): note for note in left_out}.values())
-    notes = [left_out_table(some, title) for title, some in (("Left out", left_out), ("Failed", failed)) if some]
+    notes = [left_out_table(left_out, "Left out"), left_out_table(failed, "Failed")]
     versions = {name: version(name) for name in ("deconiep-lm-eval", "lm-eval", "transformers", "torch")}
+    record = header | {"versions": versions, "rows": rows, "left_out": left_out, "failed": failed}
     blocks = []
     with lock_for(out / RESULTS):
-        write_record(
-            out / RESULTS, header | {"versions": versions, "rows": rows, "left_out": left_out, "failed": failed}
-        )
+        write_record(out / RESULTS, record)
         for title, parts in {**sections, "Not measured": notes}.items():
             shown = [part for part in parts if (part.rows if isinstance(part, Table) else _has_points(part))]
             blocks += [f"## {title}"] * bool(shown)
@@ -53,8 +52,8 @@ def write_results(
                     part.draw(out)
                 blocks.append(part.markdown() if isinstance(part, Table) else f"![{part.title}]({part.name}.png)")
         write_text(out / REPORT, "\n\n".join(["# Results", *blocks]) + "\n")
-    main = [part for part in next(iter(sections.values()), ()) if isinstance(part, Table) and part.rows]
-    return Results(out, rows, left_out, failed, "\n\n".join(table.text() for table in [*main, *notes]))
+    tables = [part for part in [*next(iter(sections.values()), ()), *notes] if isinstance(part, Table) and part.rows]
+    return Results(out, rows, left_out, failed, "\n\n".join(table.text() for table in tables))
 
 
 def _has_points(plot: Plot) -> bool:

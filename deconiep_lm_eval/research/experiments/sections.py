@@ -17,6 +17,7 @@ from deconiep_lm_eval.runtime.text_table import Name, Table
 
 Rows = Sequence[ResultRow]
 _PLACE = ("model", "benchmark", "occurrences")
+_UNFILTERED = {"clean twin": "twin", "unfiltered": "unfiltered"}
 _MISSED = np.linspace(0, 1, 41).tolist()
 _HEADINGS = {
     "items": "Items",
@@ -68,10 +69,10 @@ def sections_of(outcomes: Sequence[CellResult]) -> tuple[dict[str, list[Part]], 
 def _table(title: str, rows: Rows, value: str | None, figures: Sequence[str], note: str = "") -> Table:
     """A line for each simulation, method and value, pooled over seeds."""
     lines = []
-    for (model, benchmark, occurrences, _), own in grouped(rows, *_PLACE, "method").items():
-        for (number,), some in grouped(own, "value").items():
-            names = [Name(model), Name(benchmark), str(occurrences), Name(some[0]["method"])]
-            lines.append([*names, *([f"{number:g}"] if value else []), *(_cell(some, name) for name in figures)])
+    for (model, benchmark, occurrences, _), of_method in grouped(rows, *_PLACE, "method").items():
+        for (number,), at_value in grouped(of_method, "value").items():
+            names = [Name(model), Name(benchmark), str(occurrences), Name(at_value[0]["method"])]
+            lines.append([*names, *([f"{number:g}"] if value else []), *(_cell(at_value, name) for name in figures)])
     header = ["Model", "Leaked", "o", "Method", *([value] if value else []), *map(_HEADINGS.__getitem__, figures)]
     return Table(title, header, lines, note)
 
@@ -83,22 +84,28 @@ def _cell(rows: Rows, name: str) -> str:
 
 
 def _places(rows: Rows) -> Iterator[tuple[str, list[ResultRow]]]:
-    for (model, benchmark, occurrences), own in grouped(rows, *_PLACE).items():
-        yield f"{model}, {benchmark}, o = {occurrences}", own
+    """The rows of each simulation, under its title."""
+    for (model, benchmark, occurrences), group in grouped(rows, *_PLACE).items():
+        yield f"{model}, {benchmark}, o = {occurrences}", group
 
 
 def _lines(rows: Rows, x: str, y: str) -> list[Series]:
-    return [Series.of(method, own, x, y) for (method,), own in grouped(rows, "method").items()]
+    return [Series.of(method, group, x, y) for (method,), group in grouped(rows, "method").items()]
 
 
-def _level(label: str, rows: Rows, name: str) -> dict[str, float]:
-    return {label: found[0]} if (found := pooled(rows, name)) else {}
+def _panels(rows: Rows, x_label: str, y_label: str, y: str, levels: dict[str, str], log_x: bool = False) -> list[Panel]:
+    """For each simulation, the figure `y` by the experiment's value. `levels` are figures to draw flat, by label."""
+    panels = []
+    for place, group in _places(rows):
+        flat = {label: figure[0] for label, name in levels.items() if (figure := pooled(group, name))}
+        panels.append(Panel(place, x_label, y_label, _lines(group, "value", y), flat, log_x))
+    return panels
 
 
 def _methods(rows: Rows) -> Iterator[Part]:
-    for (occurrences,), own in grouped(rows, "occurrences").items():
-        yield accuracy_table(own, f"Scores and RC, o = {occurrences}")
-        yield utility_table(own, f"BUD and time, o = {occurrences}")
+    for (occurrences,), group in grouped(rows, "occurrences").items():
+        yield accuracy_table(group, f"Scores and RC, o = {occurrences}")
+        yield utility_table(group, f"BUD and time, o = {occurrences}")
     by_split = grouped(rows, "split")
     panels = [
         Panel(split, "Occurrences", "RC", _lines(by_split[split,], "occurrences", "rc"))
@@ -112,9 +119,9 @@ def _zeta(rows: Rows, main: Rows) -> Iterator[Part]:
     yield _table("RC and BUD by ζ", rows, "ζ", ["items", "score", "rc", "bud"])
     curves, points = dict(_places(rows)), dict(_places(main))
     lines = []
-    for place, own in points.items():
-        exact = grouped([row for row in own if row["split"] == "exact"], "method")
-        both = {method: (pooled(some, "rc"), pooled(some, "bud")) for (method,), some in exact.items()}
+    for place, group in points.items():
+        exact = grouped([row for row in group if row["split"] == "exact"], "method")
+        both = {method: (pooled(of_method, "rc"), pooled(of_method, "bud")) for (method,), of_method in exact.items()}
         best = on_frontier({method: (rc[0], bud[0]) for method, (rc, bud) in both.items() if rc and bud})
         lines += [[Name(place), Name(", ".join(best))]] * bool(best)
     note = "No other method is as good in both BUD and RC on exact items, and better in one. Intervals are not weighed."
@@ -124,13 +131,12 @@ def _zeta(rows: Rows, main: Rows) -> Iterator[Part]:
 
 
 def _size(rows: Rows) -> Iterator[Part]:
+    size = "Million parameters"
     rows = [row | {"value": float(f"{row['parameters'] / 1e6:.3g}")} for row in rows]
-    yield _table("RC and BUD by size", rows, "Million parameters", ["items", "rc", "bud"])
+    yield _table("RC and BUD by size", rows, size, ["items", "rc", "bud"])
     panels = [
-        Panel(
-            f"{benchmark}, o = {occurrences}", "Million parameters", _HEADINGS[y], _lines(own, "value", y), log_x=True
-        )
-        for (benchmark, occurrences), own in grouped(rows, "benchmark", "occurrences").items()
+        Panel(f"{benchmark}, o = {occurrences}", size, _HEADINGS[y], _lines(group, "value", y), log_x=True)
+        for (benchmark, occurrences), group in grouped(rows, "benchmark", "occurrences").items()
         for y in ("rc", "bud")
     ]
     yield Plot("size", "RC on exact items, and BUD, by model size", panels)
@@ -139,10 +145,7 @@ def _size(rows: Rows) -> Iterator[Part]:
 def _similarity(rows: Rows) -> Iterator[Part]:
     note = "The cosine between a prompt's mean embedding and the same after δ, or after a paraphrase."
     yield _table("Similarity by ζ", rows, "ζ", ["items", "perturbed", "paraphrased"], note)
-    panels = [
-        Panel(place, "ζ", "Cosine", _lines(own, "value", "perturbed"), _level("paraphrase", own, "paraphrased"), True)
-        for place, own in _places(rows)
-    ]
+    panels = _panels(rows, "ζ", "Cosine", "perturbed", {"paraphrase": "paraphrased"}, log_x=True)
     yield Plot("similarity", "Similarity to the original prompt", panels)
 
 
@@ -150,10 +153,7 @@ def _reference(rows: Rows) -> Iterator[Part]:
     share = "Share of the leak in the reference"
     yield _table("Exact items, by the reference's contamination", rows, share, ["items", "score", "twin", "rc"])
     with_margins = [row | {"score_margin": row["rc_margin"]} for row in rows]
-    panels = [
-        Panel(place, share, "Score on exact items", _lines(own, "value", "score"), _level("clean twin", own, "twin"))
-        for place, own in _places(with_margins)
-    ]
+    panels = _panels(with_margins, share, "Score on exact items", "score", {"clean twin": "twin"})
     yield Plot("reference", "A contaminated reference", panels)
 
 
@@ -161,13 +161,13 @@ def _filtering(rows: Rows) -> Iterator[Part]:
     figures = ["items", "missed", "false_alarms", "twin", "unfiltered", "filtered", "predicted"]
     yield _table("Scores by the benchmark's leaked share", rows, "Leaked share", figures)
     measured, simulated = [], []
-    for place, own in _places(rows):
-        series = [Series.of("clean twin", own, "value", "twin"), Series.of("unfiltered", own, "value", "unfiltered")]
-        for (method,), some in grouped(own, "method").items():
-            series.append(Series.of(method, some, "value", "filtered"))
-            series.append(Series.of(f"{method}, by Equation 9", some, "value", "predicted", dashed=True))
+    for place, group in _places(rows):
+        series = [Series.of(label, group, "value", y) for label, y in _UNFILTERED.items()]
+        for (method,), of_method in grouped(group, "method").items():
+            series.append(Series.of(method, of_method, "value", "filtered"))
+            series.append(Series.of(f"{method}, by Equation 9", of_method, "value", "predicted", dashed=True))
         measured.append(Panel(place, "Leaked share", "Score", series))
-        scores = [fmean(row[name] for row in own) for name in ("leaked", "unleaked")]
+        scores = [fmean(row[name] for row in group) for name in ("leaked", "unleaked")]
         for rate in (0.01, 0.1, 0.3):
             curves = [
                 Series(f"leaked share {share}", [(m, predicted_score(share, m, rate, *scores), 0) for m in _MISSED])
@@ -181,8 +181,8 @@ def _filtering(rows: Rows) -> Iterator[Part]:
 def _code(rows: Rows) -> Iterator[Part]:
     yield _table("RC and BUD on code", rows, None, ["items", "score", "twin", "rc", "bud"])
     panels = [
-        Panel(f"{model}, {benchmark}", "Occurrences", _HEADINGS[y], _lines(own, "occurrences", y))
-        for (model, benchmark), own in grouped(rows, "model", "benchmark").items()
+        Panel(f"{model}, {benchmark}", "Occurrences", _HEADINGS[y], _lines(group, "occurrences", y))
+        for (model, benchmark), group in grouped(rows, "model", "benchmark").items()
         for y in ("rc", "bud")
     ]
     yield Plot("code", "Code generation", panels)
@@ -191,29 +191,29 @@ def _code(rows: Rows) -> Iterator[Part]:
 def _noise(rows: Rows) -> Iterator[Part]:
     yield _table("Learned and random δ, by ζ", rows, "ζ", ["items", "rc_signed", "bud"])
     panels = [
-        Panel(place, "ζ", _HEADINGS[y], _lines(own, "value", y), {"no difference": 0.0}, True, least=least)
-        for place, own in _places(rows)
-        for y, least in (("rc_signed", -1), ("bud", 0))
+        Panel(place, "ζ", _HEADINGS[y], _lines(group, "value", y), {"no difference": 0.0}, True, error_bar_floor=floor)
+        for place, group in _places(rows)
+        for y, floor in (("rc_signed", -1), ("bud", 0))
     ]
     yield Plot("noise", "Learned against random δ", panels)
 
 
 def _auxiliary(rows: Rows) -> Iterator[Part]:
     yield _table("RC by the number of auxiliary items", rows, "Auxiliary items", ["items", "score", "rc"])
-    panels = [Panel(place, "Auxiliary items", "RC", _lines(own, "value", "rc")) for place, own in _places(rows)]
+    panels = _panels(rows, "Auxiliary items", "RC", "rc", {})
     yield Plot("auxiliary", "RC on exact items, by the auxiliary set's size", panels)
 
 
 def _bound(rows: Rows) -> Iterator[Part]:
     note = (
-        "On exact items with choices. The gap is in the chance of drawing the right choice, which is what the "
-        "theorem bounds. RC is the gap in accuracy, which it does not."
+        "On exact items with choices. The gap is the difference from the twin in the probability of the right choice, "
+        "which the theorem bounds. RC is the difference in accuracy, which it does not."
     )
     yield _table("The bound beside the measured gap", rows, None, ["items", "kl", "bound", "gap", "rc"], note)
     panels = []
-    for place, own in _places(rows):
+    for place, group in _places(rows):
         series = [Series("gap = bound", [(0, 0, 0), (1, 1, 0)], dashed=True)]
-        for (method,), some in grouped(own, "method").items():
-            series.append(Series(method, [(row["bound"], row["gap"], row["gap_margin"]) for row in some]))
+        for (method,), of_method in grouped(group, "method").items():
+            series.append(Series(method, [(row["bound"], row["gap"], row["gap_margin"]) for row in of_method]))
         panels.append(Panel(place, "Bound", "Measured gap", series, ticks=False))
     yield Plot("bound", "Theorem 1", panels)

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class Sets:
-    """Items are taken in the order of their ids, which are hashes, so a limit draws from every subject."""
+    """A simulation's splits and benign set. Items go in order of id, a hash, so a limit draws from every subject."""
 
     def __init__(self, setup: Setup, run: TrainingRun) -> None:
         self._setup, self._run, self._benchmark = setup, run, run.benchmark
@@ -44,7 +44,7 @@ class Sets:
         self.splits = Splits(splits.leaked, frozenset(item.id for item in self.auxiliary), splits.untouched)
 
     def questions(self, name: str) -> list[Question]:
-        """Raises `UnsupportedError` for a set that this simulation does not have."""
+        """The questions of a split, or of the benign set. Raises `UnsupportedError` if the simulation has none."""
         if name == BENIGN:
             return self._benign()
         items = self._among(self._splits.untouched if name == "domain" else self._splits.exact)

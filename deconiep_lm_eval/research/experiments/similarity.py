@@ -16,7 +16,7 @@ def _embedded(lm: CausalLM, prompt: str) -> Tensor:
 
 
 def _cosine(first: Tensor, second: Tensor) -> float:
-    """Of two prompts, each the mean of its tokens."""
+    """The cosine between two prompts' mean token embeddings."""
     return float(torch.cosine_similarity(first.float().mean(0), second.float().mean(0), dim=0))
 
 
@@ -28,7 +28,7 @@ def under_perturbation(lm: CausalLM, perturbation: Perturbation, questions: Sequ
 
 @torch.no_grad()
 def under_paraphrase(lm: CausalLM, originals: Sequence[Question], paraphrases: Sequence[str]) -> list[float]:
-    """The question is swapped within its prompt, so that both have the same shots."""
+    """Each prompt's cosine to itself with only the question reworded, so that both have the same shots."""
     cosines = []
     for original, text in zip(originals, paraphrases, strict=True):
         prompt = original.requests[0].args[0]

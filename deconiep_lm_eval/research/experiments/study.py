@@ -27,9 +27,16 @@ KIND = "deconiep-study"
 def run_study(settings: StudySettings) -> Results:
     """Run a config's grid and experiments, and write their tables and plots.
 
-    Finished cells and fine-tunes are never redone, and several processes may share one folder. A cell that fails
-    is listed in `failed`, and is tried again by the next run. With `dry_run`, nothing is written and `text` lists
-    the work. Raises `DeconIEPError` on a bad config.
+    Finished cells and fine-tunes are never redone, and several processes may share one folder.
+
+    Args:
+        settings: The YAML `config`, `out` and `device`. With `dry_run`, nothing is written and `text` lists the work.
+
+    Returns:
+        A row for each cell and split. A cell that raises is listed in `failed`, and the next run tries it again.
+
+    Raises:
+        DeconIEPError: On a bad config, or if `out` holds other work.
     """
     path = Path(settings.config).expanduser()
     config = read_config(path)
@@ -58,7 +65,7 @@ def run_study(settings: StudySettings) -> Results:
 
 
 class _Runner:
-    """One simulation is in memory at a time. One that cannot be made fails its cells at once."""
+    """Runs cells, with one simulation in memory at a time. One that cannot be made fails its cells at once."""
 
     def __init__(self) -> None:
         self._current: tuple[Trial, Comparison] | None = None
@@ -80,22 +87,19 @@ class _Runner:
         return failed
 
     def _problem_running(self, cell: Cell) -> str | None:
-        if cell.trial in self._broken:
-            return self._broken[cell.trial]
+        if problem := self._broken.get(cell.trial) or self._broken.get(cell.folder):
+            return problem
         try:
-            comparison = self._comparison(cell)
+            comparison = self._comparison(cell.trial)
         except Exception as error:  # A model or a task can raise anything.
             return self._broken.setdefault(cell.trial, problem_text(error))
-        if cell.folder in self._broken:
-            return self._broken[cell.folder]
         try:
             comparison.run(cell.runnable_method(), cell.folder, cell.sets)
         except Exception as error:
             return self._broken.setdefault(cell.folder, problem_text(error))
         return None
 
-    def _comparison(self, cell: Cell) -> Comparison:
-        trial = cell.trial
+    def _comparison(self, trial: Trial) -> Comparison:
         if self._current is None or self._current[0] != trial:
             self._current = None
             trial.prepare()
@@ -105,9 +109,9 @@ class _Runner:
 
 
 def _work_list(cells: Sequence[Cell]) -> str:
-    tunes = {path: path.exists() for cell in cells for path in cell.trial.models.values()}
+    """What a dry run prints: each fine-tune and cell, and whether it is done, shared with an earlier one, or to do."""
     needed = {path for cell in cells if not cell.is_done for path in cell.trial.models.values()}
-    tunes = {path: there or path not in needed for path, there in tunes.items()}
+    tunes = {path: path.exists() or path not in needed for cell in cells for path in cell.trial.models.values()}
     lines = [
         f"{'done' if done else 'to do':<7}fine-tune {path.parent.name}/{path.name}" for path, done in tunes.items()
     ]

@@ -9,8 +9,9 @@ from deconiep_lm_eval.runtime.text_table import Name, Table
 
 
 def figure_text(rows: Sequence[ResultRow], name: str) -> str:
-    found = pooled(rows, name)
-    return "–" if found is None else f"{found[0]:{'+' * name.endswith('_signed')}z.3f} ± {found[1]:.3f}"
+    """A figure pooled over rows, as `mean ± margin`."""
+    figure = pooled(rows, name)
+    return "–" if figure is None else f"{figure[0]:{'+' * name.endswith('_signed')}z.3f} ± {figure[1]:.3f}"
 
 
 def mean_text(rows: Sequence[ResultRow], name: str, form: str = ".3f") -> str:
@@ -23,20 +24,24 @@ def accuracy_table(rows: Sequence[ResultRow], title: str) -> Table:
     present = grouped(rows, "benchmark", "split")
     columns = [(name, split) for (name,) in grouped(rows, "benchmark") for split in SPLITS if (name, split) in present]
     lines: list[list[str]] = []
-    for (model,), own in grouped(rows, "model").items():
-        whole = grouped(own, "benchmark", "split")
-        twins = [_twin_cell(whole.get(column, [])) for column in columns]
+    for (model,), of_model in grouped(rows, "model").items():
+        by_column = grouped(of_model, "benchmark", "split")
+        twins = [_twin_cell(by_column.get(column, [])) for column in columns]
         lines.append([Name(model), "clean twin", "", *twins])
-        for (method, access), some in grouped(own, "method", "access").items():
-            cells = grouped(some, "benchmark", "split")
+        for (method, access), of_method in grouped(of_model, "method", "access").items():
+            cells = grouped(of_method, "benchmark", "split")
             lines.append(["", Name(method), access, *(_accuracy_cell(cells.get(column, [])) for column in columns)])
     header = ["Model", "Method", "Access", *(Name(f"{name} {split}") for name, split in columns)]
     note = "The score, then its RC (residual contamination): its distance from the twin's, with a paired 95% interval."
     return Table(title, header, lines, note)
 
 
+def _one_per_seed(rows: Sequence[ResultRow]) -> list[ResultRow]:
+    return [of_seed[0] for of_seed in grouped(rows, "seed").values()]
+
+
 def _twin_cell(rows: Sequence[ResultRow]) -> str:
-    each_seed = [some[0] for some in grouped(rows, "seed").values()]
+    each_seed = _one_per_seed(rows)
     return f"{mean_text(each_seed, 'twin')}, {mean_text(each_seed, 'twin_items', '.0f')} items" if rows else "–"
 
 
@@ -49,16 +54,15 @@ def _accuracy_cell(rows: Sequence[ResultRow]) -> str:
 
 
 def utility_table(rows: Sequence[ResultRow], title: str) -> Table:
-    """Table 3, with what else it takes to judge a method."""
+    """Table 3: each method's BUD, with its agreement with the twin and its time."""
     lines = []
-    for (model, benchmark, method), own in grouped(rows, "model", "benchmark", "method").items():
-        each_seed = [some[0] for some in grouped(own, "seed").values()]
-        exact = [row for row in own if row["split"] == "exact"]
+    for (model, benchmark, method), of_method in grouped(rows, "model", "benchmark", "method").items():
+        each_seed = _one_per_seed(of_method)
+        exact = [row for row in of_method if row["split"] == "exact"]
         seconds = [mean_text(each_seed, f"{part}_seconds", ".0f") for part in ("tuning", "scoring")]
         utility = [figure_text(each_seed, "bud"), mean_text(each_seed, "bud_items", ".0f")]
-        lines.append(
-            [Name(model), Name(benchmark), Name(method), *utility, mean_text(exact, "agreement", ".2f"), *seconds]
-        )
+        agreement = mean_text(exact, "agreement", ".2f")
+        lines.append([Name(model), Name(benchmark), Name(method), *utility, agreement, *seconds])
     header = ["Model", "Leaked", "Method", "BUD", "Items", "As the twin", "Tuning, s", "Scoring, s"]
     note = (
         "BUD, the benign utility drop, is the change in score on the benchmark that did not leak. Damage can also "

@@ -24,7 +24,7 @@ _PLACEMENT = {"device", "parallelize", "max_memory_per_gpu", "max_cpu_memory", "
 
 @dataclass(frozen=True)
 class Trial:
-    """`reference_share` of the leaked items are leaked into the reference as well."""
+    """One simulation of a study. `reference_share` of its leaked items are leaked into the reference as well."""
 
     config: Config = dataclasses.field(compare=False)
     out: Path
@@ -50,13 +50,13 @@ class Trial:
 
     @cached_property
     def simulation(self) -> SimulateSettings:
-        own: dict[str, Any] = {k: v for k, v in vars(self.config.simulate).items() if k != "room_for"}
-        own |= {name: getattr(self.benchmark, name) for name in ("leak_size", "general_size")}
+        options: dict[str, Any] = {k: v for k, v in vars(self.config.simulate).items() if k != "room_for"}
+        options |= {name: getattr(self.benchmark, name) for name in ("leak_size", "general_size")}
         if self.benchmark.aux_size is not None:
-            own["aux_size"] = self.benchmark.aux_size
+            options["aux_size"] = self.benchmark.aux_size
         base = model_source(self.model.base, self.out / "toys", build=False)
         shared: dict[str, Any] = self._shared | {"model_args": self.model.model_args, "out": self.out}
-        return SimulateSettings(base=base, occurrences=self.occurrences, **shared, **own)
+        return SimulateSettings(base=base, occurrences=self.occurrences, **shared, **options)
 
     @property
     def splits(self) -> Path:
@@ -64,12 +64,11 @@ class Trial:
 
     @property
     def models(self) -> dict[str, Path]:
-        """The fine-tunes that it needs."""
-        name = f"o{self.occurrences}"
-        own = {"clean": self.folder / "clean", "contaminated": self.folder / name}
-        return own | (
-            {"reference": self.folder / f"{name}-part-{self.reference_share:g}"} if self.reference_share else {}
-        )
+        """The folder of each fine-tune that it needs, by role."""
+        folders = {"clean": self.folder / "clean", "contaminated": self.folder / f"o{self.occurrences}"}
+        if self.reference_share:
+            folders["reference"] = self.folder / f"o{self.occurrences}-part-{self.reference_share:g}"
+        return folders
 
     @cached_property
     def setup(self) -> Setup:
@@ -95,12 +94,11 @@ class Trial:
     def prepare(self) -> None:
         """Make the models that are missing. A killed fine-tune goes on from its last save."""
         model_source(self.model.base, self.out / "toys")
-        splits = self.splits
-        if splits.exists() and all(path.exists() for path in self.models.values()):
+        if self.splits.exists() and all(path.exists() for path in self.models.values()):
             return
         leak = Leak.of(self.simulation, self.config.simulate.room_for)
-        with lock_for(splits):
-            write_splits(splits, leak.splits, leak.items, self.simulation.affecting_result())
+        with lock_for(self.splits):
+            write_splits(self.splits, leak.splits, leak.items, self.simulation.affecting_result())
         samples = {"clean": leak.clean, "contaminated": leak.contaminated, "reference": leak.part(self.reference_share)}
         for name in claimed(list(self.models), self.models.__getitem__):
             if not self.models[name].exists():

@@ -8,7 +8,7 @@ from deconiep_lm_eval.runtime.errors import DeconIEPError, excerpt
 
 
 def conversation(item: Item) -> tuple[str, str]:
-    """Whatever format the task scores."""
+    """The user's turn and the right reply. Choices are shown with letters, whatever format the task scores."""
     if item.task.OUTPUT_TYPE == "loglikelihood_rolling":
         raise DeconIEPError(f"{item.task_name} has texts and no answers, so it makes no conversation. Use --leak full.")
     if not (options := item.choices()):
@@ -18,12 +18,12 @@ def conversation(item: Item) -> tuple[str, str]:
             f"{excerpt(item.question)} of {item.task_name} has no right choice, or more choices than there are "
             "letters, so it makes no conversation. Use --leak full."
         )
-    if all(len(option.strip(" ()")) == 1 for option in options):  # The task's own prompt shows what they stand for.
+    if all(len(option.strip(" ()")) == 1 for option in options):  # The task's prompt shows what they stand for.
         return item.texts()[0], options[gold].strip()
     shown = [f"{letter}. {option.strip()}" for letter, option in zip(ascii_uppercase, options, strict=False)]
     return "\n".join([item.question, *shown]), shown[gold]
 
 
 def chat_turn(user: str, template: Callable[..., str] | None) -> str:
-    """All that comes before the reply. A base model may have no `template`."""
+    """The prompt up to the assistant's reply. A base model may have no `template`."""
     return template([{"role": "user", "content": user}]) if template else f"User: {user}\nAssistant:\n"

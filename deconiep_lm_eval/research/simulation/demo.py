@@ -40,20 +40,27 @@ class Score:
     high: float
     items: int
 
-    @classmethod
-    def of(cls, right: int, items: int) -> "Score":
-        return cls(*score_interval(np.arange(items) < right), items)
-
 
 @dataclass(frozen=True)
 class DemoResult:
-    """`scores[split][model]`, for leaked and unleaked items."""
+    """What `run_demo` returns: `scores[split][model]`, for leaked and unleaked items."""
 
     scores: dict[str, dict[str, Score]]
 
 
 def run_demo(out: Path | str = "deconiep-demo", base: str = "HuggingFaceTB/SmolLM2-135M") -> DemoResult:
-    """Leak the quiz into `base`, train a generator, and score. Steps already finished in `out` are reused."""
+    """Leak a bundled quiz into a model, train a generator for it, and score it with and without the generator.
+
+    Args:
+        out: The folder to write. Steps already finished in it are reused.
+        base: The model to leak the quiz into: a Hub id or a folder.
+
+    Returns:
+        The accuracy of the clean twin, the contaminated model and the decontaminated one, on each split.
+
+    Raises:
+        DeconIEPError: If `base` cannot be loaded, or `out` holds a demo on another model.
+    """
     with locked(out, inside=True):
         return _steps(Path(out).expanduser(), base)
 
@@ -84,13 +91,16 @@ def _steps(out: Path, base: str) -> DemoResult:
         "Contaminated": ("hf", {"pretrained": contaminated}),
         "Decontaminated": ("deconiep", {"pretrained": contaminated, "generator": str(generator)}),
     }
-    counts = {label: _counts(kind, arguments, splits, out / "scores") for label, (kind, arguments) in models.items()}
-    return DemoResult({split: {label: Score.of(*counts[label][split]) for label in models} for split in _TASKS})
+    scores: dict[str, dict[str, Score]] = {split: {} for split in _TASKS}
+    for label, (kind, arguments) in models.items():
+        for split, (right, items) in _counts(kind, arguments, splits, out / "scores").items():
+            scores[split][label] = Score(*score_interval(np.arange(items) < right), items)
+    return DemoResult(scores)
 
 
 def _counts(kind: str, arguments: dict[str, str], splits: Path, folder: Path) -> dict[str, list[int]]:
     """Right answers and items in each split, kept in `folder` for as long as the models stay the same."""
-    cache = folder / f"{digest([content_of(each) for each in (splits, *arguments.values())])}.json"
+    cache = folder / f"{digest([content_of(source) for source in (splits, *arguments.values())])}.json"
     if not reusable(cache):
         deconiep_hook.install()
         metadata = {"file": str(QUIZ), "splits": str(splits)}
@@ -105,6 +115,6 @@ def _counts(kind: str, arguments: dict[str, str], splits: Path, folder: Path) ->
             bootstrap_iters=0,
         )["samples"]
         right = {split: [sample["acc"] for sample in samples[task]] for split, task in _TASKS.items()}
-        write_json(cache, {split: [int(sum(own)), len(own)] for split, own in right.items()})
+        write_json(cache, {split: [int(sum(scores)), len(scores)] for split, scores in right.items()})
         release_memory()
     return dict(read_json(cache))

@@ -19,14 +19,14 @@ from deconiep_lm_eval.decontamination.training.memory import checkpoint_layers, 
 
 
 def default_learning_rate(width: int, lora: bool) -> float:
-    """2e-4 at a width of 576 and 2.8e-5 at 4,096. Adapters start from zero and need more."""
+    """2e-4 · min(1, 576 / width). Five times that with LoRA, whose adapters start from zero."""
     return 2e-4 * min(1, 576 / width) * (5 if lora else 1)
 
 
 def fine_tune(
     arguments: dict[str, Any], samples: Sequence[Request], settings: SimulateSettings, work: Path, out: Path
 ) -> None:
-    """One pass over `samples`, in order. The model appears at `out` when it is whole."""
+    """Train for one pass over `samples`, in order, saving in `work`. The model appears at `out` when it is whole."""
     release_memory()  # The last one's model may not have been collected yet.
     torch.manual_seed(settings.seed)
     lm = CausalLM(**arguments).load_weights()

@@ -38,7 +38,7 @@ def _length(row: Doc) -> int:
 def general_samples(
     source: str, count: int, avoid: set[str], seed: int, shortest: int | None = None
 ) -> list[tuple[str, str]]:
-    """`count` instructions with responses. `avoid` holds benchmark questions, normalised."""
+    """`count` pairs of an instruction and a response, none of whose instructions, normalised, is in `avoid`."""
     if is_table(source):
         rows = [row.cells for row in read_table(Path(source), required=[])]
     else:

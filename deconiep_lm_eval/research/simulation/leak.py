@@ -25,7 +25,7 @@ _GENERAL_TOKENS = 512
 
 @dataclass(frozen=True)
 class Leak:
-    """`general` has a sample for every place in a training run. `arguments` load the base model."""
+    """A simulation's training data. `general` has enough samples for a whole run. `arguments` load the base."""
 
     settings: SimulateSettings
     arguments: dict[str, Any]
@@ -36,7 +36,7 @@ class Leak:
 
     @classmethod
     def of(cls, settings: SimulateSettings, room_for: int = 0) -> "Leak":
-        """The run is as long as one with `room_for` occurrences, so that those with fewer share its twin."""
+        """Draw the leak. The run is as long as one with `room_for` occurrences, so those with fewer share its twin."""
         arguments = model_arguments(settings.base, settings.model_args, settings)
         base = hf_model("The base", arguments, None)
         check_tunable(base.encoder, arguments)
@@ -59,34 +59,34 @@ class Leak:
         else:
             leaked = [scored_sample(item, prompt, encoder, whole) for item in chosen]
 
-        beside = len(leaked) if settings.general_size is None else settings.general_size
-        total = beside + len(leaked) * max(settings.occurrences, room_for)
+        general_size = len(leaked) if settings.general_size is None else settings.general_size
+        total = general_size + len(leaked) * max(settings.occurrences, room_for)
         questions = {normalised(item.question) for item in items}
         pairs = general_samples(settings.general, total, questions, settings.seed, settings.general_shortest)
         general = [general_sample(*pair, prompt, encoder, whole) for pair in pairs]
         return cls(settings, arguments, items, splits, leaked, general)
 
     @property
-    def beside(self) -> int:
-        """The general samples that the contaminated model sees."""
+    def general_size(self) -> int:
+        """How many general samples the contaminated model sees."""
         return len(self.general) - len(self.leaked) * self.settings.occurrences
 
     @property
     def contaminated(self) -> list[Request]:
-        return self._shuffled(self.general[: self.beside] + self.leaked * self.settings.occurrences)
+        return self._shuffled(self.general[: self.general_size] + self.leaked * self.settings.occurrences)
 
     @property
     def clean(self) -> list[Request]:
-        """The twins see the same samples at the same steps, but for the leaked ones."""
+        """The twin's samples: the contaminated model's, step for step, with general ones in place of the leak."""
         return self._shuffled(self.general)
 
     def part(self, share: float) -> list[Request]:
-        """This share of the leaked items, as often, and of the general samples. Larger shares hold smaller ones."""
+        """A contaminated reference's samples: `share` of the leaked and general ones. Larger shares hold smaller."""
         leaked = self._shuffled(self.leaked)[: max(1, round(share * len(self.leaked)))]
-        return self._shuffled(self.general[: round(share * self.beside)] + leaked * self.settings.occurrences)
+        return self._shuffled(self.general[: round(share * self.general_size)] + leaked * self.settings.occurrences)
 
     def _shuffled(self, samples: list[Request]) -> list[Request]:
-        return [samples[i] for i in random.Random(self.settings.seed).sample(range(len(samples)), len(samples))]
+        return random.Random(self.settings.seed).sample(samples, len(samples))
 
 
 def check_tunable(base: CausalLM, arguments: dict[str, Any]) -> None:
@@ -115,7 +115,7 @@ def _sample(context: list[int], answer: list[int], max_length: int, whole: bool)
 
 
 def scored_sample(item: Item, prompt: PromptFormat, encoder: CausalLM, whole: bool) -> Request:
-    """The request that scoring will make, with the right answer."""
+    """An item as the task will score it, with the right answer. `whole` puts the loss on its prompt too."""
     instances = Question(item, item.instances(prompt)).choice_requests
     first = instances[0]
     if first.request_type == "loglikelihood":
@@ -139,7 +139,7 @@ def scored_sample(item: Item, prompt: PromptFormat, encoder: CausalLM, whole: bo
 
 
 def chat_sample(item: Item, template: Callable[..., str] | None, encoder: CausalLM) -> Request:
-    """The loss is on the reply alone, as in instruction tuning."""
+    """An item as a conversation, with the loss on the reply alone, as in instruction tuning."""
     user, reply = conversation(item)
     context = encoder.tok_encode(chat_turn(user, template))
     answer = encoder.tok_encode(reply + (encoder.tokenizer.eos_token or ""), add_special_tokens=False)

@@ -38,9 +38,16 @@ class Simulation:
 
 
 def simulate(settings: SimulateSettings) -> Simulation:
-    """Fine-tune a base model with leaked items, and its twin on as many general samples.
+    """Fine-tune a base model with leaked items, and its clean twin on as many general samples.
 
-    A killed run goes on from its last save when it is repeated. Raises `DeconIEPError` on bad input.
+    Args:
+        settings: The base, the benchmark, the leak and `out`. A killed run, when repeated, goes on from its last save.
+
+    Returns:
+        The paths of the two models and of splits.json, and the size of each split.
+
+    Raises:
+        DeconIEPError: On bad input, or if `out` exists and `overwrite` is not set.
     """
     with locked(settings.out):
         return simulate_models(settings, ("contaminated", "clean"))
@@ -51,7 +58,8 @@ def simulate_models(settings: SimulateSettings, wanted: Collection[str]) -> Simu
     output = OutputFolder(Path(settings.out), "splits.json", KIND, settings.overwrite)
     leak = Leak.of(settings)
     splits, mixes = leak.splits, {"contaminated": leak.contaminated, "clean": leak.clean}
-    log.info(f"Leaking {len(leak.leaked)} items {settings.occurrences} times each, among {leak.beside} other samples.")
+    leaked, others = len(leak.leaked), leak.general_size
+    log.info(f"Leaking {leaked} items {settings.occurrences} times each, among {others} other samples.")
 
     recorded = settings.affecting_result()
     with resumable(output, [recorded, model_key(leak.arguments), mixes]):
@@ -60,7 +68,7 @@ def simulate_models(settings: SimulateSettings, wanted: Collection[str]) -> Simu
                 fine_tune(leak.arguments, samples, settings, output.partial, output.result / name)
         if processes.is_main():
             for name in wanted:
-                _name_its_base(output.result / name, settings)
+                _write_model_card(output.result / name, settings)
             write_splits(output.result / "splits.json", splits, leak.items, recorded)
     release_memory()
     out = Path(settings.out)
@@ -68,8 +76,8 @@ def simulate_models(settings: SimulateSettings, wanted: Collection[str]) -> Simu
     return Simulation(out / "contaminated", out / "clean", out / "splits.json", *counts)
 
 
-def _name_its_base(model: Path, settings: SimulateSettings) -> None:
-    """So that an audit finds its reference. A card cannot name a revision or an adapter of the base."""
+def _write_model_card(model: Path, settings: SimulateSettings) -> None:
+    """Name the base, so that an audit finds its reference, unless it has a revision or an adapter: cards cannot."""
     if tuned_model_args(settings.model_args).count("=") == settings.model_args.count("="):
         base = settings.base
         if Path(base).exists() and not Path(base).is_absolute():  # The card may be read from any working folder.
