@@ -6,8 +6,8 @@ import pyarrow.parquet
 import pytest
 
 from deconiep_lm_eval import DeconIEPError
-from deconiep_lm_eval.harness.files.file_limits import LIMITS
-from deconiep_lm_eval.harness.files.tables import MAX_BYTES, read_table
+from deconiep_lm_eval.harness.files.file_limits import LIMITS, MAX_BYTES
+from deconiep_lm_eval.harness.files.tables import read_table
 
 
 def test_size(tmp_path):

@@ -115,6 +115,8 @@ def test_ambiguous_answer_needs_a_word_from_the_user(read):
         ("q.jsonl", json.dumps(DOCS[0]) + "\n{broken\n", "line 2: not valid JSON"),
         ("q.json", "[" * 10**5, "nested too deeply"),
         ("q.json", "[1]", "item 1: expected an object"),
+        ("q.json", json.dumps(DOCS[0]) + "\n{broken\n", "line 2: not valid JSON"),
+        ("q.json", '{\n"data": [\n{broken\n', "line 3: not valid JSON"),
         ("q.xlsx", "text", "not a whole xlsx"),
         ("q.parquet", "text", "not a whole Parquet"),
         ("q.docx", "text", "cannot be read"),

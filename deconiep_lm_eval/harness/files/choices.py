@@ -11,7 +11,7 @@ from deconiep_lm_eval.harness.files.rows import Row, cell_text, column_name, fie
 from deconiep_lm_eval.runtime.errors import DeconIEPError, excerpt
 
 MAX_CHOICES = 26
-READINGS = ("letter", "index", "number", "text")
+ANSWER_FORMS = ("letter", "index", "number", "text")
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 
@@ -19,13 +19,13 @@ _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 class Choices:
     place: str
     slots: list[str]
-    """As in the file. Empty ones keep their place, because answers count them."""
+    """The choices as in the file. Empty ones keep their place, because answers count them."""
     labels: list[str]
     """The file's own names for the slots, as in ARC, or none."""
 
     @classmethod
     def of(cls, row: Row, source: str | list[str]) -> "Choices":
-        slots, labels = _listed(row, source) if isinstance(source, str) else ([row.text(name) for name in source], [])
+        slots, labels = _from_cell(row, source) if isinstance(source, str) else ([*map(row.text, source)], [])
         choices = cls(row.place, slots, labels if len(set(labels)) == len(labels) == len(slots) else [])
         if not 2 <= len(choices.texts) <= MAX_CHOICES:
             raise DeconIEPError(f"{row.place}: it has {len(choices.texts)} choices. Give from 2 to {MAX_CHOICES}.")
@@ -40,51 +40,53 @@ class Choices:
         return "" in self.slots[: len(self.texts)]
 
     def index_of(self, answer: str, answer_as: str | None) -> int:
-        """Among `texts`."""
-        readings = {
-            how: slot
-            for how, slot in self._readings(answer, answer_as).items()
-            if answer_as in (None, how) and any(self.slots[slot:])
+        """The index in `texts` of the one choice that `answer` names."""
+        slots = {
+            form: slot
+            for form, slot in self._slots_by_form(answer, answer_as).items()
+            if answer_as in (None, form) and any(self.slots[slot:])
         }
         about = f"{self.place}: the answer {excerpt(answer)}"
-        if not readings:
+        if not slots:
             raise DeconIEPError(
                 f"{about} names none of the {len(self.texts)} choices{f' when read as {answer_as}' * bool(answer_as)}. "
                 "Write a letter, an index from 0, or the choice's text. "
                 'If answers count from 1, add {"answer_as": "number"} to --metadata.'
             )
-        how, slot = next(iter(readings.items()))
-        if len(set(readings.values())) > 1:
-            ways = " or ".join(f"as {way} (choice {chr(ord('A') + i)})" for way, i in readings.items())
+        form, slot = next(iter(slots.items()))
+        if len(set(slots.values())) > 1:
+            ways = " or ".join(f"as {way} (choice {chr(ord('A') + i)})" for way, i in slots.items())
             raise DeconIEPError(
                 f"{about} is ambiguous: it can be read {ways}. "
-                f'Say which in --metadata, for example {{"answer_as": "{how}"}}.'
+                f'Say which in --metadata, for example {{"answer_as": "{form}"}}.'
             )
         if not self.slots[slot]:
             raise DeconIEPError(f"{about} names choice {chr(ord('A') + slot)}, which is empty. Fill it in.")
         return sum(map(bool, self.slots[:slot]))
 
-    def _readings(self, answer: str, answer_as: str | None) -> dict[str, int]:
-        readings: dict[str, int] = {}
+    def _slots_by_form(self, answer: str, answer_as: str | None) -> dict[str, int]:
+        """The slot that `answer` names in each of the `ANSWER_FORMS` that it fits."""
+        slots: dict[str, int] = {}
         if answer in self.labels:
-            readings["letter"] = self.labels.index(answer)
+            slots["letter"] = self.labels.index(answer)
         elif letter := re.fullmatch(r"\(?([A-Za-z])[).]?", answer):
-            readings["letter"] = ascii_uppercase.index(letter[1].upper())
+            slots["letter"] = ascii_uppercase.index(letter[1].upper())
         if number := re.fullmatch(r"(0|[1-9]\d?)(\.0)?", answer):
             if answer_as == "number" and int(number[1]):
-                readings["number"] = int(number[1]) - 1
+                slots["number"] = int(number[1]) - 1
             elif answer_as or not any(map(str.isdigit, self.labels)):
-                readings["index"] = int(number[1])
+                slots["index"] = int(number[1])
         same = [i for i, text in enumerate(self.slots) if text == answer]
         same = same or [i for i, text in enumerate(self.slots) if text.casefold() == answer.casefold()]
         if len(same) > 1 and answer_as in (None, "text"):
             raise DeconIEPError(
                 f"{self.place}: the answer {excerpt(answer)} is the text of {len(same)} choices. Use a letter."
             )
-        return readings | ({"text": same[0]} if same else {})
+        return slots | ({"text": same[0]} if same else {})
 
 
-def _listed(row: Row, column: str) -> tuple[list[str], list[str]]:
+def _from_cell(row: Row, column: str) -> tuple[list[str], list[str]]:
+    """The texts and the labels of choices that stand in one cell."""
     value = row.value(column) or []
     if isinstance(value, str):
         value = _parsed_list(value.strip())

@@ -54,7 +54,7 @@ def _option(**columns: Any) -> str:
 
 @dataclass(frozen=True)
 class Roles:
-    """None stands for a role that the user has not mapped."""
+    """The columns that hold each part of an item. None stands for a role that the user has not mapped."""
 
     question: str = "question"
     answer: str = "answer"
@@ -86,7 +86,7 @@ class Roles:
         return [self.question, self.answer, *choices, *(self.context or [])]
 
     def completed(self, path: Path, rows: list[Row]) -> "Roles":
-        """With the roles that the columns' names give. No other column is left out without a word."""
+        """A copy with unmapped roles taken from the columns' names. An unused column gets a warning or an error."""
         for role, column in (("question", self.question), ("answer", self.answer)):
             if fields := [f"{column}.{column_name(key)}" for key in fields_of(rows[0].cells.get(column))]:
                 raise DeconIEPError(
@@ -114,9 +114,9 @@ class Roles:
             if not all(row.text(self.question) in cell_text(row.cells.get(name)) for row in rows)
         ]
         if suspects and self.context is None:
-            raise DeconIEPError(roles._about(path, suspects, "may be part of the items"))
+            raise DeconIEPError(roles._message(path, suspects, "may be part of the items"))
         if innermost := sorted(unused - {_parent(name) for name in header}):
-            log.warning(roles._about(path, innermost, "will not reach the model"))
+            log.warning(roles._message(path, innermost, "will not reach the model"))
         return roles
 
     def _adds_to_items(self, name: str, rows: list[Row]) -> bool:
@@ -134,9 +134,9 @@ class Roles:
             used = [*(name for name in used if name != listed), f"{listed}.text", f"{listed}.label"]
         return {name for name in free if not any(_within(name, [column]) or _within(column, [name]) for column in used)}
 
-    def _about(self, path: Path, names: list[str], finding: str) -> str:
+    def _message(self, path: Path, names: list[str], problem: str) -> str:
         return (
-            f"{path}: the column{'s' * (len(names) > 1)} {', '.join(f'`{name}`' for name in names)} {finding}. "
+            f"{path}: the column{'s' * (len(names) > 1)} {', '.join(f'`{name}`' for name in names)} {problem}. "
             f"In --metadata, put it before the question with {_option(context=[*(self.context or []), *names])}, "
             f"or leave it out with {_option(ignore=[*(self.ignore or []), *names])}."
         )

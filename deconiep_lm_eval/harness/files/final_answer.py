@@ -22,7 +22,7 @@ def reaches(reply: str, final: str) -> bool:
     marked = re.findall(r"####[ \t]*(\S.*)", reply) + boxed
     if wanted := re.fullmatch(rf"({_NUMBER})[%.]?", final.replace("−", "-")):
         leading = (re.match(rf"[*\\ ]*((?>{_NUMBER}))(?![/^])", text) for text in marked)
-        numbers = [found[1] for found in leading if found]  # A Markdown heading holds none.
+        numbers = [match[1] for match in leading if match]  # A Markdown heading holds none.
         numbers += [] if boxed else re.findall(_NUMBER, reply)[-1:]
         return bool(numbers) and _value(numbers[0]) == _value(wanted[1])
     written = (marked or reply.strip().splitlines()[-1:] or [""])[0]

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 HEADER_WITHIN = 30
 _LONGEST_TITLE = 200
 
-Numbered = tuple[int, Sequence[Any]]
+NumberedLine = tuple[int, Sequence[Any]]
 
 
 class MissingColumnsError(DeconIEPError):
@@ -26,31 +26,31 @@ class MissingColumnsError(DeconIEPError):
 @dataclass(frozen=True)
 class Header:
     required: Sequence[str]
-    """An entry such as "a|b" is met by either column."""
-    given: Sequence[str] = ()
+    """The columns that a file must have. An entry such as "a|b" is met by either column."""
+    column_order: Sequence[str] = ()
     """The columns of a file that does not name them."""
 
     def is_met_by(self, cells: Iterable[Any]) -> bool:
         names = {name for name in map(column_name, cells) if name}
         return all(names.intersection(options.split("|")) for options in self.required)
 
-    def stands_in(self, cells: Sequence[Any]) -> bool:
+    def is_header_line(self, cells: Sequence[Any]) -> bool:
         return self.is_met_by(cells) if self.required else sum(map(is_filled, cells)) > 1
 
-    def missing(self, path: Path, found: Iterable[Any]) -> MissingColumnsError:
+    def missing(self, path: Path, columns: Iterable[Any]) -> MissingColumnsError:
         return MissingColumnsError(
             f"{path} needs the columns {', '.join(name.replace('|', ' or ') for name in self.required)}, but has "
-            f"{excerpt(', '.join(map(cell_text, found)), 200)}. Name the columns so in its header."
+            f"{excerpt(', '.join(map(cell_text, columns)), 200)}. Name the columns so in its header."
         )
 
-    def rows_below(self, label: str, lines: Iterable[Numbered], unit: str) -> Iterator[Row] | None:
+    def rows_below(self, label: str, lines: Iterable[NumberedLine], unit: str) -> Iterator[Row] | None:
         """The rows below the first line that names the columns, or None if no line near the top does."""
         filled = (line for line in lines if any(map(is_filled, line[1])))
-        if self.given:
-            return _rows(label, filled, self.given, "`column_order`", unit)
+        if self.column_order:
+            return _rows(label, filled, self.column_order, "`column_order`", unit)
         title = ""
         for number, cells in islice(filled, HEADER_WITHIN):
-            if self.stands_in(cells):
+            if self.is_header_line(cells):
                 if len(title) > _LONGEST_TITLE:
                     log.warning(f"{label}: the text above {unit} {number} is not read. Put any item text in a column.")
                 return _rows(label, filled, cells, f"{unit} {number}", unit)
@@ -58,7 +58,9 @@ class Header:
         return None
 
 
-def _rows(label: str, lines: Iterable[Numbered], header: Sequence[Any], header_place: str, unit: str) -> Iterator[Row]:
+def _rows(
+    label: str, lines: Iterable[NumberedLine], header: Sequence[Any], header_place: str, unit: str
+) -> Iterator[Row]:
     header = _trimmed(header)
     check_limit(label, len(header), "columns")
     names, repeated = column_names(header, f"{label}, {header_place}"), [*map(column_name, header)]

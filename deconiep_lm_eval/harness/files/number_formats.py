@@ -1,4 +1,7 @@
-"""A number or a date as an English spreadsheet shows it under a format code."""
+"""A number or a date as an English spreadsheet shows it under a format code.
+
+Item ids hash this text. The libraries for it round halves otherwise, or guess at a format that they do not know.
+"""
 
 import re
 from datetime import date, datetime, time, timedelta
@@ -19,7 +22,7 @@ _ROUNDING = Context(prec=400, rounding=ROUND_HALF_UP)
 
 
 class UnknownFormatError(ValueError):
-    """What the spreadsheet shows cannot be told."""
+    """The format code uses something that this module cannot render."""
 
 
 def _sections(code: str) -> list[list[str]]:

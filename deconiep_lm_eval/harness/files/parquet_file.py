@@ -26,7 +26,7 @@ def parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _short_floats_as_text(field: Any) -> Any:
-    """Python would widen a float32 0.1 to 0.10000000149."""
+    """The field with float32 as text, because Python would widen 0.1 to 0.10000000149."""
     if pyarrow.types.is_list(field.type):
         return field.with_type(pyarrow.list_(_short_floats_as_text(field.type.value_field)))
     return field.with_type(pyarrow.string()) if field.type == pyarrow.float32() else field

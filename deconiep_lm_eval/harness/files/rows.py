@@ -54,7 +54,7 @@ def column_name(header: Any) -> str:
 
 
 def column_names(header: Iterable[Any], place: str) -> list[str]:
-    """A column with no name is called by its position, as in `column_3`."""
+    """Each cell's `column_name` or, if it has none, its position, as in `column_3`."""
     names = [column_name(cell) or f"column_{position}" for position, cell in enumerate(header, 1)]
     if len(set(names)) < len(names):
         twice = Counter(names).most_common(1)[0][0]

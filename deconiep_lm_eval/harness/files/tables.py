@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.harness.files.file_limits import MAX_BYTES, check_limit
+from deconiep_lm_eval.harness.files.file_limits import check_limit
 from deconiep_lm_eval.harness.files.headers import Header
-from deconiep_lm_eval.harness.files.rows import Row, cell_text, column_names, is_filled, nested_cells
+from deconiep_lm_eval.harness.files.rows import Row, column_names, is_filled, nested_cells
 from deconiep_lm_eval.harness.files.text_files import delimited_rows, json_records, read_json, read_lines
 from deconiep_lm_eval.runtime.errors import DeconIEPError, excerpt
 
-__all__ = ["MAX_BYTES", "Row", "cell_text", "is_table", "read_json", "read_lines", "read_table"]
+__all__ = ["Row", "is_table", "read_json", "read_lines", "read_table"]
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 
@@ -19,16 +19,16 @@ def is_table(name: str) -> bool:
     return Path(name).suffix.lower() in SUFFIXES
 
 
-def read_table(path: Path, required: Sequence[str], bare: str | None = None, header: Sequence[str] = ()) -> list[Row]:
+def read_table(path: Path, required: list[str], bare: str | None = None, column_order: Sequence[str] = ()) -> list[Row]:
     """The rows that are not empty, under `column_name`s. Cells stay text.
 
     A `required` entry such as "a|b" is met by either column. `bare` names the column of a JSON list of strings.
-    `header` names the columns of a file that has no header.
+    `column_order` names the columns of a file that has no header.
     """
-    wanted = Header(required, header)
+    header = Header(required, column_order)
     table: list[Row] = []
     values = characters = 0
-    for row in _rows(path, wanted, bare):
+    for row in _rows(path, header, bare):
         if any(map(is_filled, row.cells.values())):
             table.append(row)
             values += len(row.cells)
@@ -38,8 +38,8 @@ def read_table(path: Path, required: Sequence[str], bare: str | None = None, hea
             check_limit(path, len(table), "rows")
             check_limit(path, values, "values")
     columns = dict.fromkeys(name for row in table for name in row.cells)
-    if table and not wanted.is_met_by(columns):
-        raise wanted.missing(path, columns)
+    if table and not header.is_met_by(columns):
+        raise header.missing(path, columns)
     return table
 
 
@@ -53,7 +53,7 @@ def _rows(path: Path, header: Header, bare: str | None) -> Iterator[Row]:
         from deconiep_lm_eval.harness.files.workbook import workbook_rows
 
         return workbook_rows(path, header)
-    if header.given:
+    if header.column_order:
         raise DeconIEPError(f"{path} names its own fields. Drop `column_order`, and map them with `columns`.")
     if suffix == ".parquet":
         from deconiep_lm_eval.harness.files.parquet_file import parquet_records

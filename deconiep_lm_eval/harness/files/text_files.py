@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from deconiep_lm_eval.harness.files.file_limits import LIMITS, check_file, check_limit
-from deconiep_lm_eval.harness.files.headers import HEADER_WITHIN, Header, Numbered
+from deconiep_lm_eval.harness.files.headers import HEADER_WITHIN, Header, NumberedLine
 from deconiep_lm_eval.harness.files.rows import Row
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 
@@ -26,7 +26,7 @@ def _read_text(path: Path) -> str:
 
 
 def _lines(text: str) -> Iterator[str]:
-    """One at a time: StringIO would copy the text at four bytes a character."""
+    """The text's lines, lazily. StringIO would copy the text at four bytes a character."""
     return (line[0] for line in re.finditer(r".*\n|.+", text))
 
 
@@ -34,18 +34,18 @@ def _filled_lines(text: str) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in enumerate(_lines(text), 1) if line.strip())
 
 
+def _first_line(text: str) -> str:
+    return next((line.strip() for _, line in _filled_lines(text)), "")
+
+
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers."""
     return _filled_lines(_read_text(path))
 
 
-class _RepeatedFieldError(Exception):
-    pass
-
-
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields := dict(pairs)) < len(pairs):
-        raise _RepeatedFieldError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+        raise KeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
     return fields
 
 
@@ -62,8 +62,8 @@ def _json_errors(path: Path, line: int | None = None) -> Iterator[None]:
         raise DeconIEPError(f"{place}: not valid JSON ({error.msg}). Mend it, or save the file again.") from None
     except RecursionError:
         raise DeconIEPError(f"{place}: the JSON is nested too deeply. Use flat rows.") from None
-    except _RepeatedFieldError as error:
-        raise DeconIEPError(f"{place}: the field `{error}` stands twice in an object. Remove one.") from None
+    except KeyError as error:  # From `_object`.
+        raise DeconIEPError(f"{place}: the field `{error.args[0]}` stands twice in an object. Remove one.") from None
 
 
 def read_json(path: Path) -> Any:
@@ -72,31 +72,35 @@ def read_json(path: Path) -> Any:
 
 
 def json_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """The records of a JSON or JSON Lines file, each with its place. Either is often saved under the other's suffix."""
     text = _read_text(path)
     check_limit(path, sum(map(text.count, ",[{")), "values")  # Before parsing builds them.
     is_array = re.match(r"\s*\[", text)
-    # One object on each line is often saved as .json, and one array as .jsonl.
-    one_per_line = re.match(r"\s*\{.*\}[ \t]*(\n\s*\{|\s*$)", text) or re.match(r'\s*"', text)
-    if one_per_line or (path.suffix.lower() != ".json" and not is_array):
+    if not is_array and (path.suffix.lower() != ".json" or _is_json(_first_line(text))):
         count = sum(1 for _ in islice(_filled_lines(text), LIMITS["rows"] + 1))
         check_limit(path, count, "rows")
         for number, line in _filled_lines(text):
             with _json_errors(path, number):
                 record = _AS_WRITTEN.decode(line)
-            if count == 1 and (wrapped := _wrapped_rows(record)):
-                yield from _numbered_items(path, wrapped)
-            else:
-                yield f"line {number}", record
+            wrapped = count == 1 and _wrapped_rows(record)
+            yield from _numbered_items(path, wrapped) if wrapped else [(f"line {number}", record)]
         return
     with _json_errors(path):
-        if is_array:
-            check_limit(path, sum(1 for _ in islice(_array_entries(text), LIMITS["rows"] + 1)), "rows")
+        check_limit(path, sum(1 for _ in islice(_array_entries(text), LIMITS["rows"] + 1)), "rows")
         parsed = _AS_WRITTEN.decode(text)
     yield from _numbered_items(path, parsed if is_array else _wrapped_rows(parsed) or [parsed])
 
 
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, parse_int=str)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def _array_entries(text: str) -> Iterator[Any]:
-    """One at a time, so that they can be counted without being kept."""
+    """The entries, if `text` is a JSON array. They come lazily, so that they can be counted without being kept."""
     before_entry, end = re.compile(r"\s*+[\[,]\s*+(?!\])"), 0
     while start := before_entry.match(text, end):
         entry, end = _AS_WRITTEN.raw_decode(text, start.end())
@@ -117,7 +121,7 @@ def _wrapped_rows(parsed: Any) -> list[Any] | None:
     return [shared | row if row and isinstance(row, dict) else row for row in lists[0]] if len(lists) == 1 else None
 
 
-def _delimited_lines(path: Path, text: str, separator: str, strict: bool) -> Iterator[Numbered]:
+def _delimited_lines(path: Path, text: str, separator: str, strict: bool) -> Iterator[NumberedLine]:
     reader = csv.reader(_lines(text), delimiter=separator, strict=strict, skipinitialspace=separator != "\t")
     start = 1
     try:
@@ -137,14 +141,14 @@ def delimited_rows(path: Path, header: Header) -> Iterator[Row]:
     def fit(separator: str) -> int:
         filled = (cells for _, cells in _delimited_lines(path, text, separator, False) if "".join(cells).strip())
         top = islice(filled, HEADER_WITHIN)
-        if header.given:
-            return sum(len(cells) >= len(header.given) for cells in top)
-        return next((len(cells) for cells in top if header.stands_in(cells)), 0)
+        if header.column_order:
+            return sum(len(cells) >= len(header.column_order) for cells in top)
+        return next((len(cells) for cells in top if header.is_header_line(cells)), 0)
 
     # The header decides the separator. Counting characters would be misled by commas in the questions.
     separator = max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=fit)
     check_limit(path, text.count(separator), "values")
     rows = header.rows_below(str(path), _delimited_lines(path, text, separator, True), "line")
     if rows is None:
-        raise header.missing(path, [next(_filled_lines(text), (0, ""))[1].strip()])
+        raise header.missing(path, [_first_line(text)])
     return rows

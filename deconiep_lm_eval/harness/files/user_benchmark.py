@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.harness.files.choices import READINGS, Choices
+from deconiep_lm_eval.harness.files.choices import ANSWER_FORMS, Choices
 from deconiep_lm_eval.harness.files.column_roles import MAPPING_EXAMPLE, Roles
 from deconiep_lm_eval.harness.files.headers import MissingColumnsError
 from deconiep_lm_eval.harness.files.rows import Row, is_filled
@@ -22,8 +22,8 @@ def read_benchmark(
 ) -> list[dict[str, Any]]:
     """Documents with `question`, `choices` and the index `answer` or, with no choices, the text `answer`."""
     mapped = Roles.mapped(columns)
-    if answer_as not in (None, *READINGS):
-        raise DeconIEPError(f"answer_as must be one of {', '.join(READINGS)}, not {answer_as!r}.")
+    if answer_as not in (None, *ANSWER_FORMS):
+        raise DeconIEPError(f"answer_as must be one of {', '.join(ANSWER_FORMS)}, not {answer_as!r}.")
     rows = _item_rows(path, mapped, column_order)
     roles = mapped.completed(path, rows)
     docs: list[dict[str, Any]] = []
@@ -54,26 +54,23 @@ def read_benchmark(
     return docs
 
 
-def _item_rows(path: Path, roles: Roles, header: Any) -> list[Row]:
-    if header is not None and not (isinstance(header, list) and any(map(is_filled, header))):
+def _item_rows(path: Path, roles: Roles, column_order: Any) -> list[Row]:
+    if column_order is not None and not (isinstance(column_order, list) and any(map(is_filled, column_order))):
         raise DeconIEPError(f"`column_order` must list the file's columns in order, as in {_HEADER_EXAMPLE}")
     try:
-        rows = read_table(path, roles.used, header=header or ())
+        rows = read_table(path, roles.used, column_order=column_order or ())
     except MissingColumnsError as error:
-        is_grid = path.suffix.lower() in (".csv", ".tsv", ".xlsx")
-        other = (
-            f"If it has no header, name its columns: {_HEADER_EXAMPLE}"
-            if is_grid
-            else f"Nested fields: {_NESTED_EXAMPLE}"
-        )
-        raise DeconIEPError(f"{error} Or map yours in --metadata: {MAPPING_EXAMPLE}. {other}") from None
+        hint = f"Nested fields: {_NESTED_EXAMPLE}"
+        if path.suffix.lower() in (".csv", ".tsv", ".xlsx"):
+            hint = f"If it has no header, name its columns: {_HEADER_EXAMPLE}"
+        raise DeconIEPError(f"{error} Or map yours in --metadata: {MAPPING_EXAMPLE}. {hint}") from None
     if not rows:
         raise DeconIEPError(f"{path} has no items. Give one on each row, below the header.")
     return rows
 
 
 def _question(row: Row, roles: Roles) -> str:
-    """With its context before it, because items are known, paraphrased and matched by `question`."""
+    """The row's context, then its question, as one text: items are identified and paraphrased by `question`."""
     parts = []
     for column in roles.context or []:
         value = row.value(column)

@@ -19,7 +19,7 @@ from openpyxl.utils.escape import unescape
 from openpyxl.xml.functions import iterparse
 
 from deconiep_lm_eval.harness.files.file_limits import check_file, check_limit
-from deconiep_lm_eval.harness.files.headers import HEADER_WITHIN, Header, Numbered
+from deconiep_lm_eval.harness.files.headers import HEADER_WITHIN, Header, NumberedLine
 from deconiep_lm_eval.harness.files.number_formats import UnknownFormatError, shown_date, shown_number
 from deconiep_lm_eval.harness.files.rows import Row, Unreadable, is_filled
 from deconiep_lm_eval.runtime.errors import DeconIEPError
@@ -83,7 +83,7 @@ class _Sheet:
                     check_limit(self.label, filled - HEADER_WITHIN, "rows")
                     for column, cell in enumerate(element, 1):
                         if len(cell):
-                            self._note(cell, coordinate_to_tuple(at) if (at := cell.get("r")) else (number, column))
+                            self._note(cell, coordinate_to_tuple(cell.get("r")) if cell.get("r") else (number, column))
                     element.clear()
 
     def _note(self, cell: Any, position: tuple[int, int]) -> None:
@@ -95,8 +95,8 @@ class _Sheet:
         if "is" in stored and cell.find(".//{*}vertAlign") is not None:
             self.rich_texts[position] = CellRichText.from_tree(cell.find("{*}is"))
 
-    def lines(self) -> Iterator[Numbered]:
-        """Those that are not empty. A cell merged down several rows counts in each."""
+    def lines(self) -> Iterator[NumberedLine]:
+        """The sheet's rows that are not empty. A cell merged down several rows counts in each."""
         merged: dict[int, tuple[int, Any]] = {}
         for number, row in enumerate(self.source.iter_rows(), 1):
             stored = (cell for cell in row if cell is not EMPTY_CELL)
@@ -140,6 +140,6 @@ class _Sheet:
 
 
 def _run_text(run: Any) -> str:
-    """As plain text, 10² would be 102."""
+    """A run of rich text, with superscript digits kept raised. As plain text, 10² would be 102."""
     raised = not isinstance(run, str) and run.font.vertAlign == "superscript"
     return str(run).translate(_RAISED) if raised else str(run)
