@@ -1,4 +1,4 @@
-"""Rows that go on from their shots in the model's own kind of cache, where a prefix tree would not be exact.
+"""Scoring rows behind their shots, kept in the model's own kind of cache, where a prefix tree would not be exact.
 
 The model makes its own masks and positions, so a sliding window or ALiBi is as it would be in one pass.
 """
@@ -18,7 +18,7 @@ from deconiep_lm_eval.backends.scoring.rows import score_rows
 
 
 class Continuation:
-    """For requests with one prompt, whose first `plain` tokens are the shots."""
+    """Scores requests that have one prompt, whose first `plain` tokens are the shots."""
 
     def __init__(self, forward: Forward) -> None:
         self._forward = forward
@@ -27,7 +27,7 @@ class Continuation:
         self._fault: str | None = None
 
     def obstacle(self, requests: Sequence[Request]) -> str | None:
-        """Why it would not be exact. As for a tree, the trial is repeated when a longer request comes."""
+        """Why the cache would not be exact for these requests, or None. A longer request repeats the trial."""
         length = max(request.length for request in requests)
         if length > exactness.rotary_span(self._forward.model):
             return "its rotary frequencies change with a request's length"
@@ -44,8 +44,8 @@ class Continuation:
             cache.batch_repeat_interleave(rows)
             return cache
 
-        own = {index: request.without_plain() for index, request in enumerate(requests)}
-        (readout,) = score_rows(self._forward, perturbation, own, len(own), past)
+        after_shots = {index: request.without_plain() for index, request in enumerate(requests)}
+        (readout,) = score_rows(self._forward, perturbation, after_shots, len(after_shots), past)
         return readout
 
     def _trial(self, requests: Sequence[Request]) -> str | None:
@@ -54,9 +54,9 @@ class Continuation:
         kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
         if getattr(model, "_is_stateful", False) or kinds - {DynamicLayer, DynamicSlidingWindowLayer}:
             return "its cache holds more than keys and values"
-        found = exactness.read_logits([self.readout(requests, None)])
-        expected = exactness.read_logits(score_rows(self._forward, None, dict(enumerate(requests)), 1))
-        return None if exactness.agree(self._forward, found, expected) else "its logits change when they are cached"
+        actual = exactness.target_logits([self.readout(requests, None)])
+        expected = exactness.target_logits(score_rows(self._forward, None, dict(enumerate(requests)), 1))
+        return None if exactness.agree(self._forward, actual, expected) else "its logits change when they are cached"
 
     @torch.no_grad()
     def _cache_of(self, tokens: Tokens) -> Any:

@@ -34,17 +34,17 @@ def rotary_span(model: Any) -> float:
     return float("inf")
 
 
-def agree(forward: Forward, found: Tensor, expected: Tensor) -> bool:
+def agree(forward: Forward, actual: Tensor, expected: Tensor) -> bool:
     """Whether two sets of logits differ by no more than rounding does."""
     precision = forward.autocast or forward.model.dtype
     tolerance = {torch.bfloat16: 6e-2, torch.float16: 1e-2}.get(precision, 2e-5)
-    found, expected = found.float(), expected.float()
-    return found.shape == expected.shape and bool((found - expected).norm() <= tolerance * expected.norm())
+    actual, expected = actual.float(), expected.float()
+    return actual.shape == expected.shape and bool((actual - expected).norm() <= tolerance * expected.norm())
 
 
 @torch.no_grad()
 def obstacle(trial: Callable[[], str | None]) -> str | None:
-    """What a trial reports, or how it crashed. Running out of memory says nothing about exactness."""
+    """The obstacle that `trial` returns, or how it crashed. Out-of-memory errors are raised: they show nothing."""
     try:
         return trial()
     except Exception as error:
@@ -64,12 +64,12 @@ def head_obstacle(forward: Forward) -> str | None:
     rows, columns = torch.tensor([0, 1, 1]), torch.tensor([1, 0, 3])
     whole = Forward(forward.model, forward.autocast)
     whole.narrow_head = False
-    found, expected = (run(ids, rows, columns, None, use_cache=False) for run in (forward, whole))
-    return None if agree(forward, found, expected) else "its logits change"
+    actual, expected = (run(ids, rows, columns, None, use_cache=False) for run in (forward, whole))
+    return None if agree(forward, actual, expected) else "its logits change"
 
 
 def design_obstacle(forward: Forward) -> str | None:
-    """Checks that hold at any length, and that rounding cannot hide."""
+    """Why a prefix tree is inexact for this model at any length, or None. Rounding cannot hide these faults."""
     model = forward.model
     if getattr(model, "_is_stateful", False):
         return "it has recurrent or state-space layers"
@@ -89,7 +89,7 @@ def design_obstacle(forward: Forward) -> str | None:
 
 
 def tree_obstacle(forward: Forward, tokens: Sequence[int], pass_tokens: int) -> str | None:
-    """Score the end of `tokens` from the worst place in a tree: behind a whole pass of other branches."""
+    """Why the end of `tokens` scores wrongly from a tree's worst place, behind a pass of other branches, or None."""
     tail = min(_TAIL, len(tokens) - 1)
     trunk, ending = tuple(tokens[:-tail]), tuple(tokens[-tail:])
     real = Request(tuple(tokens), (), ending)
@@ -99,13 +99,13 @@ def tree_obstacle(forward: Forward, tokens: Sequence[int], pass_tokens: int) -> 
     others, vocabulary = cycle(reversed(tokens)), len(forward.model.get_input_embeddings().weight)
     for index in range(1, pass_tokens // tail):
         requests[index] = Request(trunk, (index % vocabulary, *islice(others, tail - 1)), ())
-    found = read_logits(score_tree(forward, None, PrefixTree(requests), pass_tokens, len(trunk) % pass_tokens))
-    expected = read_logits(score_rows(forward, None, {0: real}, 1))
-    return None if agree(forward, found, expected) else f"its logits change at a length of {len(tokens)} tokens"
+    actual = target_logits(score_tree(forward, None, PrefixTree(requests), pass_tokens, len(trunk) % pass_tokens))
+    expected = target_logits(score_rows(forward, None, {0: real}, 1))
+    return None if agree(forward, actual, expected) else f"its logits change at a length of {len(tokens)} tokens"
 
 
-def read_logits(readouts: Iterable[Readout]) -> Tensor:
-    """For each target, in the order of the requests."""
-    reads = [(readout.request, readout.logits[readout.row]) for readout in readouts]
-    requests, logits = map(torch.cat, zip(*reads, strict=True))
+def target_logits(readouts: Iterable[Readout]) -> Tensor:
+    """The logits that predict each target, in the order of the requests."""
+    parts = [(readout.request, readout.logits[readout.row]) for readout in readouts]
+    requests, logits = map(torch.cat, zip(*parts, strict=True))
     return logits[requests.argsort(stable=True)]

@@ -51,19 +51,18 @@ class Forward:
             if self.narrow_head and (head := self.model.get_output_embeddings()) is not None:
                 stack.enter_context(head.register_forward_pre_hook(narrow))
             if edit is not None:
-                own = edit
                 stack.enter_context(
-                    editing_embeddings(self.model, lambda seen, e: own(seen, e) if seen.shape == ids.shape else None)
+                    editing_embeddings(self.model, lambda seen, e: edit(seen, e) if seen.shape == ids.shape else None)
                 )
             logits = self.model(input_ids=ids.to(self.device), **inputs).logits
         return logits[0] if narrowed else pick(logits)
 
     def embed(self, ids: Tensor) -> Tensor:
-        """Past the hook that adds δ."""
+        """The embeddings of `ids`, bypassing the hook that adds δ."""
         return self.model.get_input_embeddings().forward(ids[None].to(self.device))[0]
 
     def filled(self, cache: Any, tokens: Sequence[int], edit: Edit | None = None) -> Any:
-        """`cache`, once it holds the states of `tokens`."""
+        """Add the keys and values of `tokens` to `cache`, and return it."""
         first = torch.zeros(1, dtype=torch.long)
         self(torch.tensor([tokens]), first, first, edit, use_cache=True, **{self.cache_argument: cache})
         return cache

@@ -53,8 +53,8 @@ class Generation:
         self._previous: Tokens = ()
         self._prefix: Tokens = ()
         self._prefix_states: KeysAndValues = []
-        self._own_cache_works: bool | None = None
-        # Behind a gate the scorer has no δ. These prompts then have one of their own, for their last tokens.
+        self._our_cache_works: bool | None = None
+        # Behind a gate the scorer has no δ. Each of these prompts then has a δ for its last tokens.
         self.corrections: tuple[Perturbation, Mapping[Tokens, Tensor]] | None = None
 
     @torch.no_grad()
@@ -72,12 +72,12 @@ class Generation:
         delta = self._deltas(perturbation, ids, prompts) if perturbation else None
         shareable, cached = min(map(len, prompts)) - 1, 0
         if self.corrections:
-            perturbation, chosen = self.corrections
-            own = [chosen[prompt] for prompt in prompts]
-            delta = torch.stack([F.pad(part, (0, 0, ids.shape[1] - len(part), 0)) for part in own]).to(ids.device)
-            shareable = min(len(prompt) - len(part) for prompt, part in zip(prompts, own, strict=True))
+            perturbation, by_prompt = self.corrections
+            deltas = [by_prompt[prompt] for prompt in prompts]
+            delta = torch.stack([F.pad(part, (0, 0, ids.shape[1] - len(part), 0)) for part in deltas]).to(ids.device)
+            shareable = min(len(prompt) - len(part) for prompt, part in zip(prompts, deltas, strict=True))
         hook: Any = nullcontext()
-        if self._takes_own_cache(max_length, options):
+        if self._takes_our_cache(max_length, options):
             cache = prefill.cache(prompts, partial(self._shots, prompts)) if prefill and delta is None else None
             if cache is None:
                 cached = self._share_prefix(prompts, delta, shareable)
@@ -91,11 +91,11 @@ class Generation:
             return generate(**options)
 
     def forget_prefix(self) -> None:
-        """Where a prefix ends moves the rounding, so what follows then depends on nothing that came before."""
+        """Drop the cached prefix. Where it ends moves the rounding, so later results would depend on earlier ones."""
         self._previous, self._prefix, self._prefix_states = (), (), []
 
     def _deltas(self, perturbation: Perturbation, ids: Tensor, prompts: list[Tokens]) -> Tensor:
-        """Each prompt's δ is computed without its padding, so it does not depend on the batch."""
+        """Each prompt's δ, computed without its padding, so that it does not depend on the batch."""
         embeddings = self._forward.model.get_input_embeddings()(ids)
         delta = torch.zeros_like(embeddings, dtype=torch.float32)
         for row, prompt in enumerate(prompts):
@@ -105,7 +105,7 @@ class Generation:
                 delta[row, -len(prompt) :] = perturbation.delta(embeddings[row, -len(prompt) :])
         return delta
 
-    def _takes_own_cache(self, max_length: int, options: dict[str, Any]) -> bool:
+    def _takes_our_cache(self, max_length: int, options: dict[str, Any]) -> bool:
         defaults = self._forward.model.generation_config
         if (
             self._scorer.unshared_because
@@ -117,12 +117,12 @@ class Generation:
         if max_length > self._scorer.span:
             self._scorer.note_past_span()
             return False
-        if self._own_cache_works is None:
+        if self._our_cache_works is None:
             reason = exactness.obstacle(self._cache_obstacle)
-            self._own_cache_works = reason is None
+            self._our_cache_works = reason is None
             if reason:
                 self._scorer.note_unshared(f"generation cannot reuse a cache, since {reason}")
-        return self._own_cache_works
+        return self._our_cache_works
 
     def _cache_obstacle(self) -> str | None:
         model, tokens = self._forward.model, tuple(exactness.sample_tokens(self._forward.model, 8))
@@ -132,25 +132,25 @@ class Generation:
         mask[1, :2] = 0
         cache = padded_cache(self._states_of(tokens[:5], None), prompts, 5)
         options = {"do_sample": False, "max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
-        found, expected = (
+        actual, expected = (
             torch.cat(model.generate(input_ids=ids, attention_mask=mask, pad_token_id=0, **options, **extra).logits)
             for extra in ({self._forward.cache_argument: cache}, {})
         )
-        return None if exactness.agree(self._forward, found, expected) else "its logits change"
+        return None if exactness.agree(self._forward, actual, expected) else "its logits change"
 
-    def _share_prefix(self, prompts: list[Tokens], delta: Tensor | None, most: int) -> int:
+    def _share_prefix(self, prompts: list[Tokens], delta: Tensor | None, max_tokens: int) -> int:
         """Make sure the common prefix is cached, and return its length."""
-        common = common_prefix(prompts)[:most]
+        common = common_prefix(prompts)[:max_tokens]
         # A prompt on its own can still share with those before and after it.
         wanted = common if len(prompts) > 1 else common_prefix([common, self._previous])
         self._previous = prompts[0]
         if len(wanted) >= len(common_prefix([common, self._prefix])) + _WORTH_SHARING:
-            own = None if delta is None else delta[:1, -len(prompts[0]) :][:, : len(wanted)]
-            self._prefix, self._prefix_states = wanted, self._states_of(wanted, own)
+            prefix_delta = None if delta is None else delta[:1, -len(prompts[0]) :][:, : len(wanted)]
+            self._prefix, self._prefix_states = wanted, self._states_of(wanted, prefix_delta)
         return len(common_prefix([common, self._prefix]))
 
-    def _shots(self, prompts: list[Tokens], most: int) -> KeysAndValues:
-        length = self._share_prefix(prompts, None, min(most, min(map(len, prompts)) - 1))
+    def _shots(self, prompts: list[Tokens], max_tokens: int) -> KeysAndValues:
+        length = self._share_prefix(prompts, None, min(max_tokens, min(map(len, prompts)) - 1))
         return [(keys[..., :length, :], values[..., :length, :]) for keys, values in self._prefix_states if length]
 
     def _states_of(self, tokens: Tokens, delta: Tensor | None) -> KeysAndValues:

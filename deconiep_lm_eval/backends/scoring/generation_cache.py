@@ -10,7 +10,7 @@ from deconiep_lm_eval.backends.scoring.request import KeysAndValues, Tokens
 
 
 class _AppendingLayer(DynamicLayer):
-    """Keeps room for the next tokens. The stock layer copies the whole cache for each one."""
+    """A cache layer that keeps room for the next tokens. The stock layer copies the whole cache for each one."""
 
     _room: tuple[Tensor, ...] = ()
 

@@ -18,7 +18,7 @@ from deconiep_lm_eval.runtime.errors import UnsupportedError
 
 
 def check_gradients(forward: Forward, alternative: str = "") -> None:
-    """Raise `UnsupportedError` at the first layer that cuts them. `alternative` ends the remedy."""
+    """Raise `UnsupportedError` at the first layer that passes no gradient. `alternative` ends the message."""
     probing = False
 
     def probe(name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
@@ -42,28 +42,29 @@ def check_gradients(forward: Forward, alternative: str = "") -> None:
 
 
 def _cuts(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> bool:
-    inputs, outputs = [each for each in (*args, *kwargs.values()) if _is_traced(each)], _floats(output)
-    if not inputs or not outputs or _has_slope(inputs, [each for each in outputs if each.requires_grad]):
+    """Whether a layer's output depends on its inputs and yet passes them no gradient."""
+    inputs, outputs = list(filter(_is_traced, (*args, *kwargs.values()))), _floats(output)
+    if not inputs or not outputs or _has_gradient(inputs, list(filter(_is_traced, outputs))):
         return False
 
     def changed(value: Any) -> Any:
         return value.flip(-1) if _is_traced(value) else value
 
-    # Some layers, such as rotary positions, read only the shape of what they are given.
+    # Some layers, such as rotary positions, use only the shape of what they are given.
     others = _floats(call(*map(changed, args), **{name: changed(value) for name, value in kwargs.items()}))
     return not all(map(torch.equal, outputs, others))
 
 
-def _has_slope(inputs: list[Tensor], outputs: list[Tensor]) -> bool:
+def _has_gradient(inputs: list[Tensor], outputs: list[Tensor]) -> bool:
     # Uneven weights, since the plain sum of a softmax or a normalisation is constant.
-    weights = [torch.arange(each.numel(), device=each.device).cos().view(each.shape).to(each) for each in outputs]
+    weights = [torch.arange(out.numel(), device=out.device).cos().view(out.shape).to(out) for out in outputs]
     try:
-        slopes = torch.autograd.grad(outputs, inputs, weights, retain_graph=True, allow_unused=True) if outputs else ()
+        grads = torch.autograd.grad(outputs, inputs, weights, retain_graph=True, allow_unused=True) if outputs else ()
     except RuntimeError as error:  # An operator with no derivative.
         if should_reduce_batch_size(error):
             raise
         return False
-    return any(slope is not None and bool(slope.float().any()) for slope in slopes)
+    return any(grad is not None and bool(grad.float().any()) for grad in grads)
 
 
 def _is_traced(value: Any) -> bool:

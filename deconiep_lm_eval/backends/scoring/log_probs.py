@@ -13,25 +13,26 @@ from deconiep_lm_eval.stats.likelihood import Likelihood
 def likelihoods(
     readouts: Iterable[Readout], requests: Sequence[Request], softmax_dtype: torch.dtype | None, standardise: bool
 ) -> Iterator[tuple[int, Likelihood]]:
-    """Each request's index and its scores, as soon as it is whole."""
+    """Yield each request's index and likelihood, as soon as all its targets are scored."""
     unfinished: dict[int, list[tuple[float, float, bool]]] = defaultdict(list)
     for readout in readouts:
         log_probs = readout.logits.log_softmax(-1, dtype=softmax_dtype)
         values = log_probs[readout.row, readout.token]
         greedy = log_probs.argmax(-1)[readout.row] == readout.token
-        standard = _standardised(values, log_probs, readout.row) if standardise else values
-        reads = list(zip(*(column.tolist() for column in (readout.request, values, standard, greedy)), strict=True))
+        z_scores = _standardised(values, log_probs, readout.row) if standardise else values
+        targets = list(zip(*(column.tolist() for column in (readout.request, values, z_scores, greedy)), strict=True))
         del readout, log_probs  # Not to be held during the next pass.
-        for index, value, deviations, is_greedy in reads:
-            unfinished[index].append((value, deviations, is_greedy))
+        for index, value, z_score, is_greedy in targets:
+            unfinished[index].append((value, z_score, is_greedy))
             if len(unfinished[index]) == len(requests[index].targets):
-                parts, standards, matches = map(list, zip(*unfinished.pop(index), strict=True))
+                parts, standardised, matches = map(list, zip(*unfinished.pop(index), strict=True))
                 # Rounded as `hf` rounds it: in bfloat16, ties between choices move accuracy.
                 total = float(torch.tensor(parts, dtype=values.dtype).sum())
-                yield index, Likelihood(total, all(matches), len(parts), parts[0], parts, standards * standardise)
+                yield index, Likelihood(total, all(matches), len(parts), parts[0], parts, standardised * standardise)
 
 
 def _standardised(values: Tensor, log_probs: Tensor, row: Tensor) -> Tensor:
+    """(log p(token) − mean) / deviation of log p under the model's next-token distribution, as in Min-K%++."""
     moments = []
     for part in log_probs.split(16):  # A few rows at a time stay in the processor's cache.
         logs = part.float().clamp_min(-80)

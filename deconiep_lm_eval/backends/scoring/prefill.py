@@ -19,7 +19,10 @@ Scoring = Callable[[Iterable[Readout], Sequence[Request]], Iterable[tuple[int, L
 
 
 class Prefill:
-    """`questions` has the requests of each prompt. `found` lacks any that do not lie along it, such as a cut one."""
+    """Fills generation's cache while it scores `questions`, which has the requests of each prompt.
+
+    Results gather in `likelihoods`. It lacks any request that does not lie along its prompt, such as a cut one.
+    """
 
     def __init__(
         self, scorer: Scorer, questions: Sequence[Sequence[Request]], scoring: Scoring, answer_tokens: int
@@ -27,30 +30,30 @@ class Prefill:
         self._scorer, self._questions, self._scoring, self._answer_tokens = scorer, questions, scoring, answer_tokens
         self._prompts: Sequence[Tokens] = ()
         self._steps: list[Tensor] = []
-        self.found: dict[Request, Likelihood] = {}
+        self.likelihoods: dict[Request, Likelihood] = {}
 
     def cache(self, prompts: Sequence[Tokens], shots: Callable[[int], KeysAndValues]) -> Any:
-        """Left-padded, up to each prompt's last token, or None if there is nothing to gain.
+        """A left-padded cache of each prompt but its last token, or None if there is nothing to gain.
 
-        `shots` gives the states of what the prompts begin with, for at most so many tokens.
+        `shots(n)` returns the keys and values of at most n tokens that all the prompts begin with.
         """
         scorer, pairs = self._scorer, zip(prompts, self._questions, strict=True)
-        questions = [each for prompt, own in pairs for each in own if prompt[:-1][: each.length] == each.prompt]
+        questions = [r for prompt, candidates in pairs for r in candidates if prompt[:-1][: r.length] == r.prompt]
         requests = [*questions, *(Request(prompt[:-1], (), ()) for prompt in prompts)]
         pass_tokens = min(scorer.pass_tokens, len(prompts) * max(map(len, prompts)))
         scorer.verify(requests, pass_tokens)
         if not questions or scorer.unshared_because:
             return None
-        past = shots(min(each.length - len(each.targets) for each in questions))
+        past = shots(min(request.length - len(request.targets) for request in questions))
         before = past[0][0].shape[-2] if past else 0
-        tree = PrefixTree({at: each._replace(plain=before).without_plain() for at, each in enumerate(requests)})
+        tree = PrefixTree({i: request._replace(plain=before).without_plain() for i, request in enumerate(requests)})
         passes = [past] if past else []
-        self._note(score_tree(scorer.forward, None, tree, pass_tokens, past=past, kept=passes), questions)
+        self._score(score_tree(scorer.forward, None, tree, pass_tokens, past=past, kept=passes), questions)
 
         paths = (tree.nodes_of(len(questions) + row) for row in range(len(prompts)))
-        # A padded place is masked, so it may hold any state.
-        places = [torch.cat([torch.arange(before), before + path]) for path in paths]
-        columns = pad_sequence(places, batch_first=True, padding_side="left")
+        # A padded position is masked, so it may hold any state.
+        positions = [torch.cat([torch.arange(before), before + path]) for path in paths]
+        columns = pad_sequence(positions, batch_first=True, padding_side="left")
 
         def rows(parts: Sequence[Tensor]) -> Tensor:
             return torch.cat(list(parts), dim=-2)[0][..., columns.to(parts[0].device), :].movedim(-3, 0)
@@ -61,7 +64,7 @@ class Prefill:
 
     @contextmanager
     def keeping_logits(self) -> Iterator[None]:
-        """Around the generation that goes on from `cache`. They are taken before any penalty."""
+        """Keep each step's logits, before any penalty, from the generation that goes on from `cache`."""
 
         def keep(_: Any, __: Any, output: Any) -> None:
             if len(self._steps) < self._answer_tokens:
@@ -70,25 +73,25 @@ class Prefill:
         with without_adapter(self._scorer.forward.model).register_forward_hook(keep):
             yield
 
-    def score_answers(self, answers: Sequence[Sequence[Request]], written: Sequence[Sequence[int]]) -> None:
-        """One at most for each prompt. Generation has scored those whose tokens are the ones that it wrote."""
+    def score_answers(self, answers: Sequence[Sequence[Request]], generated: Sequence[Sequence[int]]) -> None:
+        """Score, from the kept logits, each prompt's answer (one at most) if its tokens are those generated."""
 
-        def was_written(row: int, answer: Request) -> bool:
-            own = written[row][: min(len(answer.targets), len(self._steps))]
-            return len(own) == len(answer.targets) and answer.prompt == (*self._prompts[row], *own[:-1])
+        def was_generated(row: int, answer: Request) -> bool:
+            tokens = generated[row][: min(len(answer.targets), len(self._steps))]
+            return len(tokens) == len(answer.targets) and answer.prompt == (*self._prompts[row], *tokens[:-1])
 
-        asked = {row: each for row, own in enumerate(answers) for each in own if was_written(row, each)}
+        by_row = {row: r for row, requests in enumerate(answers) for r in requests if was_generated(row, r)}
 
         def readout(step: int) -> Readout:
-            reads = [
-                (row, at, step, each.targets[step])
-                for at, (row, each) in enumerate(asked.items())
-                if step < len(each.targets)
+            targets = [
+                (row, index, step, request.targets[step])
+                for index, (row, request) in enumerate(by_row.items())
+                if step < len(request.targets)
             ]
-            return Readout(self._steps[step], *torch.tensor(reads, device=self._steps[step].device).T)
+            return Readout(self._steps[step], *torch.tensor(targets, device=self._steps[step].device).T)
 
-        longest = max((len(each.targets) for each in asked.values()), default=0)
-        self._note(map(readout, range(longest)), [*asked.values()])
+        longest = max((len(request.targets) for request in by_row.values()), default=0)
+        self._score(map(readout, range(longest)), [*by_row.values()])
 
-    def _note(self, readouts: Iterable[Readout], requests: Sequence[Request]) -> None:
-        self.found |= {requests[at]: scores for at, scores in self._scoring(readouts, requests)}
+    def _score(self, readouts: Iterable[Readout], requests: Sequence[Request]) -> None:
+        self.likelihoods |= {requests[index]: scores for index, scores in self._scoring(readouts, requests)}

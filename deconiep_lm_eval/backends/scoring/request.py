@@ -10,10 +10,9 @@ KeysAndValues = list[tuple[Tensor, Tensor]]
 
 
 class Request(NamedTuple):
-    """The model reads `prompt + rest`; its last outputs predict `targets`. Only `prompt` gets δ.
+    """Tokens to score: the model takes `prompt + rest`, and its last outputs predict `targets`.
 
-    Its first `plain` tokens get none either, and the generator does not see them. `guide`, if there is one, has a token
-    for each that gets δ.
+    Only `prompt[plain:]` gets δ, and the generator sees no other token. `guide` is empty, or has a token for each.
     """
 
     prompt: Tokens
@@ -26,13 +25,13 @@ class Request(NamedTuple):
     def fitted(
         cls, context: Sequence[int], continuation: Sequence[int], max_length: int, perturb_all: bool = False
     ) -> "Request":
-        """Cut on the left as the harness does, so that δ is computed on what the model sees."""
+        """The request for a continuation, cut on the left as in the harness, so that δ is of what the model sees."""
         inputs = (*context, *continuation)[-(max_length + 1) : -1]
         boundary = len(inputs) if perturb_all else len(inputs) - len(continuation) + 1
         return cls(inputs[:boundary], inputs[boundary:], tuple(continuation))
 
     def without_plain(self) -> "Request":
-        """What is left to read once the plain tokens are in a cache."""
+        """The request that is left once the plain tokens are in a cache."""
         return Request(self.prompt[self.plain :], self.rest, self.targets, 0, self.guide)
 
     @property
@@ -41,8 +40,7 @@ class Request(NamedTuple):
 
 
 class Readout(NamedTuple):
-    """Logits at the scored positions of one pass. Read i is target `offset[i]` of request `request[i]`,
-    the token `token[i]`, predicted by `logits[row[i]]`."""
+    """One pass's logits: `logits[row[i]]` predicts `token[i]`, which is target `offset[i]` of request `request[i]`."""
 
     logits: Tensor
     row: Tensor

@@ -24,33 +24,33 @@ def score_rows(
     batch_size: int,
     past: Callable[[int], Any] | None = None,
 ) -> Iterator[Readout]:
-    """`past` gives a cache, for that many rows, of a text that comes before every request."""
+    """Yield a readout for each batch. `past(n)` returns a cache, for n rows, of a text before every request."""
     # Choices of one token have the same row. Keyed on the boundary too, since δ ends there.
-    readers: dict[tuple[Tokens, Tokens, int, Tokens], list[int]] = defaultdict(list)
+    by_row: dict[tuple[Tokens, Tokens, int, Tokens], list[int]] = defaultdict(list)
     for index, request in requests.items():
-        readers[request.prompt, request.rest, request.plain, request.guide].append(index)
+        by_row[request.prompt, request.rest, request.plain, request.guide].append(index)
     # Siblings stay together, so each prompt's δ is computed once.
-    ordered = sorted(readers, key=lambda row: (-len(row[0]), row))
+    ordered = sorted(by_row, key=lambda row: (-len(row[0]), row))
     deltas: dict[_Prompt, Tensor] = {}
 
     for start in range(0, len(ordered), batch_size):
         batch = ordered[start : start + batch_size]
         ids = pad_sequence([torch.tensor(prompt + rest) for prompt, rest, *_ in batch], batch_first=True)
-        places: dict[tuple[int, int], int] = {}
-        reads = []
+        logit_rows: dict[tuple[int, int], int] = {}
+        targets = []
         for row, key in enumerate(batch):
-            for index in readers[key]:
+            for index in by_row[key]:
                 request = requests[index]
                 for offset, token in enumerate(request.targets):
                     column = request.length - len(request.targets) + offset
-                    reads.append((places.setdefault((row, column), len(places)), index, offset, token))
+                    targets.append((logit_rows.setdefault((row, column), len(logit_rows)), index, offset, token))
         prompts = [(prompt, plain, guide) for prompt, _, plain, guide in batch]
         deltas = {prompt: deltas[prompt] for prompt in prompts if prompt in deltas}
         edit = partial(_perturb_prompts, forward, perturbation, prompts, deltas) if perturbation else None
-        rows, columns = torch.tensor(list(places)).T
+        rows, columns = torch.tensor(list(logit_rows)).T
         cache = {forward.cache_argument: past(len(batch))} if past else {}
         logits = forward(ids, rows, columns, edit, use_cache=bool(past), **cache)
-        yield Readout(logits, *torch.tensor(reads, device=logits.device).T)
+        yield Readout(logits, *torch.tensor(targets, device=logits.device).T)
         del logits  # Not to be held during the next pass.
 
 

@@ -58,7 +58,7 @@ class Scorer:
             )
 
     def note_unshared(self, reason: str) -> None:
-        """Of some requests. Others go on sharing."""
+        """Warn, once for each reason, that some requests share no prefix. The others go on sharing."""
         if reason not in self._partly_unshared:
             self._partly_unshared.append(reason)
             log.warning(f"Some requests share no prefix, which is exact but slower: {reason}.")
@@ -76,7 +76,7 @@ class Scorer:
             self._has_gradients = True
 
     def verify(self, requests: Sequence[Request], pass_tokens: int) -> None:
-        """Try sharing at the size about to be used. A window that no config names shows only at length."""
+        """Stop sharing if a trial at this size is inexact. A window that no config names shows only at length."""
         longest = max((r for r in requests if r.length <= self.span), key=lambda r: r.length, default=None)
         if self.unshared_because or longest is None:
             return
@@ -87,7 +87,7 @@ class Scorer:
             self._verified = (length, width)  # Not before: a trial that ran out of memory showed nothing.
 
     def readouts(self, requests: Sequence[Request], batch_size: int, share: bool = True) -> Iterator[Readout]:
-        """A readout for each pass. A pass holds no more tokens than `batch_size` of the longest request."""
+        """Yield a readout for each pass. A pass holds no more tokens than `batch_size` of the longest request."""
         shared = {i: r for i, r in enumerate(requests) if share and r.length <= self.span}
         if shared and not self.unshared_because:
             tree = PrefixTree(shared)

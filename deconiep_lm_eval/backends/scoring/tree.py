@@ -33,13 +33,13 @@ def _shared_length(a: Request, b: Request) -> int:
 
 
 class PrefixTree:
-    """Nodes are numbered depth first: node j is an ancestor of node i when j <= i < end[j].
+    """The requests' distinct tokens as nodes, numbered depth first: j is an ancestor of i when j <= i < end[j].
 
     With `owners`, only requests of one owner share nodes, and each owner's follow those of the one before.
     """
 
     def __init__(self, requests: Mapping[int, Request], owners: Sequence[int] = ()) -> None:
-        token, guide, position, in_prompt, end, reads = (array("q") for _ in range(6))
+        token, guide, position, in_prompt, end, targets = (array("q") for _ in range(6))
         path: list[int] = []
         previous, last = Request((), (), ()), 0
         self._last_node: dict[int, int] = {}
@@ -62,27 +62,28 @@ class PrefixTree:
             end.extend(depths)
             first = request.length - len(request.targets)
             for offset, target in enumerate(request.targets):
-                reads.extend((path[first + offset], index, offset, target))
+                targets.extend((path[first + offset], index, offset, target))
             previous, last, self._last_node[index] = request, owner, path[-1] if path else -1
         close_branch(0)
 
         self.token, self.guide, self.position, self.in_prompt, self.end = (
             torch.from_numpy(np.asarray(column)) for column in (token, guide, position, in_prompt, end)
         )
-        table = torch.from_numpy(np.asarray(reads)).view(-1, 4)
-        self._reads = table[table[:, 0].argsort(stable=True)].T.contiguous()
+        table = torch.from_numpy(np.asarray(targets)).view(-1, 4)
+        self._targets = table[table[:, 0].argsort(stable=True)].T.contiguous()
 
     def __len__(self) -> int:
         return len(self.token)
 
     def nodes_of(self, request: int) -> Tensor:
+        """The nodes on the path of the request with this index."""
         last = self._last_node[request]
         return (self.end[: last + 1] > last).nonzero()[:, 0]
 
-    def reads(self, start: int, stop: int) -> Tensor:
-        """Node, request, offset and target of each read from these nodes."""
-        first, last = torch.searchsorted(self._reads[0], torch.tensor([start, stop])).tolist()
-        return self._reads[:, first:last]
+    def targets(self, start: int, stop: int) -> Tensor:
+        """Four rows, with the node, request, offset and token of each target that these nodes predict."""
+        first, last = torch.searchsorted(self._targets[0], torch.tensor([start, stop])).tolist()
+        return self._targets[:, first:last]
 
 
 def score_tree(
@@ -94,7 +95,7 @@ def score_tree(
     past: KeysAndValues | None = None,
     kept: list[KeysAndValues] | None = None,
 ) -> Iterator[Readout]:
-    """`past` holds the states of a text that comes before the whole tree. `kept` gains those of each pass."""
+    """Yield a readout for each pass. `past` has the states of a text before the tree; `kept` gains each pass's."""
     cuts = [0, *range(first_pass or pass_tokens, len(tree), pass_tokens), len(tree)]
     device, dtype = forward.device, forward.model.dtype
     cache: Any = DynamicCache() if len(cuts) > 2 or past or kept is not None else None
@@ -110,8 +111,8 @@ def score_tree(
         here = nodes.to(device)[:, None]
         visible = (seen.to(device) <= here) & (here < tree.end[seen].to(device))
         positions = tree.position[start:stop].to(device)
-        reads = tree.reads(start, stop)
-        scored, row = (reads[0] - start).unique(return_inverse=True)
+        targets = tree.targets(start, stop)
+        scored, row = (targets[0] - start).unique(return_inverse=True)
         edit = None
         if perturbation:
             guide = forward.embed(tree.guide[start:stop]) if perturbation.is_guided else None
@@ -138,7 +139,7 @@ def score_tree(
             remembered = seen[still_open]
             _keep_columns(cache, memory, torch.cat([torch.arange(before), before + still_open]), before + len(seen))
         if len(scored):
-            yield Readout(logits, row.to(logits.device), *reads[1:].to(logits.device))
+            yield Readout(logits, row.to(logits.device), *targets[1:].to(logits.device))
         del logits  # Not to be held during the next pass.
 
 
@@ -153,11 +154,11 @@ def _perturb(
     embeddings: Tensor,
 ) -> Tensor:
     device = embeddings.device
-    seen, own = in_prompt.to(device).bool(), in_prompt[-len(positions) :].to(device).bool()[:, None]
+    seen_perturbed, perturbed = in_prompt.to(device).bool(), in_prompt[-len(positions) :].to(device).bool()[:, None]
     # A perturbed token sees only others of its kind. The rest see anything: their δ is dropped.
-    layout = positions.to(device), visible.to(device) & (seen | ~own), memory
+    layout = positions.to(device), visible.to(device) & (seen_perturbed | ~perturbed), memory
     delta = perturbation.delta(embeddings[0], *layout, *([] if guide is None else [guide]))
-    return perturbation.add(embeddings, (delta * own)[None])
+    return perturbation.add(embeddings, (delta * perturbed)[None])
 
 
 def _keep_columns(cache: Any, memory: Memory, columns: Tensor, width: int) -> None:
