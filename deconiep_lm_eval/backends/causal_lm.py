@@ -43,7 +43,7 @@ TokenPair = tuple[list[int], list[int]]
 
 @dataclass
 class _AbsentWeights:
-    """Stands where `hf` keeps its model, and notes how `hf` meant to load and place it."""
+    """A placeholder for the model of `hf`, which records how `hf` meant to load and place it."""
 
     config: Any
     arguments: dict[str, Any]
@@ -89,7 +89,7 @@ class CausalLM(HFLM):
         return self._model is not self._absent
 
     def load_weights(self) -> Self:
-        """Do what `hf` does as it starts."""
+        """Load and place the weights as `hf` does on starting, unless they are loaded."""
         if self._absent and not self.has_weights:
             with explained_errors(type(self), self.pretrained), hub_token(self._absent.arguments.get("token")):
                 super()._create_model(**self._absent.arguments)
@@ -102,7 +102,7 @@ class CausalLM(HFLM):
         return self
 
     def drop_weights(self) -> None:
-        """A model that was given as an object stays, since it cannot be loaded again."""
+        """Free the weights. A model that was given as an object stays, since it cannot be loaded again."""
         if self._absent and self.has_weights:
             self._model = self._absent
             if "scorer" in vars(self):
@@ -120,16 +120,16 @@ class CausalLM(HFLM):
 
     @cached_property
     def weights_bytes(self) -> int | None:
-        """At most. None unless they all go to this model's one device, as they are."""
-        given = self._absent.arguments if self._absent else {"device_map": True}
-        if any(map(given.get, ("parallelize", "device_map", "delta", "autogptq", "gptqmodel"))):
+        """An upper bound on the weights' size, or None unless they all go unchanged to this model's one device."""
+        arguments = self._absent.arguments if self._absent else {"device_map": True}
+        if any(map(arguments.get, ("parallelize", "device_map", "delta", "autogptq", "gptqmodel"))):
             return None
         return int(self.skeleton().num_parameters()) * self.bytes_per_number
 
     @property
     def bytes_per_number(self) -> int:
-        given = self._absent.arguments.get("dtype") if self._absent else None
-        return 2 if str(self.config.dtype if given in (None, "auto") else given).endswith("float16") else 4
+        dtype = self._absent.arguments.get("dtype") if self._absent else None
+        return 2 if str(self.config.dtype if dtype in (None, "auto") else dtype).endswith("float16") else 4
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -138,6 +138,10 @@ class CausalLM(HFLM):
     @cached_property
     def generation(self) -> Generation:
         return Generation(self.scorer)
+
+    def reserve_tokens(self, count: int) -> None:
+        """Lower `max_length` by `count`, for an engine that needs that much of the context itself."""
+        self._max_length = self.max_length - count
 
     def perturb_with(self, perturbation: Perturbation | None) -> None:
         """Give every prompt this δ. Call it after any change to the model too: generation keeps a prefix's states."""
@@ -170,7 +174,7 @@ class CausalLM(HFLM):
         return self.within_memory(alone)
 
     def within_memory(self, compute: Callable[[int], T]) -> T:
-        """Call it with the batch size. Under `auto` the real passes are the probe, and it shrinks until they fit."""
+        """Return `compute(batch_size)`. Under `auto`, the batch size shrinks until the real passes fit in memory."""
         if self.batch_size != "auto":
             return compute(self.batch_size)
 
@@ -178,8 +182,8 @@ class CausalLM(HFLM):
             self.batch_sizes = {0: batch_size}
             return compute(batch_size)
 
-        most = self.max_batch_size or 64
-        return find_executable_batch_size(attempt, min(most, 32) if self.device.type == "cpu" else most)()
+        largest = self.max_batch_size or 64
+        return find_executable_batch_size(attempt, min(largest, 32) if self.device.type == "cpu" else largest)()
 
     def _loglikelihood_tokens(
         self, requests: list[Any], disable_tqdm: bool = False, override_bs: int | None = None
@@ -198,10 +202,10 @@ class CausalLM(HFLM):
             def score_the_rest(batch_size: int) -> None:
                 waiting = [index for index in range(len(fitted)) if index not in answers]
                 batch = [fitted[index] for index in waiting]
-                for place, scores in self.scorer.token_scores(batch, batch_size, self.softmax_dtype, not rolling):
-                    answers[waiting[place]] = answer = scores.total, scores.greedy
+                for position, scores in self.scorer.token_scores(batch, batch_size, self.softmax_dtype, not rolling):
+                    answers[waiting[position]] = answer = scores.total, scores.greedy
                     if not rolling:
-                        self.cache_hook.add_partial("loglikelihood", requests[waiting[place]][0], answer)
+                        self.cache_hook.add_partial("loglikelihood", requests[waiting[position]][0], answer)
                     bar.update()
 
             score_the_rest(override_bs) if override_bs else self.within_memory(score_the_rest)
@@ -224,7 +228,7 @@ class CausalLM(HFLM):
             )
 
     def check_scorable(self, texts: Sequence[str] | None, context: list[int], continuation: list[int]) -> None:
-        """Name the item where `hf` would stop at a bare assertion."""
+        """Raise an error that names the item, where `hf` would stop at a bare assertion."""
         if not context or not continuation:
             fault = f"its {'continuation' if context else 'context'} has no tokens. Give it some text"
         elif len(continuation) > self.max_length:
@@ -277,6 +281,6 @@ class CausalLM(HFLM):
 
 
 def release_memory() -> None:
-    """Call after dropping a model, so that the next one has the device to itself."""
+    """Return a dropped model's memory to the device, so that the next model has it all."""
     gc.collect()
     torch.cuda.empty_cache()

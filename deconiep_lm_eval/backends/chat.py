@@ -1,4 +1,4 @@
-"""Laying out a chat as `hf` does, and noting where the template prints the date."""
+"""Rendering a chat as `hf` does, and noting where the template prints the date."""
 
 import re
 from functools import partial
@@ -13,12 +13,12 @@ def chat_prompt(lm: Any, chat_history: list[dict[str, str]], add_generation_prom
     render = partial(HFLM.apply_chat_template, lm, chat_history, add_generation_prompt)
     if "strftime_now" not in str(lm.tokenizer.chat_template):
         return str(render())
-    prompt, given = DatedPrompt(render()), lm.chat_template_args
+    prompt, template_args = DatedPrompt(render()), lm.chat_template_args
     # Without the call, the date's format stands in its place.
-    template = re.sub(r"\bstrftime_now\s*\(", "(", lm.tokenizer.get_chat_template(given.get("chat_template")))
-    lm.chat_template_args = given | {"chat_template": template}
+    template = re.sub(r"\bstrftime_now\s*\(", "(", lm.tokenizer.get_chat_template(template_args.get("chat_template")))
+    lm.chat_template_args = template_args | {"chat_template": template}
     try:
         prompt.undated = render()
     finally:
-        lm.chat_template_args = given
+        lm.chat_template_args = template_args
     return prompt

@@ -1,4 +1,4 @@
-"""The opening of a model's greedy answer."""
+"""Drafts: the opening of a model's greedy answer."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -21,14 +21,14 @@ _GREEDY_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature"}
 class DraftRequest(NamedTuple):
     prompt: list[int]
     stops: list[str]
-    most_tokens: int
+    max_tokens: int
 
 
 def greedy_tokens(
     lm: CausalLM, requests: Sequence[DraftRequest], vocabulary: float = float("inf"), prefill: Prefill | None = None
 ) -> list[list[int]]:
-    """Each answer up to and with its stop, or with its first token beyond `vocabulary`."""
-    new_tokens = min(max(request.most_tokens for request in requests), lm.max_length - 1)
+    """Each request's greedy answer, up to and including its stop or its first token id beyond `vocabulary`."""
+    new_tokens = min(max(request.max_tokens for request in requests), lm.max_length - 1)
     prompts = [torch.tensor(request.prompt[new_tokens - lm.max_length :]) for request in requests]
     ids = pad_sequence(prompts, batch_first=True, padding_side="left").to(lm.device)
     mask = pad_sequence([torch.ones_like(p) for p in prompts], batch_first=True, padding_side="left").to(lm.device)
@@ -36,21 +36,21 @@ def greedy_tokens(
     # A max_new_tokens in the model's own generation config would win over a max_length.
     generate = partial(lm.generate_unshared, ids, None, shared_stops, max_new_tokens=new_tokens)
     options = {"attention_mask": mask, "do_sample": False}
-    written = lm.generation.run(generate, ids, ids.shape[1] + new_tokens, options, prefill)
+    generated = lm.generation.run(generate, ids, ids.shape[1] + new_tokens, options, prefill)
     return [
-        up_to_stop(lm, row[: request.most_tokens], request.stops, vocabulary)
-        for request, row in zip(requests, written[:, ids.shape[1] :].tolist(), strict=True)
+        up_to_stop(lm, row[: request.max_tokens], request.stops, vocabulary)
+        for request, row in zip(requests, generated[:, ids.shape[1] :].tolist(), strict=True)
     ]
 
 
-def whole_answer(lm: CausalLM, given: dict[str, Any], prompt: Sequence[int], greedy: Sequence[int]) -> str | None:
-    """What `hf` would write, if these greedy tokens are all of it."""
-    options = normalize_gen_kwargs(given, lm.max_gen_toks)
+def whole_answer(lm: CausalLM, gen_kwargs: dict[str, Any], prompt: Sequence[int], greedy: Sequence[int]) -> str | None:
+    """The answer that `hf` would return for the prompt, or None unless the tokens `greedy` are all of it."""
+    options = normalize_gen_kwargs(gen_kwargs, lm.max_gen_toks)
     if options["do_sample"] or options.keys() - _GREEDY_OPTIONS or lm.think_end_token is not None:
         return None
-    text, most, stops = lm.tok_decode(list(greedy)), options["max_gen_toks"], options["until"]
-    ended = len(greedy) == most or greedy[-1] == lm.eot_token_id or any(stop in text for stop in stops)
-    return postprocess_generated_text(text, stops, None) if ended and len(prompt) + most < lm.max_length else None
+    text, max_tokens, stops = lm.tok_decode(list(greedy)), options["max_gen_toks"], options["until"]
+    ended = len(greedy) == max_tokens or greedy[-1] == lm.eot_token_id or any(stop in text for stop in stops)
+    return postprocess_generated_text(text, stops, None) if ended and len(prompt) + max_tokens < lm.max_length else None
 
 
 def up_to_stop(
@@ -72,7 +72,7 @@ def think_end(lm: CausalLM) -> str | None:
 
 
 def as_draft(lm: CausalLM, tokens: Sequence[int]) -> Draft:
-    """As in the harness, the answer is what follows the last `think_end_token`."""
+    """The tokens as reasoning and an answer's opening, split at the last `think_end_token` as in the harness."""
     marker, text, cut = think_end(lm), _decoded(lm, tokens, keep_special=True), 0
     if marker and marker in text:
         reasoning = len(text) - len(text.rpartition(marker)[2].lstrip())
@@ -82,14 +82,14 @@ def as_draft(lm: CausalLM, tokens: Sequence[int]) -> Draft:
 
 
 def _decoded(lm: CausalLM, tokens: Sequence[int], keep_special: bool) -> str:
-    """SentencePiece drops the space that begins a text, so the tokens are decoded behind a letter."""
+    """The tokens' text. They are decoded behind a letter, since SentencePiece drops the space that begins a text."""
     letter = lm.tok_encode("a", add_special_tokens=False)
     decode = partial(lm.tokenizer.decode, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False)
     return str(decode([*letter, *tokens]).removeprefix(decode(letter)))
 
 
 def written_tokens(lm: CausalLM, before: str, text: str) -> list[int]:
-    """`text` as a model would write it after `before`, none of whose tokens can change by then."""
+    """The tokens of `text` as a model would generate it after `before`, whose tokens can no longer change."""
     for context in (before, "a", "\n"):
         known, whole = lm.tok_encode(context), lm.tok_encode(context + text)
         if whole[: len(known)] == known:

@@ -1,4 +1,4 @@
-"""The one interface for reading a model. It asks for nothing but the harness's three request types."""
+"""The interface through which every back end is scored, and its default for any model of the harness."""
 
 import gc
 import re
@@ -23,38 +23,44 @@ PROBE = (
     "A. 10:25\nB. 11:05\nAnswer: B, since an hour makes it 10:40, and twenty-five minutes are then left."
 )
 NO_PROMPT_SCORES = (
-    "gives no log-probabilities of the prompt, and every sign of a leak is read from those. Use hf, vllm, or "
+    "gives no log-probabilities of the prompt, which every test for a leak needs. Use hf, vllm, or "
     "local-completions on a /v1/completions that honours echo and logprobs, as `vllm serve` does."
 )
 
 
 class Engine:
-    """Any model of the harness, made when it is first needed. A subclass may read faster, or read more."""
+    """A model behind the harness's three request types. `make` returns its `LM`, and is called on first use.
+
+    A back end that the harness already has needs no subclass: all methods are built on `respond`. One that takes
+    token ids and returns a log-probability for each subclasses `InferenceEngine` or, failing that, `TokenEngine`.
+    """
 
     encoder: "CausalLM | None" = None
-    """What makes its tokens, where it takes them from us."""
+    """The tokenizer and config, if the engine takes its token ids from us."""
     white_box: "CausalLM | None" = None
-    """The further capability: embeddings that take δ, and gradients."""
+    """The model itself, if the engine gives gradients and embeddings that take δ."""
+    harness_lm: Any = None
+    """The harness's `LM`, while it is loaded."""
     behaviour: str | None = None
     """A digest of `probe`, for weights that we cannot see."""
     takes_memory = True
     items_per_call = 200
-    """Each call's results are saved before the next."""
+    """How many items are computed between two saves to the score cache."""
 
     def __init__(self, make: Callable[[], LM]) -> None:
-        self._make, self._lm = make, None
+        self._make = make
 
     def load(self) -> Any:
-        self._lm = self._lm or self._make()
-        return self._lm
+        self.harness_lm = self.harness_lm or self._make()
+        return self.harness_lm
 
     def unload(self) -> None:
-        if self._lm:
-            self._lm = None
+        if self.harness_lm:
+            self.harness_lm = None
             gc.collect()
 
     def fits_beside(self, other: "Engine") -> bool:
-        """Whether `other` may stay in memory as this one loads."""
+        """Whether `other` may stay in memory while this engine loads."""
         return not (self.takes_memory and other.takes_memory)
 
     def probe(self) -> list[float]:
@@ -70,46 +76,48 @@ class Engine:
         return []
 
     def architecture(self) -> tuple[Any, ...] | None:
-        """What tuning leaves as it is, where that is known."""
+        """The config's values that fine-tuning leaves unchanged, or None where they are unknown."""
         return None
 
     def check(self, request: Any) -> None:
-        """Refuse, with no weights loaded, a request that this model could not answer."""
+        """Raise `DeconIEPError`, with no weights loaded, for a request that this model could not answer."""
 
     def respond(self, kind: str, requests: Sequence[Any]) -> list[Any]:
+        """The harness's response to each request, all of the request type `kind`."""
         return list(getattr(self.load(), kind)(list(requests)))
 
     def draft(self, requests: Sequence[Generative]) -> list[Draft]:
-        """The harness leaves out any reasoning itself, but needs the room for it."""
+        """The opening of each greedy answer. The harness strips any reasoning itself, but needs the room for it."""
         thinks = getattr(self.load(), "think_end_token", None) is not None
-        asked = []
-        for prompt, given in requests:
-            options = normalize_gen_kwargs(given)
+        arguments = []
+        for prompt, gen_kwargs in requests:
+            options = normalize_gen_kwargs(gen_kwargs)
             greedy = {"until": options["until"], "do_sample": False, "temperature": 0.0}
-            asked.append((prompt, greedy | {"max_gen_toks": draft_room(options, thinks)}))
-        return [Draft("", text) for text in self._ask("generate_until", asked)]
+            arguments.append((prompt, greedy | {"max_gen_toks": draft_room(options, thinks)}))
+        return [Draft("", text) for text in self._ask("generate_until", arguments)]
 
     def draft_and_score(
         self, requests: Sequence[Generative], texts: Sequence[ItemText]
     ) -> tuple[list[Draft], dict[ItemText, ItemLikelihoods]]:
-        """With readings of the requests' `texts`, drafted and not, if the engine gets them from the same pass."""
+        """The drafts, and any log-likelihoods of `texts`, with and without them, that the same pass yields."""
         return self.draft(requests), {}
 
     def score(self, texts: Sequence[ItemText]) -> list[ItemLikelihoods]:
-        questions = [[_pieces(own) for own in text.questions] for text in texts]
-        closings = [[_pieces(own.closing) for own in text.questions] for text in texts]
+        """Each item's log-likelihoods: of its questions, its answers and its questions' last paragraphs."""
+        questions = [[_pieces(question) for question in text.questions] for text in texts]
+        closings = [[_pieces(question.closing) for question in text.questions] for text in texts]
         answers = [[[(context + text.reasoning, answer)] for context, answer in text.pairs] for text in texts]
         pieces = (piece for item in questions + answers + closings for passage in item for piece in passage)
-        asked = list({(before, part): None for before, text in pieces if text for part in (text, _opening(text))})
-        found = dict(zip(asked, self._ask("loglikelihood", asked), strict=True))
-        tokens = getattr(self.load(), "tok_encode", None) or (lambda text, **_: text.split())
+        pairs = list({(before, part): None for before, text in pieces if text for part in (text, _first_word(text))})
+        responses = dict(zip(pairs, self._ask("loglikelihood", pairs), strict=True))
+        tokenise = getattr(self.load(), "tok_encode", None) or (lambda text, **_: text.split())
 
         def likelihood(passage: list[TextPair]) -> Likelihood:
             if not (passage := [piece for piece in passage if piece[1]]):
                 return UNSCORED
-            totals, greedy = zip(*map(found.__getitem__, passage), strict=True)
-            count = sum(len(tokens(text, add_special_tokens=False)) for _, text in passage)
-            return Likelihood(sum(totals), all(greedy), count, found[passage[0][0], _opening(passage[0][1])][0])
+            totals, greedy = zip(*map(responses.__getitem__, passage), strict=True)
+            count = sum(len(tokenise(text, add_special_tokens=False)) for _, text in passage)
+            return Likelihood(sum(totals), all(greedy), count, responses[passage[0][0], _first_word(passage[0][1])][0])
 
         return [
             ItemLikelihoods(*([*map(likelihood, part)] for part in item))
@@ -120,14 +128,15 @@ class Engine:
         return self.respond(kind, [Instance(kind, {}, args, 0) for args in arguments]) if arguments else []
 
 
-def _pieces(own: ItemSpans) -> list[TextPair]:
-    return [(own.text[:start], own.text[start:end]) for start, end in own.spans]
+def _pieces(question: ItemSpans) -> list[TextPair]:
+    """Each span of the item's text as a continuation of all that precedes it."""
+    return [(question.text[:start], question.text[start:end]) for start, end in question.spans]
 
 
-def _opening(text: str) -> str:
+def _first_word(text: str) -> str:
     return word[0] if (word := re.match(r"\s*\S+", text)) else text
 
 
 def draft_room(options: Mapping[str, Any], thinks: bool) -> int:
-    """The tokens that it may take to reach the opening of an answer."""
+    """How many tokens to generate for a draft: all that the task allows if the model reasons first."""
     return int(options["max_gen_toks"] if thinks else min(options["max_gen_toks"], DRAFT_TOKENS))

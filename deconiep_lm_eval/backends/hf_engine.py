@@ -1,4 +1,4 @@
-"""The harness's `hf` as an engine: one pass over a prefix tree for each reading, with δ and gradients."""
+"""The harness's `hf` as an engine: it scores on a prefix tree, takes δ and gives gradients."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +11,7 @@ from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.drafts import DraftRequest, as_draft, greedy_tokens, whole_answer
 from deconiep_lm_eval.backends.engine import DRAFT_TOKENS, Engine
 from deconiep_lm_eval.backends.identity import model_key
-from deconiep_lm_eval.backends.item_tokens import Scored, answers_of, item_passages
+from deconiep_lm_eval.backends.item_tokens import ScoredTokens, answers_of, item_passages
 from deconiep_lm_eval.backends.memory import has_room_for
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.backends.score_store import ScoreStore
@@ -29,7 +29,7 @@ class HFEngine(TokenEngine):
     white_box: CausalLM
 
     def __init__(self, lm: CausalLM, standardise: bool = True) -> None:
-        """Only Min-K%++ needs what `standardise` adds."""
+        """`standardise` also computes each token's z-score, which only Min-K%++ needs."""
         super().__init__(lm)
         self.white_box, self._standardise = lm, standardise
         # Drafts that ran to their end. Each is the answer to the next request for it.
@@ -53,8 +53,8 @@ class HFEngine(TokenEngine):
             return self.load().respond(kind, requests)
         known = [self._finished.pop(digest(request.args), None) for request in requests]
         others = [request for request, text in zip(requests, known, strict=True) if text is None]
-        written = iter(self.load().respond(kind, others) if others else ())
-        return [next(written) if text is None else text for text in known]
+        generated = iter(self.load().respond(kind, others) if others else ())
+        return [next(generated) if text is None else text for text in known]
 
     def draft(self, requests: Sequence[Generative]) -> list[Draft]:
         return self._drafts(requests, lambda batch, _: greedy_tokens(self.white_box, batch))
@@ -66,50 +66,50 @@ class HFEngine(TokenEngine):
         lm.generation.forget_prefix()
         scoring = partial(likelihoods, softmax_dtype=lm.softmax_dtype, standardise=self._standardise)
 
-        def write(batch: list[DraftRequest], places: list[int]) -> list[list[int]]:
-            questions = [_requests(item_passages(lm, texts[at])[0]) for at in places]
+        def generate(batch: list[DraftRequest], indices: list[int]) -> list[list[int]]:
+            questions = [_requests(item_passages(lm, texts[i])[0]) for i in indices]
             prefill = Prefill(lm.scorer, questions, scoring, DRAFT_TOKENS)
-            written = greedy_tokens(lm, batch, prefill=prefill)
-            drafted = (texts[at].with_draft(as_draft(lm, own)) for at, own in zip(places, written, strict=True))
-            prefill.score_answers([_requests(answers_of(lm, text)) for text in drafted], written)
-            known.update(prefill.found)
-            return written
+            answers = greedy_tokens(lm, batch, prefill=prefill)
+            drafted = (texts[i].with_draft(as_draft(lm, answer)) for i, answer in zip(indices, answers, strict=True))
+            prefill.score_answers([_requests(answers_of(lm, text)) for text in drafted], answers)
+            known.update(prefill.likelihoods)
+            return answers
 
-        drafts = self._drafts(requests, write)
-        read = [*texts, *map(ItemText.with_draft, texts, drafts)]
-        return drafts, dict(zip(read, self.score(read, known), strict=True))
+        drafts = self._drafts(requests, generate)
+        scored = [*texts, *map(ItemText.with_draft, texts, drafts)]
+        return drafts, dict(zip(scored, self.score(scored, known), strict=True))
 
     @torch.no_grad()
     def _drafts(
-        self, requests: Sequence[Generative], write: Callable[[list[DraftRequest], list[int]], list[list[int]]]
+        self, requests: Sequence[Generative], generate: Callable[[list[DraftRequest], list[int]], list[list[int]]]
     ) -> list[Draft]:
-        """Each with its stop, if it reaches one. `write` takes a batch, and its places among the requests."""
-        lm, asked = self.load(), list(map(self._draft_request, requests))
-        order = sorted(range(len(asked)), key=lambda at: -len(asked[at].prompt))
+        """Each request's draft, with its stop if it reaches one. `generate` takes a batch and its indices."""
+        lm, encoded = self.load(), list(map(self.draft_request, requests))
+        order = sorted(range(len(encoded)), key=lambda i: -len(encoded[i].prompt))
 
-        def write_all(size: int) -> list[list[int]]:
+        def generate_all(size: int) -> list[list[int]]:
             batches = (order[start : start + size] for start in range(0, len(order), size))
-            return [row for places in batches for row in write([asked[at] for at in places], places)]
+            return [row for indices in batches for row in generate([encoded[i] for i in indices], indices)]
 
-        answers = [answer for _, answer in sorted(zip(order, lm.within_memory(write_all), strict=True))]
-        for request, own, answer in zip(requests, asked, answers, strict=True):
-            if (text := whole_answer(lm, request[1], own.prompt, answer)) is not None:
+        answers = [answer for _, answer in sorted(zip(order, lm.within_memory(generate_all), strict=True))]
+        for request, draft_request, answer in zip(requests, encoded, answers, strict=True):
+            if (text := whole_answer(lm, request[1], draft_request.prompt, answer)) is not None:
                 self._finished[digest(request)] = text
         return [as_draft(lm, answer) for answer in answers]
 
     def token_scores(self, requests: Sequence[Request]) -> list[Likelihood]:
         lm = self.load()
         options = lm.softmax_dtype, True, self._standardise
-        found = lm.within_memory(lambda size: dict(lm.scorer.token_scores(requests, size, *options)))
-        return [found[index] for index in range(len(requests))]
+        scores = lm.within_memory(lambda size: dict(lm.scorer.token_scores(requests, size, *options)))
+        return [scores[index] for index in range(len(requests))]
 
 
-def _requests(passages: Sequence[Scored | None]) -> list[Request]:
-    return [each.request for each in passages if each]
+def _requests(passages: Sequence[ScoredTokens | None]) -> list[Request]:
+    return [passage.request for passage in passages if passage]
 
 
 def hf_model(label: str, arguments: dict[str, Any], scores: Path | None, batch_size: int | None = None) -> Model:
-    """With its scores kept in the folder `scores`. A model that cannot be found is refused here."""
-    usual: dict[str, Any] = {"batch_size": batch_size or "auto"}
-    engine = HFEngine(CausalLM(**usual | arguments))
+    """A model on `hf`, with its score cache in the folder `scores`. Raises `DeconIEPError` if it cannot be found."""
+    defaults: dict[str, Any] = {"batch_size": batch_size or "auto"}
+    engine = HFEngine(CausalLM(**defaults | arguments))
     return Model(label, arguments, engine, ScoreStore(scores, model_key(arguments)) if scores else None)

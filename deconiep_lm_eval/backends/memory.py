@@ -16,7 +16,7 @@ _CGROUPS = (("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "
 
 
 class Need(NamedTuple):
-    """In bytes. The last two include the weights."""
+    """Bytes for the weights alone, to score (`reading`) and to train. The last two include the weights."""
 
     weights: int
     reading: int
@@ -24,7 +24,7 @@ class Need(NamedTuple):
 
 
 def expected_bytes(lm: CausalLM, gradient_checkpointing: bool) -> Need:
-    """By the sums in docs/performance.md, for a pass of the usual size. The allocator needs some more."""
+    """A model's needs for a pass of the usual size, by docs/performance.md. The allocator takes some more."""
     config, size, tokens = lm.config.get_text_config(), lm.bytes_per_number, tokens_per_pass(lm.device)
     skeleton = lm.skeleton()
     (vocabulary, width), layers = skeleton.get_input_embeddings().weight.shape, getattr(config, "num_hidden_layers", 1)
@@ -33,13 +33,13 @@ def expected_bytes(lm: CausalLM, gradient_checkpointing: bool) -> Need:
     layer = size * (8 * width + 3 * (getattr(config, "intermediate_size", None) or 4 * width))
     weights = size * int(skeleton.num_parameters())
     kept = size * width * layers + layer if gradient_checkpointing else layer * layers
-    reading = tokens * (2 * size * cached * layers + layer + 2 * size * vocabulary)
+    scoring = tokens * (2 * size * cached * layers + layer + 2 * size * vocabulary)
     training = tokens * (2 if lm.device.type == "cpu" else 1) * kept + 512 * 14 * vocabulary
-    return Need(weights, weights + reading, weights + training)
+    return Need(weights, weights + scoring, weights + training)
 
 
 def has_room_for(lm: CausalLM) -> bool:
-    """False wherever that cannot be told, as for a model that is spread over devices."""
+    """Whether the weights fit in free memory. False where that is unknown, as for a model on several devices."""
     size = lm.weights_bytes
     return size is not None and size <= _SHARE_OF_FREE * free_bytes(lm.device)
 

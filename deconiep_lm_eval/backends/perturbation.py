@@ -16,21 +16,21 @@ from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 log = logging.getLogger(__name__)
 
-# Takes the token ids and their embeddings. Returns new embeddings, or None for ids that are not its own.
+# Takes the token ids and their embeddings. Returns new embeddings, or None to leave them as they are.
 Edit = Callable[[Tensor, Tensor], Tensor | None]
 # Keys and values of earlier tokens, one pair for each block of a generator.
 Memory = list[tuple[Tensor, Tensor]]
 
 
 def input_device(model: Any) -> torch.device:
-    """Where token ids go. Offloaded weights have no device; accelerate then moves the inputs itself."""
+    """The device for token ids: the CPU if the embeddings are offloaded, since accelerate then moves them."""
     table = model.get_input_embeddings().weight
     return torch.device("cpu") if table.is_meta else table.device
 
 
 @torch.no_grad()
 def sample_embeddings(model: Any) -> Tensor:
-    """What the layer returns over the vocabulary. Its width and scale can differ from the stored table's."""
+    """The embedding layer's output for a sample of the vocabulary. Its width and scale may not be the table's."""
     layer = model.get_input_embeddings()
     rows = len(layer.weight)
     ids = torch.arange(0, rows, max(1, rows // 4096), device=input_device(model))
@@ -44,6 +44,7 @@ def embedding_size(model: Any) -> float:
 
 @contextmanager
 def editing_embeddings(model: Any, edit: Edit) -> Iterator[None]:
+    """Apply `edit` to the embedding layer's output within the block, and raise if it never applied."""
     edited = False
 
     def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Tensor | None:
@@ -73,12 +74,8 @@ class Perturbation:
     def is_guided(self) -> bool:
         return getattr(self.generator, "guided", False)
 
-    @property
-    def _is_training(self) -> bool:
-        return self.generator.training
-
     def delta(self, embeddings: Tensor, *layout: Any) -> Tensor:
-        """δ in float32. The arguments are the generator's."""
+        """δ = ζ · generator(embeddings, *layout), in float32."""
         return self.zeta * self.generator(embeddings, *layout)
 
     def add(self, embeddings: Tensor, delta: Tensor) -> Tensor:
@@ -94,7 +91,7 @@ class Perturbation:
         return rounded + (exact - exact.detach()).to(embeddings.dtype)
 
     def _warn_if_rounded_away(self, embeddings: Tensor, delta: Tensor, rounded: Tensor) -> None:
-        if self._rounding_checked or self._is_training or not delta.any():
+        if self._rounding_checked or self.generator.training or not delta.any():
             return
         self._rounding_checked = True
         lost = float((rounded == embeddings)[delta != 0].float().mean())
@@ -106,13 +103,12 @@ class Perturbation:
 
 
 class GivenDelta(Perturbation):
-    """Stands where a generator would, with δ already decided."""
+    """A perturbation whose δ is set from outside, in `values`."""
 
-    is_guided = _is_training = False
     values: Tensor
 
     def __init__(self, zeta: float) -> None:
-        self.zeta, self._rounding_checked = zeta, False
+        super().__init__(nn.Identity().eval(), zeta)
 
     def delta(self, *_: Any) -> Tensor:
         return self.values

@@ -3,7 +3,7 @@
 import json
 import logging
 import sqlite3
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +25,7 @@ class ScoreStore:
         self.path = folder / f"scores-v{FORMAT_VERSION}-{key}.sqlite"
 
     def _execute(self, action: Callable[[sqlite3.Connection], T], *, mend: bool = True) -> T:
+        """Run `action` in a transaction. With `mend`, a damaged file is deleted and `action` is tried once more."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with closing(sqlite3.connect(self.path, timeout=120)) as database, database:
@@ -43,19 +44,18 @@ class ScoreStore:
             ) from None
 
     def find(self, keys: Sequence[str]) -> dict[str, Any]:
-        def read(database: sqlite3.Connection) -> dict[str, Any]:
-            query = "SELECT key, value FROM scores WHERE key IN (SELECT value FROM json_each(?))"
-            rows = database.execute(query, [json.dumps(list(keys))])
-            return {key: json.loads(value or "") for key, value in rows}
-
-        return self._execute(read) if self.path.exists() else {}
+        """The stored value of each key that has one."""
+        return self._select("key, value", keys, lambda rows: {key: json.loads(value or "") for key, value in rows})
 
     def held(self, keys: Sequence[str]) -> set[str]:
-        def read(database: sqlite3.Connection) -> set[str]:
-            query = "SELECT key FROM scores WHERE key IN (SELECT value FROM json_each(?))"
-            return {key for (key,) in database.execute(query, [json.dumps(list(keys))])}
+        """Those of `keys` that have a stored value."""
+        return self._select("key", keys, lambda rows: {key for (key,) in rows})
 
-        return self._execute(read) if self.path.exists() else set()
+    def _select(self, columns: str, keys: Sequence[str], parse: Callable[[Iterable[Any]], T]) -> T:
+        if not self.path.exists():
+            return parse([])
+        query = f"SELECT {columns} FROM scores WHERE key IN (SELECT value FROM json_each(?))"
+        return self._execute(lambda database: parse(database.execute(query, [json.dumps(list(keys))])))
 
     def keep(self, values: Mapping[str, Any]) -> None:
         rows = [(key, json.dumps(value)) for key, value in values.items()]
@@ -63,7 +63,7 @@ class ScoreStore:
 
 
 class CachedItems:
-    """Whole items in the table of `--use_cache`."""
+    """`ScoreStore`'s `find` and `keep` on the table of `--use_cache`, with an entry for each whole item."""
 
     def __init__(self, database: Any) -> None:
         self._database = database

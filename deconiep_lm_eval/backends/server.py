@@ -1,4 +1,4 @@
-"""The client of an OpenAI-style completions endpoint. It retries within bounds, and no error of its holds the key."""
+"""The client of an OpenAI-style completions endpoint. It retries within bounds, and keeps the key out of errors."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ _OTHER_REMEDY = "It must take token ids, echo and logprobs. If its context is to
 
 
 class ServerArguments(BaseModel, extra="forbid", coerce_numbers_to_str=True):
-    """As the harness's `local-completions` names them. `max_retries` counts the first attempt, as there."""
+    """The client's settings, named as in `local-completions`. As there, `max_retries` counts the first attempt."""
 
     base_url: Annotated[str, Field(pattern=r"^https?://")]
     model: str
@@ -41,9 +41,9 @@ class ServerArguments(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     ca_cert_path: str | None = None
 
     @classmethod
-    def checked(cls, given: Mapping[str, Any]) -> "ServerArguments":
+    def checked(cls, arguments: Mapping[str, Any]) -> "ServerArguments":
         try:
-            return cls(**given)
+            return cls(**arguments)
         except ValidationError as error:
             fault = error.errors()[0]
             name = str(fault["loc"][0])
@@ -52,11 +52,11 @@ class ServerArguments(BaseModel, extra="forbid", coerce_numbers_to_str=True):
                 problem = "it needs base_url=http://HOST:PORT/v1/completions, in that model's own arguments."
             elif fault["type"] == "extra_forbidden":
                 problem = f"it takes no argument '{name}'. Remove it.{did_you_mean(name, cls.model_fields)}"
-            raise DeconIEPError(f"'{given['model']}' is to run on local-completions, but {problem}") from None
+            raise DeconIEPError(f"'{arguments['model']}' is to run on local-completions, but {problem}") from None
 
 
-class PassingFault(Exception):
-    """Another attempt may go well. `wait` is what the server asked for, in seconds."""
+class TransientError(Exception):
+    """A failure that a retry may get past. `wait` is the pause that the server asked for, in seconds."""
 
     def __init__(self, what: str, wait: float | None = None) -> None:
         super().__init__(what)
@@ -70,50 +70,50 @@ class Server:
         self._headers = arguments.header or ({"Authorization": f"Bearer {key}"} if key else {})
 
     def ask(self, payload: dict[str, Any], parse: Callable[[list[Any]], T]) -> T:
-        """`parse` takes a choice for each prompt, in their order. It may raise `PassingFault` too."""
+        """Post `payload`, and return `parse` of its prompts' choices. `parse` may raise `TransientError` to retry."""
         attempts = self._arguments.max_retries
         retrying = Retrying(
             stop=stop_after_attempt(attempts),
             wait=_pause,
-            retry=retry_if_exception_type(PassingFault),
+            retry=retry_if_exception_type(TransientError),
             before_sleep=lambda state: log.warning(f"{self.name} {_fault_of(state)}. Trying again."),
             reraise=True,
         )
         try:
             return retrying(self._attempt, payload, parse)
-        except PassingFault as fault:
+        except TransientError as fault:
             raise DeconIEPError(
                 f"{self.name} {fault}, at attempt {attempts} of {attempts}. Check it, or change timeout=, "
                 "max_retries= or num_concurrent=. Finished work is kept: repeat the command to go on."
             ) from None
 
     def _attempt(self, payload: dict[str, Any], parse: Callable[[list[Any]], T]) -> T:
-        given = self._arguments
+        settings = self._arguments
         try:
             reply = requests.post(
-                given.base_url,
-                json={"model": given.model, **payload},
+                settings.base_url,
+                json={"model": settings.model, **payload},
                 headers=self._headers,
-                timeout=given.timeout,
-                verify=given.verify_certificate and (given.ca_cert_path or True),
+                timeout=settings.timeout,
+                verify=settings.verify_certificate and (settings.ca_cert_path or True),
                 allow_redirects=False,  # They would take the items elsewhere.
             )
         except requests.RequestException as error:  # Its text may hold the headers.
-            raise PassingFault(f"did not answer ({type(error).__name__})") from None
+            raise TransientError(f"did not answer ({type(error).__name__})") from None
         status = reply.status_code
         if status in (408, 429) or status >= 500:
-            after = reply.headers.get("Retry-After", "")
-            raise PassingFault(f"returned {status}", float(after) if after.isdecimal() else None)
+            retry_after = reply.headers.get("Retry-After", "")
+            raise TransientError(f"returned {status}", float(retry_after) if retry_after.isdecimal() else None)
         if status != 200:
-            said = "" if status in (401, 403) else f" ({self._without_key(reply.text)[:300]})"
-            raise DeconIEPError(f"{self.name} returned {status}{said}. {_REMEDIES.get(status, _OTHER_REMEDY)}")
+            detail = "" if status in (401, 403) else f" ({self._without_key(reply.text)[:300]})"
+            raise DeconIEPError(f"{self.name} returned {status}{detail}. {_REMEDIES.get(status, _OTHER_REMEDY)}")
         try:
             choices = {choice["index"]: choice for choice in reply.json()["choices"]}
             return parse([choices[index] for index in range(len(payload["prompt"]))])
         except DeconIEPError:
             raise
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise PassingFault("sent a short or garbled reply") from None
+            raise TransientError("sent a short or garbled reply") from None
 
     def _without_key(self, text: str) -> str:
         for value in filter(str.strip, self._headers.values()):
@@ -126,5 +126,5 @@ def _fault_of(state: RetryCallState) -> Any:
 
 
 def _pause(state: RetryCallState) -> float:
-    asked = _fault_of(state).wait
-    return float(min(_LONGEST_WAIT, _FIRST_WAIT * 2 ** (state.attempt_number - 1) if asked is None else asked))
+    requested = _fault_of(state).wait
+    return float(min(_LONGEST_WAIT, _FIRST_WAIT * 2 ** (state.attempt_number - 1) if requested is None else requested))

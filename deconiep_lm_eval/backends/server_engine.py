@@ -1,7 +1,7 @@
 """A model behind a completions endpoint, such as that of `vllm serve`: the harness's `local-completions`.
 
 The harness's own client sums whatever part of a reply arrives, logs the server's errors as they are, and keeps no
-figure for each token. So only its arguments are taken over.
+log-probability for each token. So only its arguments are taken over.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +21,7 @@ from deconiep_lm_eval.backends.inference_engine import (
     encoder_arguments,
 )
 from deconiep_lm_eval.backends.scoring.request import Tokens
-from deconiep_lm_eval.backends.server import PassingFault, Server, ServerArguments
+from deconiep_lm_eval.backends.server import Server, ServerArguments, TransientError
 from deconiep_lm_eval.runtime.errors import DeconIEPError, UnsupportedError
 
 T = TypeVar("T")
@@ -38,9 +38,9 @@ class ServerEngine(InferenceEngine):
     takes_memory = False
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
-        own = {name: value for name, value in arguments.items() if name not in _NOT_FOR_THE_CLIENT}
-        self._given = ServerArguments.checked({"model": arguments.get("peft") or arguments["pretrained"]} | own)
-        self._server, self._seeds = Server(self._given), count(self._given.seed)
+        client = {name: value for name, value in arguments.items() if name not in _NOT_FOR_THE_CLIENT}
+        self._settings = ServerArguments.checked({"model": arguments.get("peft") or arguments["pretrained"]} | client)
+        self._server, self._seeds = Server(self._settings), count(self._settings.seed)
         try:
             super().__init__(CausalLM(**encoder_arguments(arguments)), arguments)
         except DeconIEPError as error:
@@ -50,10 +50,7 @@ class ServerEngine(InferenceEngine):
             ) from None
 
     def load(self) -> None:
-        pass
-
-    def unload(self) -> None:
-        pass
+        """Do nothing: the server holds the weights."""
 
     def probe(self) -> list[float]:
         tokens = tuple(self.encoder.tok_encode(PROBE)[: self.encoder.max_length])
@@ -63,7 +60,7 @@ class ServerEngine(InferenceEngine):
                 raise UnsupportedError(f"{self._server.name} {NO_PROMPT_SCORES}")
             return _sequence_scores([tokens], choices)
 
-        if self._given.base_url.rstrip("/").endswith("/chat/completions"):
+        if self._settings.base_url.rstrip("/").endswith("/chat/completions"):
             raise UnsupportedError(f"{self._server.name} is a chat endpoint, which {NO_PROMPT_SCORES}")
         return [value for value, _ in self._server.ask({"prompt": [tokens], **_ECHO}, parse)[0]]
 
@@ -71,9 +68,9 @@ class ServerEngine(InferenceEngine):
         def score(batch: Sequence[Tokens]) -> list[SequenceScores]:
             return self._server.ask({"prompt": batch, **_ECHO}, partial(_sequence_scores, batch))
 
-        size = self._given.batch_size
+        size = self._settings.batch_size
         batches = [sequences[start : start + size] for start in range(0, len(sequences), size)]
-        return [scores for own in self._concurrently(score, batches) for scores in own]
+        return [scores for reply in self._concurrently(score, batches) for scores in reply]
 
     def complete(self, completions: Sequence[Completion]) -> list[str]:
         # With one seed, the repeats of a sampled request would all be the same.
@@ -81,7 +78,7 @@ class ServerEngine(InferenceEngine):
         return self._concurrently(partial(self._server.ask, parse=_text), payloads)
 
     def _concurrently(self, call: Callable[[T], R], work: Sequence[T]) -> list[R]:
-        pool = ThreadPoolExecutor(self._given.num_concurrent)
+        pool = ThreadPoolExecutor(self._settings.num_concurrent)
         try:
             return list(pool.map(call, work))
         finally:
@@ -89,17 +86,17 @@ class ServerEngine(InferenceEngine):
 
 
 def _sequence_scores(sequences: Sequence[Tokens], choices: list[Any]) -> list[SequenceScores]:
-    found = []
+    scores = []
     for sequence, choice in zip(sequences, choices, strict=True):
         values, likeliest = (choice["logprobs"][name] for name in ("token_logprobs", "top_logprobs"))
         # Nothing predicts the first token. The one that was written may be left out, if it ends the text.
         if values[0] is not None or len(values) - len(sequence) not in (0, 1):
-            raise PassingFault(f"sent a short or garbled reply: {len(values)} figures for {len(sequence)} tokens")
-        found.append([(float(values[at]), values[at] >= max(likeliest[at].values())) for at in range(1, len(sequence))])
-    return found
+            raise TransientError(f"sent a short or garbled reply: {len(values)} scores for {len(sequence)} tokens")
+        scores.append([(float(values[i]), values[i] >= max(likeliest[i].values())) for i in range(1, len(sequence))])
+    return scores
 
 
 def _text(choices: list[Any]) -> str:
     if not isinstance(text := choices[0]["text"], str) or choices[0].get("finish_reason") in (None, "abort", "error"):
-        raise PassingFault("sent a short reply: the text is unfinished")
+        raise TransientError("sent a short reply: the text is unfinished")
     return text

@@ -1,4 +1,4 @@
-"""An engine that takes token ids and gives a figure for each. All such engines read the very tokens that `hf` does."""
+"""Engines that take token ids. All of them score the very tokens that `hf` does."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -10,7 +10,7 @@ from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.chat import chat_prompt
 from deconiep_lm_eval.backends.drafts import DraftRequest
 from deconiep_lm_eval.backends.engine import Engine, draft_room
-from deconiep_lm_eval.backends.item_tokens import item_passages
+from deconiep_lm_eval.backends.item_tokens import ScoredTokens, item_passages
 from deconiep_lm_eval.backends.scoring.request import Request
 from deconiep_lm_eval.harness.item_text import Generative, ItemText
 from deconiep_lm_eval.runtime.errors import DeconIEPError
@@ -22,6 +22,16 @@ _ARCHITECTURE = ("model_type", "hidden_size", "intermediate_size", "num_hidden_l
 
 
 class TokenEngine(Engine):
+    """An engine that is given token ids, which `encoder` makes. A new back end writes:
+
+    - `token_scores(requests)`: for each `Request`, the `Likelihood` of its targets, with `log_probs` for each token.
+    - `respond(kind, requests)`: the harness's response to each request.
+    - `draft(requests)`: for each prompt, the opening of its greedy answer as a `Draft`.
+    - `load()`, and `unload()` if it holds weights. `load` is called before every batch, so it must be idempotent.
+
+    `InferenceEngine` writes the first three for a back end that scores whole sequences.
+    """
+
     encoder: CausalLM
 
     def __init__(self, encoder: CausalLM) -> None:
@@ -51,19 +61,19 @@ class TokenEngine(Engine):
     def score(
         self, texts: Sequence[ItemText], known: Mapping[Request, Likelihood] | None = None
     ) -> list[ItemLikelihoods]:
+        """Each item's log-likelihoods. Requests that are in `known` are not computed again."""
         items = [item_passages(self.encoder, text) for text in texts]
-        found = dict(known or {})
-        asked = {passage.request: None for item in items for part in item for passage in part if passage}
-        flat = [request for request in asked if request not in found]
-        found |= zip(flat, self.token_scores(flat), strict=True)
-        return [
-            ItemLikelihoods(
-                *([found[each.request].at(each.places) if each else UNSCORED for each in part] for part in item)
-            )
-            for item in items
-        ]
+        scores = dict(known or {})
+        requests = {passage.request: None for item in items for part in item for passage in part if passage}
+        missing = [request for request in requests if request not in scores]
+        scores |= zip(missing, self.token_scores(missing), strict=True)
 
-    def _draft_request(self, request: Generative) -> DraftRequest:
+        def likelihood(passage: ScoredTokens | None) -> Likelihood:
+            return scores[passage.request].at(passage.positions) if passage else UNSCORED
+
+        return [ItemLikelihoods(*([*map(likelihood, part)] for part in item)) for item in items]
+
+    def draft_request(self, request: Generative) -> DraftRequest:
         options = normalize_gen_kwargs(request[1], self.max_gen_toks)
-        most = draft_room(options, self.encoder.think_end_token is not None)
-        return DraftRequest(self.encoder.encode_prompt(request[0], most), options["until"], most)
+        max_tokens = draft_room(options, self.encoder.think_end_token is not None)
+        return DraftRequest(self.encoder.encode_prompt(request[0], max_tokens), options["until"], max_tokens)

@@ -16,17 +16,8 @@ from deconiep_lm_eval.runtime.errors import DeconIEPError, problem_text
 SCORING = {"temperature": 0, "prompt_logprobs": 1, "max_tokens": 1, "detokenize": False}
 # vLLM gets tokens and gives text, so the harness's class needs none of what makes or cuts them.
 _NOT_FOR_VLLM = (
-    *(
-        *TASK_ARGUMENTS,
-        "engine",
-        "device",
-        "token",
-        "peft",
-        "max_length",
-        "max_model_len",
-        "batch_size",
-        "max_batch_size",
-    ),
+    *TASK_ARGUMENTS,
+    *("engine", "device", "token", "peft", "max_length", "max_model_len", "batch_size", "max_batch_size"),
     *("use_fast_tokenizer", "truncation", "enable_thinking", "think_end_token", "chat_template_args"),
 )
 
@@ -38,7 +29,7 @@ class VLLMEngine(InferenceEngine):
                 "The engine vllm is not installed. Run `pip install '.[vllm]'` in a clone of this project."
             )
         super().__init__(encoder or CausalLM(**encoder_arguments(arguments)), arguments)
-        self._token, self._lm = arguments.get("token"), None
+        self._token = arguments.get("token")
         self._arguments = {name: value for name, value in arguments.items() if name not in _NOT_FOR_VLLM}
         self._arguments["lora_local_path"] = arguments.get("peft")
         if arguments.get("revision"):
@@ -49,23 +40,23 @@ class VLLMEngine(InferenceEngine):
         self.items_per_call = 1000 if int(arguments.get("data_parallel_size", 1)) == 1 else 50_000
 
     def load(self) -> Any:
-        if self._lm is None:
+        if self.harness_lm is None:
             # vLLM gives its memory back only as a process ends, so it must have one of its own.
             with patch_environment(vllm_enable_v1_multiprocessing="1"), hub_token(self._token):
                 try:
-                    self._lm = get_model("vllm")(**self._arguments)
+                    self.harness_lm = get_model("vllm")(**self._arguments)
                 except (TypeError, ValueError, RuntimeError, ImportError) as error:
                     raise DeconIEPError(
                         f"vLLM cannot load '{self.encoder.pretrained}' ({problem_text(error)}). Check its log above, "
                         "and that `lm_eval --model vllm` runs with these arguments."
                     ) from error
-        return self._lm
+        return self.harness_lm
 
     def unload(self) -> None:
-        if self._lm is not None:
-            if llm := getattr(self._lm, "model", None):
+        if self.harness_lm is not None:
+            if llm := getattr(self.harness_lm, "model", None):
                 llm.llm_engine.engine_core.shutdown()
-            self._lm = llm = None
+            self.harness_lm = llm = None
             release_memory()
 
     def score_sequences(self, sequences: Sequence[Tokens]) -> list[SequenceScores]:
@@ -76,19 +67,19 @@ class VLLMEngine(InferenceEngine):
         return [output.outputs[0].text for output in self.generate(completions)]
 
     def generate(self, completions: Sequence[Completion], embeddings: Sequence[dict[str, Any]] = ()) -> list[Any]:
-        """vLLM's outputs. `embeddings` has further fields of each prompt."""
+        """vLLM's output for each completion. `embeddings`, if given, holds further fields for each prompt."""
         from vllm import SamplingParams
 
-        lm, tokens = self.load(), [list(each.prompt) for each in completions]
-        sampling = [SamplingParams(**each.sampling) for each in completions]
-        if not embeddings:
+        lm, tokens = self.load(), [list(completion.prompt) for completion in completions]
+        sampling = [SamplingParams(**completion.sampling) for completion in completions]
+        if not embeddings:  # The harness's method, since it also spreads the work under data parallelism.
             return list(lm._model_generate(tokens, True, sampling)) if tokens else []
-        prompts = [{"prompt_token_ids": own, **fields} for own, fields in zip(tokens, embeddings, strict=True)]
+        prompts = [{"prompt_token_ids": ids, **fields} for ids, fields in zip(tokens, embeddings, strict=True)]
         return list(lm.model.generate(prompts, sampling, use_tqdm=False, lora_request=lm.lora_request))
 
 
 def sequence_scores(sequence: Tokens, output: Any) -> SequenceScores:
     return [
-        (listed[token].logprob, token == max(listed, key=lambda each: listed[each].logprob))
-        for token, listed in zip(sequence[1:], list(output.prompt_logprobs)[1:], strict=True)
+        (logprobs[token].logprob, token == max(logprobs, key=lambda candidate: logprobs[candidate].logprob))
+        for token, logprobs in zip(sequence[1:], list(output.prompt_logprobs)[1:], strict=True)
     ]
