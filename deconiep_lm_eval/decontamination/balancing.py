@@ -1,4 +1,4 @@
-"""With no gradients: trying other guides, where the first δ does not give the target's choices."""
+"""A search over other guides, with no gradients, for items whose first δ does not give the target's choices."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -14,9 +14,9 @@ _SHIFTS = (1, 0.5, 0.25)
 
 
 class Contest(NamedTuple):
-    """`first` is what came of `start`. `towards` gives the δ of a guide that holds just one answer.
+    """One item's search. `first` is the result of `start`, and `winners` are the target's picks for each metric.
 
-    `spare` are other such answers, for the winner of `acc`.
+    `towards(answer)` is the δ of a guide that holds only that answer. `spare` has more of them, for `acc`'s winner.
     """
 
     start: Start
@@ -26,32 +26,34 @@ class Contest(NamedTuple):
     spare: Sequence[Tokens]
     towards: Callable[[Tokens], Tensor]
 
-    def at(self, balance: float) -> Start:
+    def start_at(self, balance: float) -> Start:
+        """The start with its δ moved by |balance| towards the winner of `acc` (> 0) or of `acc_norm` (< 0)."""
         alone = self.towards(self.start.requests[self.winners[balance < 0]].targets)
         return self.start._replace(delta=self.start.delta.lerp(alone, abs(balance)))
 
     def agrees(self, tried: Refined) -> list[bool]:
-        found = picks(tried.outcome.totals.tolist(), self.answers)
-        return [own == wanted for own, wanted in zip(found, self.winners, strict=True)]
+        """For each metric, whether this try picks the target's choice."""
+        picked = picks(tried.outcome.totals.tolist(), self.answers)
+        return [choice == winner for choice, winner in zip(picked, self.winners, strict=True)]
 
 
 def balanced(checkpoint: Steerable, contests: Mapping[int, Contest]) -> dict[int, Refined]:
-    """The best try of each. Where none suits both metrics, `acc` comes first."""
-    tries = {at: [each.first] for at, each in contests.items()}
+    """The best try for each contest. Where none suits both metrics, `acc` comes first."""
+    tries = {key: [contest.first] for key, contest in contests.items()}
 
     def attempt(starts: Mapping[int, Start]) -> None:
-        for at, tried in zip(starts, checkpoint.refined([*starts.values()], 0), strict=True):
-            tries[at].append(tried)
+        for key, tried in zip(starts, checkpoint.refined([*starts.values()], 0), strict=True):
+            tries[key].append(tried)
 
-    def best(at: int) -> Refined:
-        return max(tries[at], key=lambda tried: (tried.reached, contests[at].agrees(tried)))
+    def best(key: int) -> Refined:
+        return max(tries[key], key=lambda tried: (tried.reached, contests[key].agrees(tried)))
 
-    balance = {at: 0.0 for at, each in contests.items() if len(set(each.winners)) > 1}
+    balance = {key: 0.0 for key, contest in contests.items() if len(set(contest.winners)) > 1}
     for shift in _SHIFTS:
-        moved = {at: balance[at] + (-shift if contests[at].agrees(tries[at][-1])[0] else shift) for at in balance}
-        balance = {at: new for at, new in moved.items() if abs(new) <= 1 and not tries[at][-1].reached}
-        attempt({at: contests[at].at(own) for at, own in balance.items()})
-    for turn in range(max((len(each.spare) for each in contests.values()), default=0)):
-        left = {at: each for at, each in contests.items() if turn < len(each.spare) and not each.agrees(best(at))[0]}
-        attempt({at: each.start._replace(delta=each.towards(each.spare[turn])) for at, each in left.items()})
-    return {at: best(at) for at in contests}
+        moved = {key: balance[key] + (-shift if contests[key].agrees(tries[key][-1])[0] else shift) for key in balance}
+        balance = {key: new for key, new in moved.items() if abs(new) <= 1 and not tries[key][-1].reached}
+        attempt({key: contests[key].start_at(value) for key, value in balance.items()})
+    for turn in range(max((len(contest.spare) for contest in contests.values()), default=0)):
+        left = {key: c for key, c in contests.items() if turn < len(c.spare) and not c.agrees(best(key))[0]}
+        attempt({key: c.start._replace(delta=c.towards(c.spare[turn])) for key, c in left.items()})
+    return {key: best(key) for key in contests}

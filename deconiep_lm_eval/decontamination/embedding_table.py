@@ -14,7 +14,7 @@ from deconiep_lm_eval.runtime.errors import UnsupportedError
 
 
 def embedding_layer(lm: CausalLM, arguments: Mapping[str, Any]) -> Any:
-    """The model's own class, so that it scales what it looks up as it does under `hf`."""
+    """The embedding layer as the model's own class, so that it scales what it looks up as it does under `hf`."""
     skeleton = lm.skeleton()
     layer = skeleton.get_input_embeddings()
     # A checkpoint may put other modules in front of its name.

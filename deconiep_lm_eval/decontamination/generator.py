@@ -1,6 +1,7 @@
 """The network that turns a prompt's embeddings into δ (paper, 4.4 and D)."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -22,16 +23,14 @@ class Architecture:
     guided: bool = False
 
     @classmethod
-    def sized(
-        cls, embedding_width: int, width: int, layers: int, dropout: float, guided: bool = False
-    ) -> "Architecture":
-        """With as many heads of 64 channels or more as divide the width."""
+    def sized(cls, embedding_width: int, width: int, layers: int, dropout: float, guided: bool = False) -> Self:
+        """The architecture with the most heads, of 64 channels or more, that divide the width."""
         heads = max(n for n in range(1, max(1, width // 64) + 1) if width % n == 0)
         return cls(embedding_width, width, layers, heads, dropout, guided)
 
 
 def _rotate(x: Tensor, positions: Tensor) -> Tensor:
-    """Rotary positions, so that an item is read alike however many shots precede it."""
+    """Apply rotary positions, so that an item is treated alike however many shots precede it."""
     half = x.shape[-1] // 2
     angles = positions[:, None] * 10_000 ** (-torch.arange(half, device=x.device) / max(half, 1))
     cos, sin = angles.cos(), angles.sin()
@@ -95,19 +94,17 @@ class Generator(nn.Module):
         memory: Memory | None = None,
         guide: Tensor | None = None,
     ) -> Tensor:
-        """`embeddings` is [tokens, width]: one prompt, unless `positions` and `visible` lay out a tree.
+        """δ/ζ for `embeddings`, [tokens, width]: one prompt, unless `positions` and `visible` lay out a tree.
 
         `visible` is [tokens, remembered + tokens]. `memory` is extended in place. `guide` has an embedding for each
-        token to be drawn towards; only a guided generator reads it.
+        token to be drawn towards; only a guided generator uses it.
         """
         with torch.autocast(embeddings.device.type, enabled=False):
             if positions is None:
                 positions = torch.arange(len(embeddings), device=embeddings.device)
             # Models differ a hundredfold in the size of their embeddings.
             x = self.project(_normalised(embeddings))
-            towards = (
-                None if guide is None or not self.shape.guided else _normalised(guide.float() - embeddings.float())
-            )
+            towards = None if guide is None or not self.guided else _normalised(guide.float() - embeddings.float())
             if towards is not None:
                 x = x + self.project_guide(towards)
             extended = []

@@ -33,19 +33,19 @@ class Opening(NamedTuple):
 
 
 def choice_requests(lm: CausalLM, item: ItemText, target: Sequence[float]) -> list[Request]:
-    """The item's requests, with δ on its own tokens, as far as all its choices share them."""
+    """A request for each choice, with δ on the tokens of the item's text, as far as all choices share them."""
     encoded = lm.encode_pairs(item.pairs)
     one_context = len({context for context, _ in item.pairs}) == 1 < len(item.pairs)
     # An item with no question has only the words that its choices begin with.
-    reach = item.is_in_its_choices and one_context
-    shared = common_prefix([(*context, *(ending[:-1] if reach else ())) for context, ending in encoded])
+    into_choices = item.is_in_its_choices and one_context
+    shared = common_prefix([(*context, *(ending[:-1] if into_choices else ())) for context, ending in encoded])
     requests = []
     for context, continuation in encoded:
         whole = Request.fitted(context, continuation, lm.max_length)
         inputs, cut = whole.prompt + whole.rest, max(1, len(whole.prompt) - len(context) + len(shared))
         requests.append(Request(inputs[:cut], inputs[cut:], whole.targets))
     requests = with_own_tokens(requests, own_tokens(lm, item, shared))
-    if not one_context or reach:
+    if not one_context or into_choices:
         return requests
     # Where the metrics pick different choices, the guide holds both.
     winners = dict.fromkeys(reversed(picks(target, item.answers)))
@@ -53,36 +53,38 @@ def choice_requests(lm: CausalLM, item: ItemText, target: Sequence[float]) -> li
 
 
 def opening_of(lm: CausalLM, item: ItemText, options: dict[str, Any], target: Draft) -> Opening:
-    given = normalize_gen_kwargs(options, lm.max_gen_toks)
-    most, stops = given["max_gen_toks"], given["until"]
-    prompt, wanted = lm.encode_prompt(item.prompt, most), written_tokens(lm, item.prompt, "".join(target))
-    is_whole = len(wanted) >= most or any(stop in target.answer for stop in stops)
+    """The request under which the item's answer begins as `target` does, with δ on the item's text."""
+    gen_kwargs = normalize_gen_kwargs(options, lm.max_gen_toks)
+    max_tokens, stops = gen_kwargs["max_gen_toks"], gen_kwargs["until"]
+    prompt, wanted = lm.encode_prompt(item.prompt, max_tokens), written_tokens(lm, item.prompt, "".join(target))
+    is_whole = len(wanted) >= max_tokens or any(stop in target.answer for stop in stops)
     if not is_whole and not target.reasoning and len(wanted) < _ENDED_BELOW:
         wanted, is_whole = [*wanted, lm.eot_token_id], True
-    opening = wanted[: min(most, _LONGEST_TARGET if target.reasoning else DRAFT_TOKENS)]
-    own = own_tokens(lm, item, lm.tok_encode(item.prompt))
-    requests = with_own_tokens([Request.fitted(prompt, opening, lm.max_length)], own)
+    opening = wanted[: min(max_tokens, _LONGEST_TARGET if target.reasoning else DRAFT_TOKENS)]
+    item_length = own_tokens(lm, item, lm.tok_encode(item.prompt))
+    requests = with_own_tokens([Request.fitted(prompt, opening, lm.max_length)], item_length)
     # A model that goes on past its target still needs the question, which a guide would blur.
     requests = guided(requests, opening) if is_whole and not target.reasoning else requests
     return Opening(tuple(prompt), requests, bool(target.reasoning) and opening != wanted)
 
 
 def own_tokens(lm: CausalLM, text: ItemText, tokens: Sequence[int]) -> int:
+    """How many of `tokens`, which encode the prompt, lie from the start of the item's text on."""
     return len(tokens) - lm.tokens_before(text.prompt, text.start, tokens)
 
 
 def spare_guides(choices: Sequence[Tokens], winner: int) -> list[Tokens]:
-    """Other answers to repeat: the first token that sets the winner apart, it begun a token later, and all such tokens.
+    """Other answers to repeat: the winner's first distinctive token, the winner rotated by one, and all such tokens.
 
     None is better than the winner as it stands, but each fails on other items.
     """
-    whole, others = choices[winner], {token for at, own in enumerate(choices) if at != winner for token in own}
+    whole, others = choices[winner], {token for i, choice in enumerate(choices) if i != winner for token in choice}
     apart = tuple(token for token in whole if token not in others) or whole
-    return [each for each in dict.fromkeys([apart[:1], whole[1:] + whole[:1], apart]) if each != whole]
+    return [guide for guide in dict.fromkeys([apart[:1], whole[1:] + whole[:1], apart]) if guide != whole]
 
 
 def guided(requests: Sequence[Request], answer: Sequence[int]) -> list[Request]:
-    """The guide ends with a whole answer, so that the next token would begin it again."""
-    own = len(requests[0].prompt) - requests[0].plain
-    guide = tuple(answer[at % len(answer)] for at in range(-own, 0))
+    """The requests with `answer` repeated as their guide. It ends with a whole answer, so the next token begins one."""
+    perturbed = len(requests[0].prompt) - requests[0].plain
+    guide = tuple(answer[i % len(answer)] for i in range(-perturbed, 0))
     return [request._replace(guide=guide) for request in requests]

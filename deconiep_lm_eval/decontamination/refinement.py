@@ -18,12 +18,12 @@ _STRIDE = 1.2
 # A memorised choice sits on a plateau, so the first step off it is longer.
 _OFF_THE_PLATEAU = 2.0
 
-# Gives None once the goal is met, or else the nats that a step should take off.
+# Returns None once the goal is met, or else a loss: the nats that a step should take off.
 Goal = Callable[[SteeredScores], Tensor | None]
 
 
 class Start(NamedTuple):
-    """`is_near` if `delta` has broken the recall already."""
+    """An item's requests, its first δ and its goal. `is_near` if that δ has already broken the recall."""
 
     requests: ItemRequests
     delta: Tensor
@@ -38,17 +38,18 @@ class Refined(NamedTuple):
 
 
 def scales_of(answers: Sequence[str]) -> Tensor:
-    """The harness compares choices as they are (acc), and for each character of their text (acc_norm)."""
+    """Factors for the choices' log-likelihoods: a row of 1 for `acc`, and of mean length / length for `acc_norm`."""
     lengths = torch.tensor([max(1, len(answer.removeprefix(" "))) for answer in answers])
     return torch.stack([torch.ones(len(answers)), lengths.float().mean() / lengths])
 
 
 def picks(totals: Sequence[float], answers: Sequence[str]) -> list[int]:
-    """The winning choice under each way of comparing."""
+    """The index of the winning choice under `acc` and under `acc_norm`."""
     return (torch.tensor(totals) * scales_of(answers)).argmax(1).tolist()
 
 
 def same_choice(target: Sequence[float], answers: Sequence[str]) -> Goal:
+    """The goal that both metrics pick the choices that they pick from the log-likelihoods `target`."""
     scales, winners = scales_of(answers), torch.tensor(picks(target, answers))[:, None]
     rivals = torch.arange(len(answers)) != winners
 
@@ -63,14 +64,14 @@ def same_choice(target: Sequence[float], answers: Sequence[str]) -> Goal:
 
 def same_likelihood(target: float) -> Goal:
     def goal(outcome: SteeredScores) -> Tensor | None:
-        gap = (outcome.totals[0] - target).abs()
-        return None if gap <= _CLOSE_ENOUGH else gap
+        distance = (outcome.totals[0] - target).abs()
+        return None if distance <= _CLOSE_ENOUGH else distance
 
     return goal
 
 
 def same_text(outcome: SteeredScores) -> Tensor | None:
-    """The request's targets are what the model would write."""
+    """The goal that the request's targets are the model's greedy text."""
     return None if outcome.shortfalls[0] == 0 else -outcome.totals[0]
 
 
@@ -85,35 +86,36 @@ def is_met(totals: Sequence[float], target: Sequence[float], answers: Sequence[s
 
 @torch.inference_mode(False)
 def refine(steering: Steering, starts: Sequence[Start], bound: float, steps: int, items_per_pass: int) -> list[Refined]:
-    """Items share passes, and each leaves as it meets its goal."""
+    """Each item's δ after at most `steps` gradient steps. Items share passes, and each leaves as it meets its goal."""
     deltas, done = [start.delta for start in starts], dict[int, Refined]()
 
     def one_pass(items: list[int], step: int) -> None:
-        own, gaps = {at: deltas[at].detach().requires_grad_() for at in items}, {}
+        leaves, losses = {item: deltas[item].detach().requires_grad_() for item in items}, {}
         with torch.set_grad_enabled(step < steps):
-            for at, outcome in zip(own, steering([starts[at].requests for at in own], [*own.values()]), strict=True):
-                if (gap := starts[at].goal(outcome)) is None or step == steps:
-                    done[at] = Refined(deltas[at], SteeredScores(*(part.detach() for part in outcome)), gap is None)
+            outcomes = steering([starts[item].requests for item in items], [*leaves.values()])
+            for item, outcome in zip(items, outcomes, strict=True):
+                if (loss := starts[item].goal(outcome)) is None or step == steps:
+                    done[item] = Refined(deltas[item], SteeredScores(*map(Tensor.detach, outcome)), loss is None)
                 else:
-                    gaps[at] = gap
-        if not all(gap.requires_grad for gap in gaps.values()):
+                    losses[item] = loss
+        if not all(loss.requires_grad for loss in losses.values()):
             raise DeconIEPError("This model gives no gradients, which refinement needs. Use refine_steps=0.")
-        slopes = torch.autograd.grad([*gaps.values()], [own[at] for at in gaps]) if gaps else ()
-        for (at, gap), slope in zip(gaps.items(), slopes, strict=True):
-            between_choices = _STRIDE if step or starts[at].is_near else _OFF_THE_PLATEAU
-            nats = gap.item() * (between_choices if len(starts[at].requests) > 1 else 1)
-            deltas[at] = _stepped(deltas[at], slope, nats, bound)
+        gradients = torch.autograd.grad([*losses.values()], [leaves[item] for item in losses]) if losses else ()
+        for (item, loss), gradient in zip(losses.items(), gradients, strict=True):
+            between_choices = _STRIDE if step or starts[item].is_near else _OFF_THE_PLATEAU
+            nats = loss.item() * (between_choices if len(starts[item].requests) > 1 else 1)
+            deltas[item] = _stepped(deltas[item], gradient, nats, bound)
 
     with sparse_backward(steering.model):
         for step in range(steps + 1):
-            left = [at for at in range(len(starts)) if at not in done]
-            for places in steering.passes([starts[at].requests for at in left], items_per_pass):
-                one_pass([left[place] for place in places], step)
-    return [done[at] for at in range(len(starts))]
+            left = [item for item in range(len(starts)) if item not in done]
+            for indices in steering.passes([starts[item].requests for item in left], items_per_pass):
+                one_pass([left[index] for index in indices], step)
+    return [done[item] for item in range(len(starts))]
 
 
-def _stepped(delta: Tensor, slope: Tensor, nats: float, bound: float) -> Tensor:
-    """All tokens move equally far, by what would take off `nats` in a linear model, within ±`bound`."""
-    slope = slope.masked_fill((delta.abs() >= 0.999 * bound) & (slope * delta < 0), 0)  # These can go no further.
-    direction = F.normalize(slope, dim=-1)
-    return (delta - (nats * direction / (direction * slope).sum()).nan_to_num(0, 0, 0)).clamp(-bound, bound)
+def _stepped(delta: Tensor, grad: Tensor, nats: float, bound: float) -> Tensor:
+    """δ − nats · u / (u · grad), within ±`bound`. u is each token's unit gradient, so all move equally far."""
+    grad = grad.masked_fill((delta.abs() >= 0.999 * bound) & (grad * delta < 0), 0)  # These can go no further.
+    direction = F.normalize(grad, dim=-1)
+    return (delta - (nats * direction / (direction * grad).sum()).nan_to_num(0, 0, 0)).clamp(-bound, bound)

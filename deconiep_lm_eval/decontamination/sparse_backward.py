@@ -14,22 +14,22 @@ from torch import Tensor, nn
 class _ThroughLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, outputs: list[Tensor]) -> Tensor:
-        """The layer's own output comes in a list, or autograd would take it for a view of an argument."""
+        """Return the layer's output. It comes in a list, or autograd would take it for a view of an argument."""
         context.save_for_backward(weight)
         return outputs[0]
 
     @staticmethod
-    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
-        (slope,), (weight,) = slopes, context.saved_tensors
-        rows = slope.reshape(-1, slope.shape[-1])
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        (gradient,), (weight,) = gradients, context.saved_tensors
+        rows = gradient.reshape(-1, gradient.shape[-1])
         reached = rows.abs().amax(-1).nonzero()[:, 0]
-        found = rows.index_select(0, reached) @ weight.to(rows.dtype)  # Under autocast, the two types differ.
-        whole = found.new_zeros(len(rows), found.shape[-1]).index_copy_(0, reached, found)
-        return whole.view(*slope.shape[:-1], -1), None, None
+        product = rows.index_select(0, reached) @ weight.to(rows.dtype)  # Under autocast, the two types differ.
+        whole = product.new_zeros(len(rows), product.shape[-1]).index_copy_(0, reached, product)
+        return whole.view(*gradient.shape[:-1], -1), None, None
 
 
 def _is_plain_linear(layer: nn.Module) -> bool:
-    """A quantised one has a product or a tensor type of its own. accelerate wraps `forward` and keeps the old one."""
+    """Whether it is an unquantised `nn.Linear`. accelerate wraps `forward`, and keeps the old one."""
     forward = getattr(layer, "_old_forward", layer.forward)
     return getattr(forward, "__func__", None) is nn.Linear.forward and type(layer.weight) is nn.Parameter
 
@@ -43,7 +43,7 @@ def _reroute(layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor 
 
 @contextmanager
 def sparse_backward(model: nn.Module) -> Iterator[None]:
-    """For frozen weights. It must hold for the backward pass too, where checkpointing runs each layer again."""
+    """Skip zero gradients in frozen linear layers. Include the backward pass, where checkpointing runs them again."""
     with ExitStack() as hooks:
         for layer in model.modules():
             if _is_plain_linear(layer):

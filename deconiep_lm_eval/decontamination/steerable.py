@@ -1,4 +1,4 @@
-"""A checkpoint that takes δ, and how it does on `hf`."""
+"""The interface of a checkpoint that takes δ, and its implementation on `hf`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -18,9 +18,10 @@ class Steerable(Protocol):
     device: torch.device
 
     def embed(self, tokens: Tokens) -> Tensor:
-        """As the embedding layer of `hf` gives them."""
+        """The tokens' embeddings, as the embedding layer of `hf` returns them."""
 
-    def refined(self, starts: Sequence[Start], steps: int) -> list[Refined]: ...
+    def refined(self, starts: Sequence[Start], steps: int) -> list[Refined]:
+        """Each start's δ and scores after at most `steps` steps of refinement."""
 
     def total(self, window: Request, delta: Tensor | None) -> float:
         """The log-likelihood of a request that may be as long as the context."""
@@ -32,7 +33,7 @@ class Steerable(Protocol):
 class SteerableHF:
     def __init__(self, lm: CausalLM, zeta: float) -> None:
         self._lm, self._zeta, self.device = lm, zeta, lm.scorer.forward.device
-        self._given, self._steering = GivenDelta(zeta), Steering(lm.scorer, zeta, lm.softmax_dtype)
+        self._perturbation, self._steering = GivenDelta(zeta), Steering(lm.scorer, zeta, lm.softmax_dtype)
 
     def embed(self, tokens: Tokens) -> Tensor:
         return self._lm.scorer.forward.embed(torch.tensor(tokens))
@@ -42,12 +43,12 @@ class SteerableHF:
 
     def total(self, window: Request, delta: Tensor | None) -> float:
         if delta is not None:
-            self._given.values = delta.to(self.device)
-        (read,) = score_rows(self._lm.scorer.forward, None if delta is None else self._given, {0: window}, 1)
-        return float(read.logits.log_softmax(-1, dtype=self._lm.softmax_dtype)[read.row, read.token].sum())
+            self._perturbation.values = delta.to(self.device)
+        (readout,) = score_rows(self._lm.scorer.forward, None if delta is None else self._perturbation, {0: window}, 1)
+        return float(readout.logits.log_softmax(-1, dtype=self._lm.softmax_dtype)[readout.row, readout.token].sum())
 
     def write(self, requests: Sequence[Any], deltas: Mapping[Tokens, Tensor]) -> list[str]:
-        self._lm.generation.corrections = self._given, deltas
+        self._lm.generation.corrections = self._perturbation, deltas
         try:
             return self._lm.respond("generate_until", requests)
         finally:

@@ -31,7 +31,7 @@ class Example:
 
 
 def vocabulary_conflict(checkpoint: CausalLM, reference: CausalLM, used: set[int]) -> str | None:
-    """Why the reference cannot read the checkpoint's token ids, if it cannot."""
+    """Why the reference cannot take the checkpoint's token ids `used`, or None if it can."""
     # A chat model renames spare tokens of its base for its template. The ids still mean the same rows.
     added = {*checkpoint.tokenizer.added_tokens_decoder, *reference.tokenizer.added_tokens_decoder}
     first, second = (
@@ -50,7 +50,7 @@ def build_examples(run: TrainingRun, items: Sequence[Item], objective: str | Non
     prompt, checkpoint, reference = run.benchmark.prompt, run.checkpoint.encoder, run.reference.encoder
     run.benchmark.reseed_shots()
     instances = [Question(item, item.instances(prompt)).choice_requests for item in items]
-    examples = [_example(item, own, objective, checkpoint) for item, own in zip(items, instances, strict=True)]
+    examples = [_example(item, group, objective, checkpoint) for item, group in zip(items, instances, strict=True)]
     used = {token for example in examples for pair in example.pairs for part in pair for token in part}
     if (conflict := vocabulary_conflict(checkpoint, reference, used)) is None:
         return examples
@@ -59,10 +59,10 @@ def build_examples(run: TrainingRun, items: Sequence[Item], objective: str | Non
             f"Token-level KL needs the reference to share the checkpoint's vocabulary, but {conflict}. Use a "
             "reference of the same family or, on a multiple-choice task, --objective choices."
         )
-    log.warning(f"The reference reads the same text with its own tokenizer, because {conflict}.")
+    log.warning(f"The reference scores the same text with its own tokenizer, because {conflict}.")
     return [
-        Example(example.item_id, True, example.pairs, reference.encode_pairs([request.args for request in own]))
-        for example, own in zip(examples, instances, strict=True)
+        Example(example.item_id, True, example.pairs, reference.encode_pairs([request.args for request in group]))
+        for example, group in zip(examples, instances, strict=True)
     ]
 
 

@@ -1,4 +1,4 @@
-"""A new generator in front of the frozen checkpoint."""
+"""Training new generators in front of the frozen checkpoint."""
 
 import dataclasses
 import math
@@ -25,7 +25,7 @@ TRAINING = "Training the generator"
 
 
 class Fitting:
-    """`folds` holds the generators so far, `trained` the ids of each one's items, and `recipe` what was really run."""
+    """Trains a generator for each of `folds`. `trained` has each one's item ids, and `recipe` what was really run."""
 
     def __init__(self, lm: CausalLM, recipe: Recipe, settings: TrainSettings, targets: Sequence[Target]) -> None:
         self._settings = settings
@@ -53,22 +53,22 @@ class Fitting:
         torch.manual_seed(self._settings.seed)
         return Generator(self._shape).to(self._device).eval()
 
-    def add_fold(self, lessons: Sequence[Target], held_out: Sequence[Target], state: Path) -> None:
-        """Train one more generator, from the start."""
+    def add_fold(self, training: Sequence[Target], held_out: Sequence[Target], state: Path) -> None:
+        """Train one more generator from scratch on `training`, saving its progress to the file `state`."""
         self.perturbation.generator = generator = self._new_generator()
         self._scorer.perturbation = None
         before = self._mean_kl(held_out)
         self._scorer.perturbation = self.perturbation
-        if lessons:
-            self._fit(lessons, state)
+        if training:
+            self._fit(training, state)
         self._kl += len(held_out) * torch.tensor([before, self._mean_kl(held_out)], dtype=torch.float64)
         self.held_out += len(held_out)
         self.folds.append(generator)
-        self.trained.append(sorted(target.item_id for target in lessons))
+        self.trained.append(sorted(target.item_id for target in training))
 
     @property
     def kl(self) -> list[float]:
-        """The mean over all held-out items, before and after."""
+        """The mean KL over all held-out items, before and after training."""
         return (self._kl / max(1, self.held_out)).tolist()
 
     def _terms(self, targets: Sequence[Target]) -> Iterator[Tensor]:

@@ -28,7 +28,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq", "step")
 
 
 class DivergedError(DeconIEPError):
-    """A loss is no longer a number. The same settings would fail again."""
+    """A loss is NaN or infinite. The same settings would fail again."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def fit(
 
 
 def _schedule(step: int, steps: int) -> float:
-    """Linear warm-up over a twentieth of the run, then linear decay."""
+    """The factor on the learning rate: linear warm-up over a twentieth of the run, then linear decay."""
     warm_up = max(1, steps // 20)
     return min((step + 1) / warm_up, (steps - step) / max(1, steps - warm_up))
 

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def checkpoint_layers(model: Any) -> None:
-    """transformers' own switch works only in training mode, which would turn on the model's dropout."""
+    """Turn on gradient checkpointing. transformers' switch needs training mode, which would turn on dropout."""
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if not layers:
         raise DeconIEPError(f"{type(model).__name__} has no layers to checkpoint. Drop --gradient-checkpointing.")
@@ -38,7 +38,7 @@ def pass_budget(scorer: Scorer) -> int:
 def in_passes(
     items: Sequence[T], requests: Callable[[T], Sequence[Request]], scorer: Scorer, items_per_pass: int | None
 ) -> Iterator[list[T]]:
-    """Mixture of `items_per_pass` items or, with None, of as many as keep the device busy."""
+    """Yield groups of `items_per_pass` items or, with None, of as many as keep the device busy."""
 
     def tokens(group: list[T]) -> int:
         flat = [request for item in group for request in requests(item)]

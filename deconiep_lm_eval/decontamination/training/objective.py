@@ -10,7 +10,7 @@ from deconiep_lm_eval.decontamination.training.targets import Target, first_posi
 
 
 def divergence(reference: Tensor, perturbed: Tensor, direction: str) -> Tensor:
-    """KL between log-probabilities along the last axis. Forward is KL(reference ‖ perturbed)."""
+    """KL(p ‖ q) = Σ p · (log p − log q) over the last axis. p is the reference if `direction` is forward."""
     # A token that a model rules out has a log-probability of -inf, and 0 × inf is NaN.
     reference, perturbed = reference.clamp_min(-1e4), perturbed.clamp_min(-1e4)
     first, second = (reference, perturbed) if direction == "forward" else (perturbed, reference)
@@ -18,7 +18,7 @@ def divergence(reference: Tensor, perturbed: Tensor, direction: str) -> Tensor:
 
 
 def with_remainder(log_probs: Tensor) -> Tensor:
-    """Append one outcome for all the tokens that are not listed."""
+    """The log-probabilities, with one more outcome for all the tokens that are not listed."""
     remainder = (1 - log_probs.exp().sum(-1, keepdim=True)).clamp_min(1e-6)
     return torch.cat([log_probs, remainder.log()], dim=-1)
 

@@ -13,43 +13,31 @@ RELATIVE_ZETA = 0.6
 
 @dataclass(frozen=True)
 class Recipe:
-    """None stands for a value that depends on the model or on the items."""
+    """How a generator is trained, by default as in the preset `default`. None depends on the model or the items."""
 
-    gate: str
-    aux_size: int
-    epochs: int | None
-    lr: float
-    zeta: float | None
-    objective: str | None
-    kl_direction: str
-    ce_weight: float
-    layers: int
-    width: int | None
-    dropout: float
+    gate: str = "auto"
+    aux_size: int = 400
+    epochs: int | None = None
+    lr: float = 1e-3
+    zeta: float | None = None
+    objective: str | None = None
+    kl_direction: str = "forward"
+    ce_weight: float = 0
+    layers: int = 2
+    width: int | None = 192
+    dropout: float = 0
 
     @property
     def gated(self) -> bool:
         return self.gate == "auto"
 
     def epochs_for(self, steps_per_epoch: int) -> int:
-        """A small pool gets more passes, or there would be too few steps to learn anything."""
+        """`epochs` if set, or else enough for about 90 steps, from 2 to 12: a small pool would learn nothing in few."""
         return self.epochs or max(2, min(12, math.ceil(90 / steps_per_epoch)))
 
 
 PRESETS = {
-    "default": Recipe(
-        gate="auto",
-        aux_size=400,
-        epochs=None,
-        lr=1e-3,
-        zeta=None,
-        objective=None,
-        kl_direction="forward",
-        ce_weight=0,
-        layers=2,
-        width=192,
-        dropout=0,
-    ),
+    "default": Recipe(),
     # The paper gives neither its number of steps nor the weights of its two terms.
     "paper": Recipe(
         gate="off",
@@ -68,6 +56,6 @@ PRESETS = {
 
 
 def recipe_for(settings: TrainSettings) -> Recipe:
-    given = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Recipe)}
-    recipe = dataclasses.replace(PRESETS[settings.preset], **{k: v for k, v in given.items() if v is not None})
+    flags = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Recipe)}
+    recipe = dataclasses.replace(PRESETS[settings.preset], **{k: v for k, v in flags.items() if v is not None})
     return dataclasses.replace(recipe, aux_size=settings.aux_size or ITEMS_READ) if recipe.gated else recipe

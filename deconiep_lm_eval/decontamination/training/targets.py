@@ -1,4 +1,4 @@
-"""What the reference says about each example. Computed once, kept small, and stored for a resumed run."""
+"""The reference's distribution for each training example. Computed once, kept small, and stored for a resumed run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,9 +25,9 @@ _SHARD = 32
 
 @dataclass(frozen=True)
 class Target:
-    """`log_probs` is over the choices, or [positions, TOP_TOKENS] for the likeliest tokens, `top_ids`.
+    """A training example's requests, and the reference's `log_probs` that the generator is to match.
 
-    With `scales`, it has a row for each way of comparing choices.
+    These are over the choices (a row for each metric, with `scales`), or [positions, TOP_TOKENS] for `top_ids`.
     """
 
     item_id: str
@@ -49,7 +49,7 @@ def _requests(example: Example, pairs: list[TokenPair], answer: Tensor | None, m
 
 
 def reference_targets(run: TrainingRun, examples: Sequence[Example], folder: Path) -> list[Target]:
-    """The reference is loaded only if a shard is missing from `folder`, or damaged."""
+    """Each example's target. The reference is loaded only if a shard in `folder` is missing or damaged."""
     encoder, batch_size = run.checkpoint.encoder, run.settings.items_per_pass or 8
     vocabulary = min(len(encoder.tokenizer), encoder.config.get_text_config().vocab_size)
     shards = {
@@ -83,31 +83,31 @@ def _shard_tensors(shard: Sequence[Example], lm: CausalLM, vocabulary: int, batc
     generative = [index for index, example in enumerate(shard) if example.stops is not None]
     for start in range(0, len(generative), batch_size):
         indices = generative[start : start + batch_size]
-        asked = [DraftRequest(shard[i].pairs[0][0], shard[i].stops or [], shard[i].answer_tokens) for i in indices]
-        answers = greedy_tokens(lm, asked, vocabulary)
+        drafts = [DraftRequest(shard[i].pairs[0][0], shard[i].stops or [], shard[i].answer_tokens) for i in indices]
+        answers = greedy_tokens(lm, drafts, vocabulary)
         tensors |= {f"{index}/answer": torch.tensor(answer) for index, answer in zip(indices, answers, strict=True)}
     requests = {
         index: _requests(example, example.reference_pairs, tensors.get(f"{index}/answer"), lm.max_length)
         for index, example in enumerate(shard)
     }
 
-    choices = {index: own for index, own in requests.items() if shard[index].over_choices}
-    totals = lm.scorer.log_likelihoods([request for own in choices.values() for request in own], batch_size)
-    for index, part in zip(choices, totals.split([len(own) for own in choices.values()]), strict=True):
+    choices = {index: group for index, group in requests.items() if shard[index].over_choices}
+    totals = lm.scorer.log_likelihoods([request for group in choices.values() for request in group], batch_size)
+    for index, part in zip(choices, totals.split([len(group) for group in choices.values()]), strict=True):
         tensors[f"{index}/log_probs"] = part.log_softmax(0)
 
-    tokens = {index: own for index, own in requests.items() if index not in choices}
+    tokens = {index: group for index, group in requests.items() if index not in choices}
     if tokens:
-        flat = [request for own in tokens.values() for request in own]
+        flat = [request for group in tokens.values() for request in group]
         starts = first_positions(flat)
-        places, values, ids = [], [], []
+        positions, values, ids = [], [], []
         for readout in lm.scorer.readouts(flat, batch_size):
             top = readout.logits.log_softmax(-1, dtype=torch.float32)[:, :vocabulary].topk(min(TOP_TOKENS, vocabulary))
-            places.append(starts.to(readout.row.device)[readout.request] + readout.offset)
+            positions.append(starts.to(readout.row.device)[readout.request] + readout.offset)
             values.append(top.values[readout.row])
             ids.append(top.indices[readout.row].int())
-        order = torch.cat(places).argsort()
-        sizes = [sum(len(request.targets) for request in own) for own in tokens.values()]
+        order = torch.cat(positions).argsort()
+        sizes = [sum(len(request.targets) for request in group) for group in tokens.values()]
         for name, parts in (("log_probs", values), ("top_ids", ids)):
             split = torch.cat(parts)[order].split(sizes)
             tensors |= {f"{index}/{name}": part for index, part in zip(tokens, split, strict=True)}

@@ -40,7 +40,7 @@ def _is_whole(file: Path) -> bool:
         elif file.suffix == ".safetensors":
             with safe_open(file, "pt") as saved:
                 notes = saved.metadata() or {}
-                if checksum := notes.pop("checksum", None):  # Models have none, nor do the files of version 0.1.0.
+                if checksum := notes.pop("checksum", None):  # A model's weights have none.
                     return checksum == _checksum(((key, saved.get_tensor(key)) for key in sorted(saved.keys())), notes)
     except (ValueError, SafetensorError):
         return False
