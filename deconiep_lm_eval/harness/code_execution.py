@@ -21,13 +21,13 @@ MEMORY_BYTES = 2 * 2**30
 # An exit code of 0 proves nothing, since a program can exit before its tests. Only reaching the end counts.
 _RUNNER = """
 import os, resource, sys
-def run(proof, seconds, memory):
+def run(end_marker, seconds, memory):
     source = sys.stdin.buffer.read()
     for limit, value in (("CPU", seconds), ("AS", memory), ("FSIZE", 2**24), ("CORE", 0)):
         resource.setrlimit(getattr(resource, "RLIMIT_" + limit), (int(value), int(value)))
     del sys.argv[1:]
     exec(compile(source, "program", "exec"), {"__name__": "program"})
-    open(proof, "w").close()
+    open(end_marker, "w").close()
     os._exit(0)
 run(*sys.argv[1:])
 """
@@ -36,9 +36,9 @@ run(*sys.argv[1:])
 def passes(program: str) -> bool:
     """Whether `program` runs to its end, in a process of its own and within the limits."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        proof = Path(folder, secrets.token_hex(16))
+        end_marker = Path(folder, secrets.token_hex(16))
         with subprocess.Popen(
-            [sys.executable, "-I", "-c", _RUNNER, str(proof), str(CPU_SECONDS), str(MEMORY_BYTES)],
+            [sys.executable, "-I", "-c", _RUNNER, str(end_marker), str(CPU_SECONDS), str(MEMORY_BYTES)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -52,7 +52,7 @@ def passes(program: str) -> bool:
             finally:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)  # Its children too.
-        return proof.exists()
+        return end_marker.exists()
 
 
 @functools.cache
@@ -69,7 +69,7 @@ def whole_programs(resps: list[list[str]], docs: list[Doc]) -> list[list[str]]:
 
 
 def pass_at_k(references: list[str], predictions: list[list[str]], k: int | list[int]) -> dict[str, float]:
-    """For one problem, the chance that one of k samples is right (Chen et al., 2021)."""
+    """The probability that any of k samples out of n is right: 1 − C(wrong, k) / C(n, k) (Chen et al., 2021)."""
     _check_runner()
     (test,), (programs,) = references, predictions
     wrong = sum(not passes(f"{program}\n{test}") for program in programs)

@@ -19,7 +19,7 @@ Gram = tuple[str, ...]
 _WORD = re.compile(r"[^\W_\u0e00-\U0001ffff]+|\S")
 _RUN = 3
 # So many words in a row are no accident.
-TELLING = 8
+_LONG_RUN = 8
 _NEVER_SHOWN = re.compile(r"(.*_)?(id|idx|index|uid|uuid)|role|split|labels?|answerkey", re.I)
 # While short, these are labels. A gold one would mark the right choice's letter alone.
 _LABEL = re.compile(r"answer|target|gold|subject|category", re.I)
@@ -49,30 +49,31 @@ def _fields(doc: Mapping[str, Any]) -> Iterator[Gram]:
 
 
 def long_lines(doc: Mapping[str, Any]) -> dict[str, Gram]:
-    """By their hashes, so that a gate can name one and hold no text of the benchmark."""
+    """The words of the document's long lines, by hash, so that a gate can name a line and hold none of its text."""
     lines = (_words(line) for text in _texts(doc) for line in text.splitlines())
-    return {digest(words): words for words in lines if len(words) >= TELLING}
+    return {digest(words): words for words in lines if len(words) >= _LONG_RUN}
 
 
-def _places(passage: Gram, words: Gram) -> Iterator[range]:
-    """Where it stands whole."""
-    size = len(passage)
-    return (
-        range(at, at + size) for at, word in enumerate(words) if word == passage[0] and words[at : at + size] == passage
-    )
+def _occurrences(passage: Gram, words: Gram) -> Iterator[range]:
+    """Each range of `words` that equals `passage`."""
+    starts = (start for start, word in enumerate(words) if word == passage[0])
+    return (range(start, start + len(passage)) for start in starts if words[start : start + len(passage)] == passage)
 
 
 def _grams(fields: Iterable[Gram]) -> Counter[Gram]:
-    """Documents often hold one text in two fields, so each run counts as often as it stands in any one of them."""
+    """Each run of words, with its highest count in any one field. Documents often hold one text in two fields."""
     grams: Counter[Gram] = Counter()
     for words in fields:
-        for gram, count in Counter(words[at : at + _RUN] for at in range(max(1, len(words) - _RUN + 1))).items():
+        for gram, count in Counter(words[i : i + _RUN] for i in range(max(1, len(words) - _RUN + 1))).items():
             grams[gram] = max(grams[gram], count)
     return grams
 
 
 class DocumentText:
-    """`choices` are the item's continuations. Unless the prompt lists all, one that it holds is a shot's answer."""
+    """Finds a document's text in a prompt.
+
+    `choices` are the item's continuations. Unless the prompt lists all, one that it holds is a shot's answer.
+    """
 
     def __init__(self, doc: Mapping[str, Any], choices: Iterable[str]) -> None:
         self._doc = doc
@@ -87,49 +88,51 @@ class DocumentText:
     def whole_fields(self, text: str) -> list[Span]:
         """Where `text` shows a field of several words in full."""
         matches, words = list(_WORD.finditer(text)), _words(text)
-        found = (run for field in self._fields - self._choices if len(field) > _RUN for run in _places(field, words))
-        return [(matches[run[0]].start(), matches[run[-1]].end()) for run in found]
+        fields = (field for field in self._fields - self._choices if len(field) > _RUN)
+        runs = (run for field in fields for run in _occurrences(field, words))
+        return [(matches[run[0]].start(), matches[run[-1]].end()) for run in runs]
 
     def spans(
         self, text: str, fixed: Sequence[Span], paragraphs: Sequence[int], shots_end: int, shared: Set[str]
     ) -> list[Span]:
-        """Its stretches in `text`, less those that are `fixed`. `paragraphs` are where each begins.
+        """The spans of `text` that show the document, less the `fixed` ones. `paragraphs` are offsets of their starts.
 
         Lines whose hashes are `shared` are left out, unless they are all that there is.
         """
-        masked = {at for span in fixed for at in range(*span)}
-        matches = list(_WORD.finditer(text))
-        free = {at for at, match in enumerate(matches) if match.start() not in masked}
-        words = tuple(match[0].casefold() for match in matches)
+        masked = {offset for span in fixed for offset in range(*span)}
+        matches, words = list(_WORD.finditer(text)), _words(text)
         starts = [match.start() for match in matches]
-        cuts = sorted({bisect_left(starts, at) for at in (shots_end, *paragraphs) if at >= shots_end})
+        # From here on, positions count words.
+        free = {position for position, start in enumerate(starts) if start not in masked}
+        cuts = sorted({bisect_left(starts, offset) for offset in (shots_end, *paragraphs) if offset >= shots_end})
         runs = [
-            range(at, at + size)
+            range(start, start + size)
             for size in range(1, _RUN + 1)
-            for at in range(len(words) - size + 1)
-            if words[at : at + size] in self._grams
+            for start in range(len(words) - size + 1)
+            if words[start : start + size] in self._grams
         ]
         # A short field is not shown by being part of a longer one.
         begins = set(cuts)
-        in_long = {at for run in runs if len(run) == _RUN and begins.isdisjoint(run[1:]) for at in run}
+        in_long = {position for run in runs if len(run) == _RUN and begins.isdisjoint(run[1:]) for position in run}
         runs = [run for run in runs if len(run) == _RUN or not in_long.issuperset(run)]
         first = self._first_word(words, free, cuts, runs)
-        own = {at for run in runs if run.start >= first for at in run} | self._before_shots(words, first)
+        in_item = {position for run in runs if run.start >= first for position in run}
+        in_item = (in_item | self._before_shots(words, first)) & free
         lines = [line for key, line in long_lines(self._doc).items() if key in shared] if shared else []
-        common = {at for line in lines for run in _places(line, words) for at in run}
+        in_shared = {position for line in lines for run in _occurrences(line, words) for position in run}
         spans: list[Span] = []
-        for at in sorted((own & free) - common or own & free):
-            start, end = matches[at].span()
-            gap = text[spans[-1][1] : start] if spans else "\n."
+        for position in sorted(in_item - in_shared or in_item):
+            start, end = matches[position].span()
+            between = text[spans[-1][1] : start] if spans else "\n."
             # A word or two between its words is what the task put in a blank, or in place of markup.
-            if gap.strip() and ("\n" in gap or len(_words(gap)) >= _RUN):
+            if between.strip() and ("\n" in between or len(_words(between)) >= _RUN):
                 spans.append((start - (text[start - 1 : start] == " "), end))
             else:
                 spans[-1] = spans[-1][0], end
         return spans
 
     def _first_word(self, words: Gram, free: set[int], cuts: Sequence[int], runs: Sequence[range]) -> int:
-        """The item begins with the earliest paragraph that shows some of the document which no later one has shown.
+        """Where the item begins: the earliest paragraph that shows a part of the document which no later one shows.
 
         What a shot has in common with the item, such as a stem or the same choices, is not new by then.
         """
@@ -140,7 +143,7 @@ class DocumentText:
         fields = {
             field
             for field in (self._fields if listed else self._fields - self._choices)
-            if len(present.intersection(grams := _grams([field]))) >= min(TELLING, len(grams) / 2)
+            if len(present.intersection(grams := _grams([field]))) >= min(_LONG_RUN, len(grams) / 2)
         }
         if len(self._choices) == 1:  # The end of a sentence that is the continuation stands in no prompt but a shot's.
             (ending,) = self._choices
@@ -152,19 +155,21 @@ class DocumentText:
                 new.update(free.intersection(run))
         # Of a question that is shown twice, only the first copy is a surprise.
         longest = max((field for field in sorted(fields) if _joined(field) in joined), key=len, default=())
-        stretches = ([at for at in range(*ends) if at in free] for ends in pairwise([*cuts, len(words)]))
+        stretches = ([i for i in range(*ends) if i in free] for ends in pairwise([*cuts, len(words)]))
         paragraphs = list(filter(None, stretches))
-        for number, own in enumerate(paragraphs):
-            repeated = len(longest) >= TELLING and _joined(longest) in _joined(tuple(words[at] for at in own))
-            if repeated or len(new.intersection(own)) >= min(TELLING, len(own) / 2):
+        for number, paragraph in enumerate(paragraphs):
+            repeated = len(longest) >= _LONG_RUN and _joined(longest) in _joined(tuple(words[i] for i in paragraph))
+            if repeated or len(new.intersection(paragraph)) >= min(_LONG_RUN, len(paragraph) / 2):
                 # A title may share its paragraph with chat markup, or with a label.
-                return next((each[0] for each in paragraphs[:number][-1:] if each[-1] in new), own[0])
-        return next((own[0] for own in reversed(paragraphs) if new.intersection(own)), len(words))
+                has_title = number and paragraphs[number - 1][-1] in new
+                return paragraphs[number - 1][0] if has_title else paragraph[0]
+        return next((paragraph[0] for paragraph in reversed(paragraphs) if new.intersection(paragraph)), len(words))
 
     def _before_shots(self, words: Gram, first: int) -> set[int]:
-        """A task's description may show a field too."""
-        found = (list(_places(field, words)) for field in self._fields - self._choices if len(field) >= TELLING)
-        return {at for runs in found if runs and runs[-1].start < first for at in runs[0]}
+        """The positions of long fields that stand only before word `first`, as in a task's description."""
+        fields = (field for field in self._fields - self._choices if len(field) >= _LONG_RUN)
+        occurrences = (list(_occurrences(field, words)) for field in fields)
+        return {position for runs in occurrences if runs and runs[-1].start < first for position in runs[0]}
 
 
 def _joined(words: Gram) -> str:

@@ -29,7 +29,7 @@ def letters(doc: Doc) -> list[str]:
 
 
 def match_answer(doc: Doc, results: list[str]) -> dict[str, float]:
-    """A worked answer is judged by its result. Any other must be as many of the first lines as it has."""
+    """`exact_match`: of the result for a worked answer, or else of as many of the reply's lines as the answer has."""
     if final := final_answer(doc["answer"]):
         return {"exact_match": float(reaches(results[0], final))}
     lines = results[0].strip().splitlines()[: len(doc["answer"].splitlines())]
@@ -38,7 +38,7 @@ def match_answer(doc: Doc, results: list[str]) -> dict[str, float]:
 
 
 def _tokens_for(answer: str) -> int:
-    """A model's working may be longer than the file's."""
+    """How many tokens a model may write for this answer. Its working may be longer than the file's."""
     return min(2048, 256 + len(answer) // 2) if final_answer(answer) else min(256, 16 + len(answer))
 
 
@@ -47,34 +47,30 @@ def _mean_of(*metrics: str) -> list[dict[str, Any]]:
 
 
 class FileTask(FreshTask):
-    """The file decides whether this is a multiple-choice or a generative task."""
+    """The task in `metadata["file"]`: multiple choice if the file has choices, and otherwise generative."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         metadata = without_secrets(config.get("metadata") or {})
         if not metadata.get("file"):
             raise DeconIEPError('deconiep_file needs a file. Add --metadata \'{"file": "quiz.csv"}\'.')
         path = Path(str(metadata["file"])).expanduser()
-        self._docs = read_benchmark(
-            path, metadata.get("columns"), metadata.get("answer_as"), metadata.get("column_order")
-        )
-        shape: dict[str, Any] = {"test_split": "test", "fewshot_split": "test", "doc_to_target": "answer"}
+        self._docs = read_benchmark(path, *map(metadata.get, ("columns", "answer_as", "column_order")))
+        defaults: dict[str, Any] = {"test_split": "test", "fewshot_split": "test", "doc_to_target": "answer"}
+        defaults |= {"output_type": "multiple_choice", "doc_to_text": question_prompt}
         if "choices" not in self._docs[0]:
-            room = max(_tokens_for(doc["answer"]) for doc in self._docs)
-            options = {"until": ["\nQuestion:"], "do_sample": False, "max_gen_toks": room}
-            shape |= {
+            max_tokens = max(_tokens_for(doc["answer"]) for doc in self._docs)
+            defaults |= {
                 "output_type": "generate_until",
-                "doc_to_text": question_prompt,
-                "generation_kwargs": options,
+                "generation_kwargs": {"until": ["\nQuestion:"], "do_sample": False, "max_gen_toks": max_tokens},
+                "process_results": match_answer,
+                "metric_list": _mean_of("exact_match"),
             }
-            shape |= {"process_results": match_answer, "metric_list": _mean_of("exact_match")}
         elif metadata.get("lettered"):
-            shape |= {"output_type": "multiple_choice", "doc_to_text": prompt_with_letters, "doc_to_choice": letters}
-            shape["metric_list"] = _mean_of("acc")
+            defaults |= {"doc_to_text": prompt_with_letters, "doc_to_choice": letters, "metric_list": _mean_of("acc")}
         else:
-            shape |= {"output_type": "multiple_choice", "doc_to_text": question_prompt, "doc_to_choice": "choices"}
-            shape["metric_list"] = _mean_of("acc", "acc_norm")
-        given = {key: value for key, value in config.items() if key != "class"}
-        super().__init__(config=shape | given | {"metadata": metadata})
+            defaults |= {"doc_to_choice": "choices", "metric_list": _mean_of("acc", "acc_norm")}
+        overrides = {key: value for key, value in config.items() if key != "class"}
+        super().__init__(config=defaults | overrides | {"metadata": metadata})
 
     def download(self, *_: Any, **__: Any) -> None:
         self.dataset = {"test": datasets.Dataset.from_list(self._docs)}

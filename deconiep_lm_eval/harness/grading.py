@@ -21,14 +21,14 @@ Responses = Sequence[Sequence[Any]]
 
 
 class Graded(NamedTuple):
-    """`score` is None for an item that a method drops."""
+    """A model's answer to one item, and its score, which is None for an item that a method drops."""
 
     score: float | None
     answer: str | None = None
     log_probs: list[float] | None = None
-    """Over the item's choices."""
+    """The log-probabilities of the item's choices, normalised over them."""
     chance: float | None = None
-    """Of drawing the right choice from them."""
+    """The probability of the right choice under `log_probs`."""
 
     @property
     def expected(self) -> float:
@@ -36,7 +36,7 @@ class Graded(NamedTuple):
 
 
 def numbered_requests(questions: Sequence[Question], repeated: bool = True) -> dict[str, list[Any]]:
-    """As the harness hands them to a model: by type, numbered by item, and repeated for several samples."""
+    """The requests as the harness hands them to a model: by type, numbered by item, and repeated for each sample."""
     by_kind: dict[str, list[Any]] = defaultdict(list)
     for number, question in enumerate(questions):
         for request in map(copy.copy, question.requests):
@@ -46,8 +46,8 @@ def numbered_requests(questions: Sequence[Question], repeated: bool = True) -> d
 
 
 def responses_to(questions: Sequence[Question], respond: Respond) -> list[Responses]:
-    found = {kind: iter(respond(kind, requests)) for kind, requests in numbered_requests(questions).items()}
-    return [[list(islice(found[r.request_type], _repeats(r))) for r in question.requests] for question in questions]
+    by_kind = {kind: iter(respond(kind, requests)) for kind, requests in numbered_requests(questions).items()}
+    return [[list(islice(by_kind[r.request_type], _repeats(r))) for r in question.requests] for question in questions]
 
 
 def _repeats(request: Any) -> int:
@@ -99,11 +99,11 @@ class Filtered(NamedTuple):
 
 
 def filtered(questions: Sequence[Question], responses: Sequence[Responses]) -> Iterator[Filtered]:
-    """By task, then by filter, as the harness logs them."""
+    """Each item under each of its task's filters, by task and then by filter, as the harness logs them."""
     by_task = defaultdict(list)
-    for place, (question, own) in enumerate(zip(questions, responses, strict=True)):
+    for place, (question, item_responses) in enumerate(zip(questions, responses, strict=True)):
         requests = [copy.copy(request) for request in question.requests]
-        for request, samples in zip(requests, own, strict=True):
+        for request, samples in zip(requests, item_responses, strict=True):
             request.resps, request.filtered_resps = list(samples), {}
         by_task[question.item.task].append((place, requests))
     for task, items in by_task.items():
@@ -117,13 +117,13 @@ def filtered(questions: Sequence[Question], responses: Sequence[Responses]) -> I
 
 def metric_values(questions: Sequence[Question], responses: Sequence[Responses]) -> list[dict[str, Any]]:
     """Each item's part in each of its task's `item_metrics`, by `name,filter`."""
-    found = [dict[str, Any]() for _ in questions]
-    for place, filter_name, _, given in filtered(questions, responses):
+    values = [dict[str, Any]() for _ in questions]
+    for place, filter_name, _, metrics in filtered(questions, responses):
         task = questions[place].item.task
-        # A metric's function may report under names of its own, such as pass@1.
-        kept = (name for name in given if name in item_metrics(task) or name not in task.aggregation())
-        found[place] |= {f"{name},{filter_name}": given[name] for name in kept}
-    return found
+        # A metric's function may report under other names, such as pass@1.
+        kept = (name for name in metrics if name in item_metrics(task) or name not in task.aggregation())
+        values[place] |= {f"{name},{filter_name}": metrics[name] for name in kept}
+    return values
 
 
 def item_scores(
@@ -131,26 +131,25 @@ def item_scores(
 ) -> tuple[str, list[float]]:
     """The metric as `name,filter`, and each item's score. It is the first that all have and `metric` allows."""
     values = metric_values(questions, responses)
-    common = [key for key in values[0] if all(key in own for own in values)]
+    common = [key for key in values[0] if all(key in metrics for metrics in values)]
     if not common:
         raise DeconIEPError("The tasks of this group share no metric. Name them one by one in --tasks.")
     if not (chosen := next((key for key in common if metric in (None, key, key.partition(",")[0])), None)):
         raise DeconIEPError(f"The task has no metric '{metric}'. Use --metric {' or '.join(common)}.")
-    for question, own in zip(questions, values, strict=True):
-        if not _is_score(own[chosen]):
+    for question, metrics in zip(questions, values, strict=True):
+        if not _is_score(metrics[chosen]):
             raise DeconIEPError(
                 f"{question.item.task_name}'s {chosen} is not a number from 0 to 1. Choose another metric or task."
             )
-    return chosen, [min(1.0, max(0.0, float(own[chosen]))) for own in values]
+    return chosen, [min(1.0, max(0.0, float(metrics[chosen]))) for metrics in values]
 
 
 def check_metric(samples: Sequence[Question], metric: str | None) -> None:
     """Try the tasks' filters and metrics on an empty answer, so that one which cannot run costs no model's time."""
     blank = {"generate_until": "", "loglikelihood": (-1.0, False), "loglikelihood_rolling": -1.0}
     try:
-        item_scores(
-            samples, [[[blank[r.request_type]] * _repeats(r) for r in each.requests] for each in samples], metric
-        )
+        responses = [[[blank[r.request_type]] * _repeats(r) for r in sample.requests] for sample in samples]
+        item_scores(samples, responses, metric)
     except DeconIEPError:
         raise
     except ImportError as error:
@@ -164,8 +163,8 @@ def _is_score(value: Any) -> bool:
 
 
 def are_right(questions: Sequence[Question], responses: Sequence[Responses]) -> list[bool]:
-    """By any of the task's filters and metrics: a leak need not be in the form that the first one extracts."""
-    return [any(_is_score(v) and v >= 0.5 for v in own.values()) for own in metric_values(questions, responses)]
+    """Whether each answer is right by any filter and metric: a leak need not be in the form that the first extracts."""
+    return [any(_is_score(v) and v >= 0.5 for v in metrics.values()) for metrics in metric_values(questions, responses)]
 
 
 def right_choices(question: Question, by_metrics: bool) -> list[bool]:
@@ -178,7 +177,7 @@ def right_choices(question: Question, by_metrics: bool) -> list[bool]:
 
 
 def recites_target(question: Question, opening: str) -> bool:
-    """Stands in where the task has no item metric, or one that would run code without the user's leave."""
+    """Whether an answer begins as the target does. For tasks with no item metric, or one that may not run its code."""
     written, target = normalised(opening), normalised(question.item.answer())
     return bool(written and target and (written.startswith(target) or target.startswith(written)))
 
@@ -189,14 +188,13 @@ def picking(question: Question, choice: int) -> Responses:
 
 
 def graded_with(respond: Callable[[list[Any]], Sequence[Any]], questions: Sequence[Question]) -> list[Graded]:
-    """Each by its own task's first metric. `respond` is given requests of one type at a time."""
+    """Each item graded by its task's first metric. `respond` is given requests of one type at a time."""
     responses, scores = responses_to(questions, lambda _, requests: respond(requests)), dict[int, float]()
     for task in {question.item.task for question in questions}:
-        own = [at for at, question in enumerate(questions) if question.item.task is task]
-        scores.update(
-            zip(own, item_scores([questions[at] for at in own], [responses[at] for at in own])[1], strict=True)
-        )
-    return [_graded(question, responses[at], scores[at]) for at, question in enumerate(questions)]
+        places = [place for place, question in enumerate(questions) if question.item.task is task]
+        _, task_scores = item_scores([questions[place] for place in places], [responses[place] for place in places])
+        scores.update(zip(places, task_scores, strict=True))
+    return [_graded(question, responses[place], scores[place]) for place, question in enumerate(questions)]
 
 
 def grade(question: Question, responses: Responses) -> Graded:
@@ -212,10 +210,10 @@ def _graded(question: Question, responses: Responses, score: float) -> Graded:
     if len(totals) < 2:
         return Graded(score)
     log_probs, gold = log_softmax([max(total, -1e4) for total in totals]), question.item.gold_index()
-    chance = None if gold is None else math.exp(log_probs[gold])
-    return Graded(score, str(log_probs.argmax()), log_probs.tolist(), chance)
+    gold_probability = None if gold is None else math.exp(log_probs[gold])
+    return Graded(score, str(log_probs.argmax()), log_probs.tolist(), gold_probability)
 
 
 def score_array(graded: Sequence[Graded]) -> np.ndarray:
-    """NaN for a dropped item."""
-    return np.array([each.score for each in graded], dtype=float)
+    """The items' scores, with NaN for a dropped item."""
+    return np.array([item.score for item in graded], dtype=float)

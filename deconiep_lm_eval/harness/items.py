@@ -21,6 +21,8 @@ class PromptFormat:
 
 @dataclass(frozen=True, eq=False)
 class Item:
+    """One document of a harness task. `field` is the key of `doc` that holds `question`, if one does."""
+
     task: Any
     doc: Doc
     id: str
@@ -76,7 +78,7 @@ class Item:
         return built if isinstance(built, list) else [built]
 
     def texts(self) -> list[str]:
-        """How it is asked with no shots. In WinoGrande and its like, each choice is a prompt."""
+        """The item's prompts with no shots. In WinoGrande and its like, each choice is a prompt."""
         text = self.task.doc_to_text(self.doc)
         return [text] if isinstance(text, str) else self.choices()
 
@@ -104,7 +106,7 @@ class Item:
 
 
 class Question(NamedTuple):
-    """An item as it is asked."""
+    """An item with the harness's requests for it."""
 
     item: Item
     requests: list[Any]
@@ -115,21 +117,21 @@ class Question(NamedTuple):
 
     @property
     def choice_requests(self) -> list[Any]:
-        """Less those of acc_mutual_info, which asks for each choice again with no context."""
+        """The requests, less those of acc_mutual_info, which asks for each choice again with no context."""
         choices = self.item.task.OUTPUT_TYPE == "multiple_choice" and len(self.item.choices())
         return self.requests[: choices or None]
 
     @property
     def content(self) -> list[Any]:
-        """All that a gate is set from. The document holds the right answer."""
+        """What stands for the question in a gate's key: its document, which holds the answer, and its requests."""
         return [self.item.doc, [[*map(undated, request.args)] for request in self.requests]]
 
 
 def items_of(tasks: Iterable[Any], limit: float | None = None) -> list[Item]:
-    """The first `limit` of each task or, below 1, that share of each."""
+    """The first `limit` items of each task or, below 1, that share of each."""
     # All before any prompt is made: a task may shuffle both with the global random state.
-    docs = [(task, [*islice(task.eval_docs, size)]) for task in tasks for size in [get_sample_size(task, limit)]]
-    return [Item.of(task, doc) for task, own in docs for doc in own]
+    by_task = [(task, [*islice(task.eval_docs, size)]) for task in tasks for size in [get_sample_size(task, limit)]]
+    return [Item.of(task, doc) for task, docs in by_task for doc in docs]
 
 
 def distinct(items: Iterable[Item]) -> list[Item]:

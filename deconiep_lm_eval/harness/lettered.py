@@ -14,7 +14,7 @@ def lettered_prompt(question: str, choices: Sequence[str]) -> str:
 
 
 def shuffle_truthfulqa(dataset: Any) -> Any:
-    """TruthfulQA lists the right answer first. The new order depends on the question alone."""
+    """The dataset with its choices in an order seeded by the question, since TruthfulQA lists the right one first."""
 
     def shuffle(doc: Doc) -> dict[str, Any]:
         pairs = sorted(zip(doc["mc1_targets"]["choices"], doc["mc1_targets"]["labels"], strict=True))

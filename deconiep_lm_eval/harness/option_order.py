@@ -21,12 +21,12 @@ _MOST_USES = 3
 
 
 class Rotation(NamedTuple):
-    """In `text`, each option has moved `shift` letters on."""
+    """An item's `text` with each option moved `shift` letters on."""
 
     text: ItemText
     shift: int
     options: str
-    """A hash that their order does not change."""
+    """A hash of the options, whatever their order."""
 
 
 class Reordered(NamedTuple):
@@ -37,12 +37,12 @@ class Reordered(NamedTuple):
 
     @property
     def by_option(self) -> list[float]:
-        """In the options' published order."""
+        """The log-likelihoods in the options' published order."""
         return [*self.totals[self.shift :], *self.totals[: self.shift]]
 
 
 def rotation(text: ItemText) -> Rotation | None:
-    """None unless the answers are letters for options of one line each, whose order says nothing."""
+    """The item with its options rotated. None unless they are lettered, a line each, in an order that says nothing."""
     letters = [match[1] for answer in text.answers if (match := _LETTER.fullmatch(answer))]
     if len(letters) < max(2, len(text.answers)) or any(context != text.prompt for context, _ in text.pairs):
         return None
@@ -54,8 +54,8 @@ def rotation(text: ItemText) -> Rotation | None:
     if any(map(str.strip, between)) or any(map(_REFERS_TO_OTHERS.search, options)) or _are_sorted_numbers(options):
         return None
     shift, prompt = 1 + int(question_hash(text.question), 16) // 2 % (len(options) - 1), text.prompt
-    for at, line in reversed(list(enumerate(lines))):
-        prompt = prompt[: line.start(2)] + options[at - shift] + prompt[line.start(2) + len(options[at]) :]
+    for index, line in reversed(list(enumerate(lines))):
+        prompt = prompt[: line.start(2)] + options[index - shift] + prompt[line.start(2) + len(options[index]) :]
     moved = ItemText(prompt, (), tuple((prompt, answer) for answer in text.answers))
     return Rotation(moved, shift, digest(sorted(options)))
 
@@ -66,9 +66,9 @@ def _are_sorted_numbers(options: Sequence[str]) -> bool:
 
 
 def shared_options(texts: Sequence[ItemText]) -> tuple[str, ...]:
-    uses = Counter({text.identity: each.options for text in texts if (each := rotation(text))}.values())
+    uses = Counter({text.identity: rotated.options for text in texts if (rotated := rotation(text))}.values())
     return tuple(sorted(options for options, count in uses.items() if count > _MOST_USES))
 
 
 def rotations(texts: Sequence[ItemText], shared: Collection[str]) -> list[Rotation | None]:
-    return [each if each and each.options not in shared else None for each in map(rotation, texts)]
+    return [rotated if rotated and rotated.options not in shared else None for rotated in map(rotation, texts)]

@@ -7,7 +7,9 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -25,16 +27,15 @@ _TEMPLATES_KEPT = 1024
 
 def _relied_on(owner: Any, path: str, *parameters: str) -> Any:
     """The attribute at this dotted path. If it is a function, it must take these parameters."""
-    found = owner
-    for name in path.split("."):
-        found = getattr(found, name, _relied_on)
-    if found is _relied_on or (parameters and not set(parameters) <= inspect.signature(found).parameters.keys()):
-        takes = f"({', '.join(parameters)})" if parameters else ""
-        raise DeconIEPError(
-            f"This lm-eval differs from the one that deconiep-lm-eval plugs into: it has no {path}{takes}. "
-            "Install 'lm-eval>=0.4.13,<0.5', or upgrade deconiep-lm-eval."
-        )
-    return found
+    with suppress(AttributeError):
+        attribute = attrgetter(path)(owner)
+        if not parameters or set(parameters) <= inspect.signature(attribute).parameters.keys():
+            return attribute
+    takes = f"({', '.join(parameters)})" if parameters else ""
+    raise DeconIEPError(
+        f"This lm-eval differs from the one that deconiep-lm-eval plugs into: it has no {path}{takes}. "
+        "Install 'lm-eval>=0.4.13,<0.5', or upgrade deconiep-lm-eval."
+    )
 
 
 def _register_model(_: ModuleType) -> None:
@@ -52,9 +53,9 @@ def _include_tasks(module: ModuleType) -> None:
     def init(*args: Any, **kwargs: Any) -> None:
         call = inspect.signature(original).bind(*args, **kwargs)
         if call.arguments.get("include_defaults", True):
-            given = call.arguments.get("include_path") or []
-            paths = list(given) if isinstance(given, list | tuple) else [given]
-            # Later paths win, so the user's own override ours.
+            user_paths = call.arguments.get("include_path") or []
+            paths = user_paths if isinstance(user_paths, list | tuple) else [user_paths]
+            # Later paths win, so the user's override ours.
             call.arguments["include_path"] = [deconiep_hook.task_folder(), *paths]
         original(*call.args, **call.kwargs)
 
@@ -62,7 +63,7 @@ def _include_tasks(module: ModuleType) -> None:
 
 
 def _keep_split_arguments_from_models(module: ModuleType) -> None:
-    """Tasks read `splits=` from --model_args, but `hf` would pass it on to a model that refuses it."""
+    """Hide `splits=` and `paraphrases=` in --model_args from models. They are for tasks, and `hf` would refuse them."""
     from_dict = _relied_on(module, "LM.create_from_arg_obj.__func__", "arg_dict")
     from_string = _relied_on(module, "LM.create_from_arg_string.__func__", "arg_string")
 
@@ -81,21 +82,21 @@ def _keep_split_arguments_from_models(module: ModuleType) -> None:
 
 
 def _show_cached_requests(module: ModuleType) -> None:
-    """Requests that `--use_cache` answers never reach a model. Ours counts them, and its gate needs whole items."""
+    """Show our model the requests that `--use_cache` answers. It counts them, and its gate needs whole items."""
     look_up = _relied_on(module, "CachingLM.__getattr__", "attr")
     _relied_on(module, "CachingLM.__init__", "lm")
 
     def __getattr__(self: Any, attr: str) -> Any:
-        found = look_up(self, attr)
+        attribute = look_up(self, attr)
         if attr in _REQUEST_TYPES and hasattr(self.lm, "respond_beside_cache"):
-            return functools.partial(self.lm.respond_beside_cache, attr, found)
-        return found
+            return functools.partial(self.lm.respond_beside_cache, attr, attribute)
+        return attribute
 
     module.CachingLM.__getattr__ = __getattr__
 
 
 def _name_results_folder(module: ModuleType) -> None:
-    """The harness names it after `pretrained`, so a leaderboard would take our score for the plain one."""
+    """Add the method to the results folder's name, or a leaderboard would take our score for the plain one."""
     original = _relied_on(module, "GeneralConfigTracker.log_experiment_args", "model_source", "model_args")
     for name in ("model_name", "model_name_sanitized"):
         _relied_on(module, f"GeneralConfigTracker.{name}")
@@ -106,9 +107,9 @@ def _name_results_folder(module: ModuleType) -> None:
 
         original(self, model_source, model_args, *args, **kwargs)
         if model_source == "deconiep":
-            given = model_args if isinstance(model_args, dict) else simple_parse_args_string(model_args or "")
+            arguments = model_args if isinstance(model_args, dict) else simple_parse_args_string(model_args or "")
             # A rival's score must not be taken for DeconIEP's either.
-            method = str(given.get("method", "deconiep")).lower().replace("_", "-")
+            method = str(arguments.get("method", "deconiep")).lower().replace("_", "-")
             suffix = NAME_SUFFIX + f"-{method}".removeprefix(NAME_SUFFIX)
             self.model_name += suffix
             self.model_name_sanitized += suffix
@@ -131,12 +132,12 @@ def _keep_tokens_from_results(module: ModuleType) -> None:
 
 
 def _compile_templates_once(module: ModuleType) -> None:
-    """The harness compiles a template again for each item and shot, which is most of the time before a model reads."""
+    """Cache compiled templates. The harness compiles one for each item and shot, which is most of its start-up time."""
     module.env.from_string = functools.lru_cache(_TEMPLATES_KEPT)(_relied_on(module, "env.from_string", "source"))
 
 
 def scope_response_cache(database: Any, scope: str) -> None:
-    """`--use_cache` keys on the request alone. Point its open SqliteDict at a table for these settings."""
+    """Point the open SqliteDict of `--use_cache`, which keys on the request alone, at a table for these settings."""
     _relied_on(database, "tablename")
     database.tablename = f"deconiep_{scope}"
     create = f'CREATE TABLE IF NOT EXISTS "{database.tablename}" (key TEXT PRIMARY KEY, value BLOB)'

@@ -42,6 +42,13 @@ class SplitTask(FreshTask):
         task: deconiep_piqa_exact
         class: !function deconiep_lm_eval.SplitTask
         benchmark: piqa
+
+    Args:
+        config: That YAML, from the harness. It may also set `task_alias`, `num_fewshot`, `generation_kwargs` and
+            `repeats`. Its `metadata` names the `splits` file and, for the semantic split, the `paraphrases` file.
+
+    Raises:
+        DeconIEPError: The config is not as above, a file does not match the benchmark, or the split is empty.
     """
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -82,7 +89,7 @@ class SplitTask(FreshTask):
         self.dataset = self._sources[0].dataset
 
     def fewshot_docs(self) -> None:
-        """None: each item's own task draws its shots."""
+        """No shots to draw from here: each item's source task draws them."""
 
     @property
     def eval_docs(self) -> Any:
@@ -106,7 +113,7 @@ class SplitTask(FreshTask):
 
 
 def without_shot(task: Any, original: Doc) -> Any:
-    """Where shots come from the scored items, keeps a paraphrase's original from being one of them."""
+    """A copy of the task that never shows a paraphrase's `original` as a shot, where shots are scored items."""
     source = copy.copy(task)
     if hasattr(source, "sampler"):
         source.sampler = _WithoutOriginal(task.sampler, original)
@@ -148,5 +155,5 @@ def _load_sources(benchmark: str, splits_path: Path | None, metadata: dict[str, 
 
 
 def _comparable(setting: Any) -> str:
-    """The harness imports a task's functions anew for each task, so they compare by name."""
+    """The setting as JSON, with functions by name, because the harness imports them anew for each task."""
     return json.dumps(setting, default=lambda function: getattr(function, "__qualname__", str(function)))

@@ -12,7 +12,7 @@ _PRIVATE = ContextVar("private", default=False)
 
 
 class DeconIEPError(ValueError):
-    """Bad input. The message names the cause and the remedy."""
+    """Bad input, such as a wrong setting or a damaged file. The message names the cause and the remedy."""
 
 
 class UnsupportedError(DeconIEPError):
@@ -26,7 +26,7 @@ def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
 
 
 def problem_text(error: Exception) -> str:
-    """One line, with no credential, for a failure that a longer run goes on past."""
+    """The error as one line, with no credential, for a failure that a longer run goes on past."""
     if _PRIVATE.get() and not isinstance(error, DeconIEPError | OSError | ImportError):  # It may quote an item.
         return f"{type(error).__name__}; run without --private for its message"
     text = without_secrets(" ".join(str(error).split()))
@@ -35,7 +35,7 @@ def problem_text(error: Exception) -> str:
 
 @contextmanager
 def withholding_text(private: bool) -> Iterator[None]:
-    """Under --private, no message quotes a file's or a benchmark's text."""
+    """If `private`, keep the text of files and benchmarks out of every message and error raised in the block."""
     token, harness = _PRIVATE.set(private or _PRIVATE.get()), logging.getLogger("lm_eval")
     level = harness.level
     harness.setLevel(logging.CRITICAL if private else level)  # Its warnings print whole items.

@@ -53,23 +53,23 @@ def is_model_folder(name: str | Path) -> bool:
 
 
 def file_hash(path: Path) -> str:
-    """Of every byte. A large file is read whole only the first time that it is seen as it is now."""
+    """The SHA-256 of the file's bytes. That of a large file is cached until the file changes."""
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
         if status.st_size < _REMEMBERED_FROM:
             return hashlib.file_digest(file, "sha256").hexdigest()
         # No program can set a file's ctime. The samples are for file systems that do not keep one.
-        seen = hashlib.sha256(str([path.resolve(), status.st_ino, status.st_ctime_ns, status.st_mtime_ns]).encode())
+        state = hashlib.sha256(str([path.resolve(), status.st_ino, status.st_ctime_ns, status.st_mtime_ns]).encode())
         for block in range(_SAMPLED_BLOCKS):
             file.seek(status.st_size * block // _SAMPLED_BLOCKS)
-            seen.update(file.read(4096))
-        note = shared_cache() / "hashes" / seen.hexdigest()
+            state.update(file.read(4096))
+        note = shared_cache() / "hashes" / state.hexdigest()
         with suppress(OSError):
             if len(known := note.read_text(errors="replace")) == 64:
                 return known
         file.seek(0)
-        found = hashlib.file_digest(file, "sha256").hexdigest()
+        file_sha256 = hashlib.file_digest(file, "sha256").hexdigest()
     with suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(found)
-    return found
+        note.write_text(file_sha256)
+    return file_sha256

@@ -1,4 +1,4 @@
-"""How far a long run has come. Each step has a bar of its own, unless the run shows one for them all."""
+"""How far a long run has come. Each step has a bar, unless the run shows one for them all."""
 
 import logging
 import sys
@@ -16,32 +16,32 @@ SECONDS_BETWEEN_LINES = 30.0
 
 
 class RunProgress:
-    """A run of `parts`, such as a leaderboard's checkpoints. The work in a part is counted in tokens to read."""
+    """The progress of a run of `parts`, such as a leaderboard's checkpoints. Work in a part is counted in tokens."""
 
     def __init__(self, parts: int) -> None:
         self._parts, self._finished, self._began = parts, 0, time.monotonic()
-        self._done, self._each, self._left = 0.0, dict[tuple[str, str], float](), dict[tuple[str, str], float]()
+        self._done, self._unit_cost, self._left = 0.0, dict[tuple[str, str], float](), dict[tuple[str, str], float]()
         self.part, self.task, self.step = "", "", "Preparing"
 
     def expect(self, task: str, step: str, count: float, tokens_each: float) -> None:
-        self._each[task, step], self._left[task, step] = tokens_each, count * tokens_each
+        self._unit_cost[task, step], self._left[task, step] = tokens_each, count * tokens_each
 
     def advance(self, count: int) -> None:
-        if (key := (self.task, self.step)) in self._each:
-            self._done += count * self._each[key]
-            self._left[key] = max(0.0, self._left[key] - count * self._each[key])
+        if (key := (self.task, self.step)) in self._unit_cost:
+            self._done += count * self._unit_cost[key]
+            self._left[key] = max(0.0, self._left[key] - count * self._unit_cost[key])
 
     def expect_no_more(self) -> None:
         self._left = dict.fromkeys(self._left, 0.0)
 
     def finish_part(self) -> None:
-        self._finished, self._done, self._each, self._left = self._finished + 1, 0.0, {}, {}
+        self._finished, self._done, self._unit_cost, self._left = self._finished + 1, 0.0, {}, {}
         self.task, self.step = "", "Preparing"
 
     @property
     def share(self) -> float:
-        own = self._done / (self._done + sum(list(self._left.values()))) if self._done else 0.0
-        return min(1.0, (self._finished + own) / self._parts)
+        of_part = self._done / (self._done + sum(list(self._left.values()))) if self._done else 0.0
+        return min(1.0, (self._finished + of_part) / self._parts)
 
     def status(self) -> str:
         share, taken = self.share, time.monotonic() - self._began
@@ -55,7 +55,7 @@ _shown: list[RunProgress] = []
 
 @contextmanager
 def overall_progress(parts: int = 1) -> Iterator[RunProgress]:
-    """One bar on a terminal, and otherwise a plain line now and then."""
+    """Show the whole run's progress: as one bar on a terminal, and otherwise as a log line now and then."""
     overall, over = RunProgress(max(1, parts)), threading.Event()
     with ExitStack() as undo:
         bar = undo.enter_context(tqdm(total=1, bar_format="{percentage:3.0f}%|{bar:20}| {desc}", disable=None))
@@ -96,7 +96,7 @@ def _hide_library_bars(undo: ExitStack) -> None:
 
 @contextmanager
 def step(label: str, total: int, done: int = 0, hidden: bool = False) -> Iterator[Callable[..., None]]:
-    """Yields what to call with each count of finished work, and with any figures that its own bar is to show."""
+    """Show one step's progress. Yields `advance(count, **figures)`; the figures appear on the step's bar."""
     with tqdm(desc=label, total=total, initial=done, disable=hidden or not total or bool(_shown)) as bar:
         if total and _shown:
             _shown[-1].step = label

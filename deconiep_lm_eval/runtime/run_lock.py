@@ -19,7 +19,7 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 @contextmanager
 def locked(out: Path | str, *, inside: bool = False) -> Iterator[None]:
-    """The lock lies beside `out`, or `inside` a folder that is written in place, which may be a mount point.
+    """Hold a lock on `out`: beside it, or `inside` a folder that is written in place, which may be a mount point.
 
     It leaves nothing behind. Under `accelerate launch`, the first process holds it for all.
     """
@@ -31,10 +31,10 @@ def locked(out: Path | str, *, inside: bool = False) -> Iterator[None]:
     if inside and path.is_file():
         raise DeconIEPError(f"{out} is a file. Give a folder as --out.")
     within, beside = path / _NAME, path.parent / f".{path.name}{_NAME}"
-    own, of_other_commands = (within, beside) if inside else (beside, within)
-    with _holding(own, out):
-        if of_other_commands.exists():
-            with _holding(of_other_commands, out):
+    lock_file, other_lock_file = (within, beside) if inside else (beside, within)
+    with _holding(lock_file, out):
+        if other_lock_file.exists():
+            with _holding(other_lock_file, out):
                 pass
         yield
 

@@ -43,7 +43,7 @@ class Table:
 
 
 def as_code(value: Any, longest: int = 10_000) -> str:
-    """A code span: the one place where GitHub makes no link, mention, emoji or formula."""
+    """The value as a Markdown code span: the one place where GitHub makes no link, mention, emoji or formula."""
     text = " ".join(str(value).split())
     text = text if len(text) <= longest else text[: longest - 1] + "…"
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))

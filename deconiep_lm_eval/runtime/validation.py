@@ -21,18 +21,18 @@ def key_name(key: object) -> str:
 
 
 class UserWritten:
-    """The base of such a dataclass. One with a `shorthand` also takes a bare value, as that field."""
+    """The base of a dataclass that users write. One with a `shorthand` also takes a bare value, as that field."""
 
     __pydantic_config__ = ConfigDict(allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _as_people_type(cls: Any, given: Any) -> Any:
-        if not isinstance(given, Mapping):
-            return {cls.shorthand: given} if hasattr(cls, "shorthand") else {} if given is None else given
+    def _as_people_type(cls: Any, written: Any) -> Any:
+        if not isinstance(written, Mapping):
+            return {cls.shorthand: written} if hasattr(cls, "shorthand") else {} if written is None else written
         hints, names = typing.get_type_hints(cls), [field.name for field in dataclasses.fields(cls)]
         values = {}
-        for key, value in given.items():
+        for key, value in written.items():
             if "=" in str(key):  # What follows may be a token.
                 raise DeconIEPError("YAML split a value at a comma. Put quotes around that value.")
             if (name := key_name(key)) not in names:
@@ -41,22 +41,23 @@ class UserWritten:
             if name in values:
                 raise DeconIEPError(f"the key '{name}' stands twice. Keep one.")
             if value is not None:
-                values[name] = _meant(value, hints[name])
+                values[name] = _coerced(value, hints[name])
         return values
 
 
-def _meant(value: Any, hint: Any) -> Any:
+def _coerced(value: Any, hint: Any) -> Any:
     hint = typing.get_args(hint)[0] if type(None) in typing.get_args(hint) else hint
     if typing.get_origin(hint) is tuple:
-        return [_meant(each, hint.__args__[0]) for each in (value if isinstance(value, list | tuple) else [value])]
+        return [_coerced(entry, hint.__args__[0]) for entry in (value if isinstance(value, list | tuple) else [value])]
     if typing.get_origin(hint) is Literal:  # YAML reads a bare `off` as false.
         return "off" if value is False else value.lower() if isinstance(value, str) else value
     return str(value) if isinstance(value, bool) and hint in (int, float) else value  # pydantic would read 1.
 
 
-def built(cls: type[T], given: object, where: str) -> T:
+def built(cls: type[T], written: object, where: str) -> T:
+    """An instance of `cls` from what a user wrote. An error names the first fault, after `where`."""
     try:
-        return _adapter(cls).validate_python(given)  # type: ignore[arg-type]
+        return _adapter(cls).validate_python(written)  # type: ignore[arg-type]
     except ValidationError as failure:
         error = failure.errors()[0]
     steps = [f", entry {step + 1}" if isinstance(step, int) else f": {step}" for step in error["loc"]]

@@ -25,7 +25,7 @@ _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _CARDINALS = {word: n for n, word in enumerate(_SMALL.split())} | {w: 10 * n for n, w in enumerate(_TENS.split(), 2)}
 _SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6, "billion": 10**9}
 # A rewrite may say a number in any of these ways. The original's use of them is too often idiom to count.
-_LOOSELY = {
+_LOOSE_FORMS = {
     "0": "no none",
     "1": "a an one single once first each per every half",
     "2": "twice double doubled doubles pair couple both second half",
@@ -85,18 +85,19 @@ def _numbers(text: str) -> set[Fraction]:
 
 def _numbers_loosely(text: str) -> set[Fraction]:
     said = set(words(text))
-    return _numbers(text) | {Fraction(value) for value, forms in _LOOSELY.items() if said & set(forms.split())}
+    return _numbers(text) | {Fraction(value) for value, forms in _LOOSE_FORMS.items() if said & set(forms.split())}
+
+
+def _without_articles(text: str) -> str:
+    return " ".join(word for word in words(text) if word not in ("a", "an", "the"))
 
 
 def _gives_away(original: str, rewrite: str, answer: str, choices: Sequence[str]) -> bool:
     def is_new(text: str) -> bool:
         if _NUMERAL.fullmatch(text):
             return bool(_numbers(text) & (_numbers(rewrite) - _numbers_loosely(original)))
-        phrase = " ".join(word for word in words(text) if word not in ("a", "an", "the"))
-        before, after = (
-            f" {' '.join(w for w in words(t) if w not in ('a', 'an', 'the'))} " for t in (original, rewrite)
-        )
-        return phrase not in ("", "yes", "no") and f" {phrase} " in after and f" {phrase} " not in before
+        phrase, before, after = (f" {_without_articles(part)} " for part in (text, original, rewrite))
+        return phrase.strip() not in ("", "yes", "no") and phrase in after and phrase not in before
 
     # A question, or a sentence for the choices to finish, that has become a statement has been answered.
     asked = "?" in original or (choices and not original.rstrip().endswith((".", "!")))
@@ -110,7 +111,7 @@ def _gives_away(original: str, rewrite: str, answer: str, choices: Sequence[str]
 
 
 def _is_other_text(original: str, rewrite: str) -> bool:
-    """A refusal, a model's reasoning, or something too short or too long to say the same."""
+    """Whether the rewrite is a refusal, a model's reasoning, or too short or too long to say the same."""
     before, after = len(words(original)), len(words(rewrite))
     chatter = _CHATTER.search(rewrite) and not _CHATTER.search(original)
     return bool(chatter) or not 0.4 * before <= after <= 2 * before + 10
@@ -122,7 +123,7 @@ def faults(original: str, rewrite: str, answer: str = "", choices: Sequence[str]
         return [EMPTY]
     pairs, new_pairs = (set(pairwise(words(text))) for text in (original, rewrite))
     plain, new_plain = (normalised(text).replace("’", "'") for text in (original, rewrite))
-    found = {
+    checks = {
         TOO_CLOSE: words(original) == words(rewrite) or len(pairs & new_pairs) > len(pairs) / 2,
         OTHER_TEXT: _is_other_text(original, rewrite),
         GIVES_ANSWER: _gives_away(original, rewrite, answer, choices),
@@ -130,4 +131,4 @@ def faults(original: str, rewrite: str, answer: str = "", choices: Sequence[str]
         LOSES_NEGATION: bool(_NEGATION.search(plain))
         and not (_NEGATION.search(new_plain) or _OTHER_NEGATION.search(new_plain)),
     }
-    return [reason for reason, holds in found.items() if holds]
+    return [reason for reason, holds in checks.items() if holds]

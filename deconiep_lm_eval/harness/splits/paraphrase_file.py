@@ -19,8 +19,8 @@ FORMAT_VERSION = 1
 
 
 def read_paraphrases(path: Path) -> dict[str, str]:
-    """By the hash of the question. Of several rows for one question, the first with a paraphrase counts."""
-    found: dict[str, str] = {}
+    """Paraphrases by their question's hash. Of several rows for one question, the first with a paraphrase counts."""
+    paraphrases: dict[str, str] = {}
     for row in read_table(path, required=["question|question_hash", "paraphrase"]):
         if version := row.text("format_version"):
             record = {"format_version": int(version) if version.isdecimal() else None}
@@ -28,14 +28,14 @@ def read_paraphrases(path: Path) -> dict[str, str]:
         if not (row.text("question") or row.text("question_hash")):
             raise DeconIEPError(f"{row.place}: the question is empty. Give the original beside its paraphrase.")
         key = row.text("question_hash") or question_hash(row.text("question"))
-        found[key] = found.get(key) or row.text("paraphrase")
-    return found
+        paraphrases[key] = paraphrases.get(key) or row.text("paraphrase")
+    return paraphrases
 
 
 def reworded_items(path: Path, items: Sequence[Item]) -> list[Item]:
     """The items that have a paraphrase, with it in place of their question."""
     paraphrases = read_paraphrases(path)
-    reworded, doubts = [], Counter[str]()
+    reworded, fault_counts = [], Counter[str]()
     for item in items:
         text = paraphrases.get(question_hash(item.question), "")
         if not text or words(text) == words(item.question):
@@ -45,7 +45,7 @@ def reworded_items(path: Path, items: Sequence[Item]) -> list[Item]:
         faults = rewording.faults(prose)
         if prose is not None and not {EMPTY, CHANGES_CODE}.intersection(faults):
             reworded.append(item.reworded(rewording.before + prose + rewording.after))
-            doubts.update(faults)
+            fault_counts.update(faults)
     if not reworded:
         raise DeconIEPError(
             f"{path} has a paraphrase for none of the {len(items)} items. "
@@ -55,10 +55,10 @@ def reworded_items(path: Path, items: Sequence[Item]) -> list[Item]:
         log.warning(
             f"{len(items) - len(reworded)} of {len(items)} items have no paraphrase in {path} and are left out."
         )
-    if doubts:
+    if fault_counts:
         log.warning(
             f"Some paraphrases in {path} fail our checks but are used as given: "
-            f"{'; '.join(f'{reason}: {count}' for reason, count in doubts.items())}. "
+            f"{'; '.join(f'{reason}: {count}' for reason, count in fault_counts.items())}. "
             "`deconiep paraphrase --rewrites FILE` writes a copy without them."
         )
     return reworded

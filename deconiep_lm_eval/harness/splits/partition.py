@@ -2,8 +2,9 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from deconiep_lm_eval.harness.item_ids import question_hash
 from deconiep_lm_eval.harness.items import Item, distinct
@@ -25,7 +26,7 @@ class Splits:
 
 
 def families(items: Sequence[Item]) -> dict[str, list[str]]:
-    """Ids of the items that ask the same question. A family never straddles two splits."""
+    """Item ids, grouped by the question that they ask. A family never straddles two splits."""
     unique = distinct(items)
     keys = [question_hash(item.question) for item in unique]
     counts = Counter(keys)
@@ -37,17 +38,18 @@ def families(items: Sequence[Item]) -> dict[str, list[str]]:
     return dict(sorted(grouped.items()))
 
 
-def _third(family: str) -> int:
-    """0, 1 or 2, from the content alone, so that adding or reordering items moves no other."""
-    return int(digest(["deconiep split", family]), 16) % 3
+def _ids_in(groups: Iterable[list[str]]) -> frozenset[str]:
+    return frozenset(chain.from_iterable(groups))
 
 
 def fixed_splits(items: Sequence[Item]) -> Splits:
     """Thirds that carry no knowledge of a leak: auxiliary, exact and domain."""
-    thirds: list[set[str]] = [set(), set(), set()]
+    thirds: list[list[list[str]]] = [[], [], []]
     for family, ids in families(items).items():
-        thirds[_third(family)].update(ids)
-    return Splits(frozenset(thirds[1]), frozenset(thirds[0]), frozenset(thirds[2]))
+        # From the content alone, so that adding or reordering items moves no other.
+        thirds[int(digest(["deconiep split", family]), 16) % 3].append(ids)
+    auxiliary, exact, domain = map(_ids_in, thirds)
+    return Splits(exact, auxiliary, domain)
 
 
 def splits_around(items: Sequence[Item], leaked: set[str], auxiliary: set[str] | None = None) -> Splits:
@@ -56,15 +58,14 @@ def splits_around(items: Sequence[Item], leaked: set[str], auxiliary: set[str] |
     A generator learns only from leaked items, so unless `auxiliary` says which to use, a third of them are
     set aside, with as many others.
     """
-    grouped = families(items)
-    hit = [ids for ids in grouped.values() if leaked.intersection(ids)]
-    others = [ids for ids in grouped.values() if not leaked.intersection(ids)]
+    groups = families(items).values()
+    with_leak = [ids for ids in groups if leaked.intersection(ids)]
+    clean = [ids for ids in groups if not leaked.intersection(ids)]
     if auxiliary is None:
-        count = len(hit) // 3
-        auxiliary = {id_ for ids in hit[:count] + others[: min(count, len(others) // 3)] for id_ in ids}
-    set_aside = {id_ for ids in grouped.values() if auxiliary.intersection(ids) for id_ in ids}
-    untouched = {id_ for ids in others for id_ in ids} - set_aside
-    return Splits(frozenset(leaked), frozenset(set_aside), frozenset(untouched))
+        count = len(with_leak) // 3
+        auxiliary = set(_ids_in(with_leak[:count] + clean[: min(count, len(clean) // 3)]))
+    set_aside = _ids_in(ids for ids in groups if auxiliary.intersection(ids))
+    return Splits(frozenset(leaked), set_aside, _ids_in(clean) - set_aside)
 
 
 def draw_splits(items: Sequence[Item], leakable: set[str], leak_size: int | None, aux_size: int, seed: int) -> Splits:
@@ -72,7 +73,8 @@ def draw_splits(items: Sequence[Item], leakable: set[str], leak_size: int | None
     pool = list(families(items).values())
     random.Random(seed).shuffle(pool)
     total = sum(map(len, pool))
-    available = sum(len(ids) for ids in pool if leakable.issuperset(ids))
+    candidates = [ids for ids in pool if leakable.issuperset(ids)]
+    available = sum(map(len, candidates))
     if leak_size is None:
         leak_size = min(1000, total // 2, available)
     if not 0 < leak_size <= available:
@@ -80,25 +82,19 @@ def draw_splits(items: Sequence[Item], leakable: set[str], leak_size: int | None
             f"Too few items: {leak_size} are to leak, but {available} of the benchmark's {total} can. "
             "Lower --leak-size, or give more items (or more paraphrases, with --leak paraphrase)."
         )
-
-    def take(source: list[list[str]], count: int) -> tuple[list[list[str]], list[list[str]]]:
-        taken, left = [], []
-        for ids in source:
-            if len(ids) <= count:
-                taken.append(ids)
-                count -= len(ids)
-            else:
-                left.append(ids)
-        return taken, left
-
-    leaked, _ = take([ids for ids in pool if leakable.issuperset(ids)], leak_size)
-    leaked_ids = frozenset(id_ for ids in leaked for id_ in ids)
+    leaked = _take(candidates, leak_size)
+    leaked_ids = _ids_in(leaked)
     clean = [ids for ids in pool if ids[0] not in leaked_ids]
     half = min(aux_size // 2, leak_size // 2)
-    leaked_aux, _ = take(leaked, half)
-    clean_aux, untouched = take(clean, min(half, (total - leak_size) // 2))
-    return Splits(
-        leaked_ids,
-        frozenset(id_ for ids in leaked_aux + clean_aux for id_ in ids),
-        frozenset(id_ for ids in untouched for id_ in ids),
-    )
+    auxiliary = _ids_in(_take(leaked, half) + _take(clean, min(half, (total - leak_size) // 2)))
+    return Splits(leaked_ids, auxiliary, _ids_in(clean) - auxiliary)
+
+
+def _take(groups: list[list[str]], count: int) -> list[list[str]]:
+    """Whole families, in order, that hold at most `count` ids in all."""
+    taken = []
+    for ids in groups:
+        if len(ids) <= count:
+            taken.append(ids)
+            count -= len(ids)
+    return taken

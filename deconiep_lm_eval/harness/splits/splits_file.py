@@ -2,13 +2,13 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from deconiep_lm_eval.harness.files.tables import Row, read_json, read_lines, read_table
 from deconiep_lm_eval.harness.item_ids import question_hash
-from deconiep_lm_eval.harness.items import Item, distinct
+from deconiep_lm_eval.harness.items import Item
 from deconiep_lm_eval.harness.splits.partition import Splits, fixed_splits, splits_around
 from deconiep_lm_eval.runtime.errors import DeconIEPError, excerpt
 from deconiep_lm_eval.runtime.storage import check_format_version, write_json
@@ -71,8 +71,8 @@ def _from_record(path: Path, recorded: dict[str, dict[str, set[str]]], items: Se
             merged[name] |= sets[name]
     if not any(merged.values()):
         raise DeconIEPError(
-            f"The splits file {path} does not match the data: it is for {_some(recorded)}, and none of those "
-            f"holds the items of {_some(names)}. Give the splits file of this benchmark."
+            f"The splits file {path} does not match the data: it is for {_first_few(recorded)}, and none of those "
+            f"holds the items of {_first_few(names)}. Give the splits file of this benchmark."
         )
     if overlap := merged["untouched"] & (merged["leaked"] | merged["auxiliary"]):
         raise DeconIEPError(
@@ -82,7 +82,7 @@ def _from_record(path: Path, recorded: dict[str, dict[str, set[str]]], items: Se
     return Splits(*(frozenset(merged[name]) for name in _SETS))
 
 
-def _some(names: Any) -> str:
+def _first_few(names: Iterable[str]) -> str:
     listed = sorted(names)
     return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
 
@@ -97,7 +97,10 @@ def _from_list(path: Path, items: Sequence[Item]) -> Splits:
     by_question = defaultdict(set)
     for item in items:
         by_question[question_hash(item.question)].add(item.id)
-    rows = _listed_rows(path)
+    if path.suffix.lower() == ".txt":
+        rows = [Row(f"{path}, line {number}", {"question": line}) for number, line in read_lines(path)]
+    else:
+        rows = read_table(path, required=["question"], bare="question")
     if not rows:
         raise DeconIEPError(f"{path} lists no items. Give one leaked question on each line.")
     matches = [by_question.get(question_hash(row.text("question")), set()) for row in rows]
@@ -107,15 +110,13 @@ def _from_list(path: Path, items: Sequence[Item]) -> Splits:
             f"benchmark, the first at {unknown[0].place}: {excerpt(unknown[0].text('question'))}. "
             "Give each question as the benchmark words it."
         )
-    auxiliary = None
-    if any(row.text("split") for row in rows):
-        auxiliary = set()
-        for row, ids in zip(rows, matches, strict=True):
-            role = row.text("split").lower()
+    roles, auxiliary = [row.text("split").lower() for row in rows], None
+    if any(roles):
+        for row, role in zip(rows, roles, strict=True):
             if role not in ("exact", "auxiliary"):
                 raise DeconIEPError(f"{row.place}: the split is {excerpt(role)}. Write exact or auxiliary.")
-            auxiliary |= ids if role == "auxiliary" else set()
-    splits = splits_around(distinct(items), set().union(*matches), auxiliary)
+        auxiliary = {id_ for ids, role in zip(matches, roles, strict=True) if role == "auxiliary" for id_ in ids}
+    splits = splits_around(items, set().union(*matches), auxiliary)
     if auxiliary is None and splits.auxiliary:
         log.warning(
             f"Of the {len(splits.leaked)} leaked items in {path}, {len(splits.exact)} are the exact split. The "
