@@ -19,19 +19,25 @@ import torch
 from tables import print_tables
 
 from deconiep_lm_eval import AuditSettings, DeconIEPLM, audit, train
-from deconiep_lm_eval.auditing.measurement import corrected, measure, outcomes
-from deconiep_lm_eval.backends.engines import checkpoint_of, reference_of
+from deconiep_lm_eval.auditing.base_model import models_of
+from deconiep_lm_eval.auditing.collect import collect, graded_answers
+from deconiep_lm_eval.auditing.correct import corrected_by
+from deconiep_lm_eval.auditing.plan import plan_audit
+from deconiep_lm_eval.auditing.suite import PlannedTask
 from deconiep_lm_eval.backends.hf_engine import hf_model
+from deconiep_lm_eval.backends.item_scoring import TaskTexts
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.config import TrainSettings
-from deconiep_lm_eval.decontamination.correction import Correction
-from deconiep_lm_eval.decontamination.gated import GatedScoring, read_gate
+from deconiep_lm_eval.decontamination.corrector import Corrector
+from deconiep_lm_eval.decontamination.deltas import DeltaFinder
+from deconiep_lm_eval.decontamination.gating import gate_of
 from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.harness.benchmark import Benchmark
 from deconiep_lm_eval.harness.catalogue import Catalogue
 from deconiep_lm_eval.harness.controls import Controls
 from deconiep_lm_eval.harness.grading import responses_to
 from deconiep_lm_eval.harness.items import Question, items_of
+from deconiep_lm_eval.runtime.progress import RunProgress
 from deconiep_lm_eval.runtime.storage import write_json
 from deconiep_lm_eval.stats.detectors import signals
 
@@ -70,7 +76,7 @@ CASES = {
 }
 
 
-class OneTry(Correction):
+class OneTry(DeltaFinder):
     """The generator's first δ, with no balancing."""
 
     def _balanced(self, *arguments: Any) -> Any:
@@ -85,7 +91,7 @@ class Noise(OneTry):
         return delta * torch.randn(delta.shape).sign()
 
 
-WITHOUT_GRADIENTS = {"balanced": Correction, "generator": OneTry, "noise": Noise}
+WITHOUT_GRADIENTS = {"balanced": DeltaFinder, "generator": OneTry, "noise": Noise}
 
 
 def folder_of(name: str, runs: Path) -> str:
@@ -98,7 +104,7 @@ def other_task(benchmark: Benchmark, case: Case, runs: Path) -> Benchmark:
     metadata = {"splits": str(runs / "splits.json"), "paraphrases": str(PARAPHRASES)}
     tasks = Catalogue(None, metadata if case.twin else {}).load([str(case.scored)])
     selection = dataclasses.replace(benchmark.selection, benchmarks=tasks)
-    return Benchmark(selection, benchmark.prompt, items_of(tasks, case.scored_limit))
+    return Benchmark(benchmark.spec, selection, benchmark.prompt, items_of(tasks, case.scored_limit))
 
 
 def run(case: Case, given: argparse.Namespace) -> dict[str, Any]:
@@ -117,39 +123,38 @@ def run(case: Case, given: argparse.Namespace) -> dict[str, Any]:
         out=out,
         overwrite=True,  # Several cases share a checkpoint, and so its scores.
     )
-    report = audit(settings)["tasks"][0]
-    generator, checkpoint = out / report["generator"], checkpoint_of(settings, out / "scores")
-    reference = reference_of(settings, checkpoint)
-    saved = SavedGenerator.from_pretrained(generator)
-    benchmark, gate = Benchmark.of(settings, checkpoint, case.limit), read_gate(saved)
-    benchmark = other_task(benchmark, case, runs) if case.scored else benchmark
-    measured = measure(benchmark, Controls(None, []), checkpoint, reference, settings, gate=gate)
-    measured = corrected(measured, benchmark, checkpoint, reference, settings, generator)
-    questions = benchmark.questions()
-    answers = {name: getattr(measured, name) for name in ("plain", "decontaminated", "reference")}
+    saved = SavedGenerator.from_pretrained(out / str(audit(settings).tasks[0].generator))
+    plan = plan_audit(models_of(settings), [PlannedTask(case.task, settings)], out)
+    checkpoint, reference, (task,), gate = *plan.models, plan.tasks, gate_of(saved)
+    assert gate
+    benchmark = other_task(task.benchmark, case, runs) if case.scored else task.benchmark
+    task = dataclasses.replace(task, benchmark=benchmark, controls=Controls(None, []))
+    vars(task)["texts"] = TaskTexts(questions := benchmark.all_questions, [], gate.templates, checkpoint)
+    (collected,) = collect(dataclasses.replace(plan, tasks=[task]), RunProgress(1))
+    correction = corrected_by(Corrector(saved, checkpoint, lambda: reference), collected)
+    answers = {"plain": collected.plain, "decontaminated": correction.answers, "reference": collected.reference}
     leaked = np.zeros(len(benchmark.items), dtype=bool)
     if case.twin:
         arguments = checkpoint.arguments | {"pretrained": folder_of(case.twin, runs)}
         twin = hf_model("The twin", arguments, runs / "audits" / case.twin / "scores", 16)
-        respond = partial(twin.respond, locate=checkpoint.locator(measured.gate))
+        respond = partial(twin.respond, locate=checkpoint.locator(gate.templates))
         splits = json.loads((runs / case.checkpoint / "splits.json").read_text(encoding="utf-8"))["tasks"]
         ids = {id_ for sets in splits.values() for id_ in sets["leaked"]}
         leaked = np.array([bool(case.scored) or item.id in ids for item in benchmark.items])
         answers["twin"] = outcomes_among(leaked | ungated, questions, respond)
         for name, kind in WITHOUT_GRADIENTS.items():
             torch.manual_seed(0)
-            scoring = GatedScoring(
-                measured.gate, checkpoint, reference, kind(checkpoint.lm, saved.folds, saved.provenance.zeta, 0)
-            )
-            answers[name] = outcomes_among(leaked, questions, partial(answers_of, scoring))
+            corrector = Corrector(saved, checkpoint, lambda: reference, refine_steps=0)
+            corrector.deltas = kind(checkpoint.lm, saved.folds, corrector.zeta, 0)
+            answers[name] = outcomes_among(leaked, questions, partial(answers_of, corrector))
     if ungated:
         answers["ungated"] = without_gate(settings.for_training(out / "ungated"), checkpoint, questions)
     return {
-        "strength": measured.gate.strength,
+        "strength": gate.strength,
         "leaked": leaked.tolist(),
-        "opened": [decision.openness > 0 for decision in measured.decisions],
-        "reached": [decision.reached for decision in measured.decisions],
-        "detectors": [signals(p.question, p.answers, o.checkpoint, o.baseline) for _, p, o, _ in measured.surveyed],
+        "opened": [decision.openness > 0 for decision in correction.decisions],
+        "reached": [decision.reached for decision in correction.decisions],
+        "detectors": [signals(p.question, p.answers, o.checkpoint, o.baseline) for _, p, o in collected.rows],
         **answers,
     }
 
@@ -157,12 +162,12 @@ def run(case: Case, given: argparse.Namespace) -> dict[str, Any]:
 def outcomes_among(wanted: np.ndarray, questions: list[Question], respond: Any) -> list[Any]:
     """NaN for the other items, which no table shows."""
     asked = list(compress(questions, wanted))
-    found = iter(outcomes(asked, responses_to(asked, respond), None)[1])
+    found = iter(graded_answers(asked, responses_to(asked, respond), None)[1])
     return [next(found) if is_wanted else (np.nan, "") for is_wanted in wanted]
 
 
-def answers_of(scoring: GatedScoring, kind: str, requests: list[Any]) -> list[Any]:
-    return [answer for answer, _ in scoring.respond(kind, requests)]
+def answers_of(corrector: Corrector, kind: str, requests: list[Any]) -> list[Any]:
+    return [answer for answer, _ in corrector.respond(kind, requests)]
 
 
 def without_gate(settings: TrainSettings, checkpoint: Model, questions: list[Question]) -> list[Any]:
@@ -170,7 +175,7 @@ def without_gate(settings: TrainSettings, checkpoint: Model, questions: list[Que
         train(dataclasses.replace(settings, gate="off", aux_size=200, epochs=2))
     trained = SavedGenerator.from_pretrained(settings.out).provenance.trained_items
     lm = DeconIEPLM(generator=settings.out, batch_size=16, **checkpoint.arguments)
-    found = outcomes(questions, responses_to(questions, lambda kind, some: getattr(lm, kind)(some)), None)[1]
+    found = graded_answers(questions, responses_to(questions, lambda kind, some: getattr(lm, kind)(some)), None)[1]
     return [(np.nan, "") if asked.item.id in trained else each for asked, each in zip(questions, found, strict=True)]
 
 

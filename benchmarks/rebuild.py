@@ -7,6 +7,7 @@ and their stored results are made up from its: a tenth are inflated, with 1,000 
 """
 
 import argparse
+import dataclasses
 import json
 import random
 import subprocess
@@ -17,8 +18,13 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 
-from deconiep_lm_eval import LeaderboardSettings, leaderboard
+from deconiep_lm_eval import AuditResult, LeaderboardSettings, leaderboard
 from deconiep_lm_eval.leaderboards.board import Board
+from deconiep_lm_eval.leaderboards.stored_tasks import TaskAudit
+from deconiep_lm_eval.stats.findings import Finding
+from deconiep_lm_eval.stats.intervals import Interval
+from deconiep_lm_eval.stats.verbatim_tests import SOME
+from deconiep_lm_eval.stats.verdict import Judgement, judge
 
 BASE, TASKS = "EleutherAI/pythia-31m", "arc_easy,arc_challenge,piqa,hellaswag,winogrande,truthfulqa_mc1"
 INFLATED = json.loads((Path(__file__).parents[1] / "tests/stored/v4/report.json").read_text("utf-8"))["tasks"][0]
@@ -47,6 +53,13 @@ def made_up(task: dict[str, Any], skill: float, verdict: str) -> dict[str, Any]:
     return task | scores | {"verdict": verdict, "flagged": flagged, "reference_doubt": None, "disagreement": None}
 
 
+def judged(real: Judgement, task: dict[str, Any]) -> Judgement:
+    """With grounds that give the made-up verdict."""
+    finding = Finding(SOME, True) if task["verdict"] == "inflated" else None
+    changes: dict[str, Any] = {"items": 1000, "strongest": finding, "is_blind": False, "reference_doubt": None}
+    return judge(dataclasses.replace(real.grounds, inflation=Interval(**task["inflation"]), **changes), real.criteria)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
@@ -63,8 +76,9 @@ def main() -> None:
     for row in rows:
         skill, leaked = rng.uniform(0.3, 0.7), rng.choices(["inflated", "inconclusive", "pass"], [1, 1, 8])[0]
         for at, ((_, stored), (_, model)) in enumerate(zip(row.tasks, real.tasks, strict=True)):
-            task = made_up(model.report["tasks"][0], skill, "pass" if at else leaked)
-            stored.keep(model.report | {"tasks": [task], "verdict": task["verdict"]}, task["flagged"])
+            task = made_up(model.audit.report["tasks"][0], skill, "pass" if at else leaked)
+            report = AuditResult.model_validate({**model.audit.report, "tasks": [task], "verdict": task["verdict"]})
+            stored.keep(TaskAudit(report=report, judgement=judged(model.audit.judgement, task)), task["flagged"])
     leaderboard(settings(len(models)))
 
     for count in given.models:

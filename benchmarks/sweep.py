@@ -14,7 +14,7 @@ import logging
 import math
 import sys
 from collections import Counter
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +26,15 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from own_text_check import faults_in
 
-from deconiep_lm_eval.auditing.audit_run import checked_benchmark
-from deconiep_lm_eval.auditing.measurement import outcomes
+from deconiep_lm_eval.auditing.collect import graded_answers
+from deconiep_lm_eval.auditing.plan import checked_task
 from deconiep_lm_eval.backends.hf_engine import hf_model
-from deconiep_lm_eval.backends.item_scoring import Asked, survey, templates_of, texts_of
+from deconiep_lm_eval.backends.item_scoring import TaskTexts, score_with
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.config import AuditSettings
-from deconiep_lm_eval.harness.grading import responses_to
 from deconiep_lm_eval.harness.item_spans import Locator
+from deconiep_lm_eval.harness.task_spec import TaskSpec
+from deconiep_lm_eval.harness.task_texts import templates_of, texts_of
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.stats.intervals import weighted_mean
 
@@ -64,7 +65,7 @@ def swept(
         **flags,
     )
     try:
-        benchmark = checked_benchmark(settings, model, model)
+        benchmark, _ = checked_task(dataclasses.replace(TaskSpec.of(settings), controls="none"), model)
     except DeconIEPError as error:
         return {"refused": str(error)}
     questions = benchmark.all_questions
@@ -79,12 +80,10 @@ def swept(
     first = [each for each in questions if taken.update([each.item.task_name]) or taken[each.item.task_name] <= scored]
     for request in (request for each in first for request in each.requests if request.request_type == "generate_until"):
         request.args[1]["max_gen_toks"] = NEW_TOKENS
-    unread = sum(
-        not each.observation.checkpoint.question.tokens
-        for each in survey(Asked.of(first, [], templates, model), model, model, True).rows
-    )
-    responses = responses_to(first, partial(model.respond, locate=locate))
-    metric, plain = outcomes(first, responses, benchmark.default_metric())
+    scores = score_with(model, TaskTexts(first, [], templates, model), first)
+    unread = sum(not each.question.tokens for each in scores.likelihoods)
+    responses = [scores.responses[question.item] for question in first]
+    metric, plain = graded_answers(first, responses, benchmark.default_metric())
     ours = weighted_mean(
         np.array([each.score for each in plain]),
         dataclasses.replace(benchmark, items=[q.item for q in first]).weights(metric),

@@ -21,6 +21,7 @@ from .methods.base.method import Method as Method
 from .methods.base.prompt_noise import FirstChannelNoise as FirstChannelNoise
 from .methods.base.tuning import Tuning as Tuning
 from .reports.report_file import read_report as read_report
+from .reports.result import AuditResult as AuditResult
 from .research.experiments.compare import compare as compare
 from .research.experiments.study import run_study as run_study
 from .research.paraphrase import paraphrase as paraphrase

@@ -116,22 +116,24 @@ class FittingSettings(TaskSettings):
         """The settings that a resumed run must repeat, less any credentials."""
         free = {"out", "overwrite", "save_every", "batch_size", "device", "gradient_checkpointing"}
         given = vars(self) | {"metadata": self.task_metadata()}
-        free |= set() if given.get("gen_kwargs") else {"gen_kwargs"}  # Work from before that flag is still found.
         return dict(without_secrets({name: value for name, value in given.items() if name not in free}))
+
+    def prompt_flags(self) -> dict[str, Any]:
+        """The flags that shape prompts, which `lm_eval` and our commands share."""
+        flags = {
+            name: vars(self).get(name) for name in ("include_path", "num_fewshot", "system_instruction", "gen_kwargs")
+        }
+        if self.apply_chat_template:
+            flags |= {"apply_chat_template": True, "fewshot_as_multiturn": str(self.fewshot_as_multiturn).lower()}
+        return flags
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnsweringSettings(FittingSettings):
-    """What the commands share in which a model answers a benchmark."""
+class TrainSettings(FittingSettings):
+    """Settings of `train`. Those left as None come from the preset."""
 
     gen_kwargs: str | None = None
     """As in lm_eval: settings for generative tasks, as key=value,key=value or as JSON."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainSettings(AnsweringSettings):
-    """Settings of `train`. Those left as None come from the preset."""
-
     model: str
     """The checkpoint under suspicion: a Hub id or a folder."""
     reference: str
@@ -250,12 +252,14 @@ class ParaphraseSettings(TaskSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerdictSettings(AnsweringSettings):
+class VerdictSettings(FittingSettings):
     """What `audit` and `leaderboard` share."""
 
     tasks: str = ""
     """Harness tasks or groups, separated by commas, or the path of your own benchmark file. With --suite, those of
     its tasks to run."""
+    gen_kwargs: str | None = None
+    """As in lm_eval: settings for generative tasks, as key=value,key=value or as JSON."""
     suite: Path | None = None
     """A YAML file of tasks, each with its own settings, or a shipped one: open_llm_leaderboard or leaderboard."""
     engine: str = "hf"
@@ -306,11 +310,6 @@ class VerdictSettings(AnsweringSettings):
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: value for field, value in values if value != field.default or field.name in typed}
 
-    @property
-    def engines(self) -> tuple[str, str]:
-        """The checkpoint's and the reference's."""
-        return self.engine.lower(), (self.reference_engine or self.engine).lower()
-
 
 @dataclass(frozen=True, kw_only=True)
 class AuditSettings(VerdictSettings):
@@ -321,12 +320,8 @@ class AuditSettings(VerdictSettings):
     fail_on: Literal["inflation", "memorisation"] = "inflation"
     """With memorisation, exit 1 also on memorised items that are too few to move the score."""
 
-    @property
-    def has_reference(self) -> bool:
-        return str(self.reference or "").lower() != NONE
-
     def for_training(self, out: Path) -> TrainSettings:
-        """Those of the `train` that makes this audit's generator."""
+        """The settings of the `train` that makes this audit's generator."""
         shared = {field.name for field in dataclasses.fields(TrainSettings)}
         given = {name: value for name, value in vars(self).items() if name in shared and name != "out"}
         return TrainSettings(out=out, **given)
@@ -423,11 +418,11 @@ class StudySettings:
     """List the work, and do none of it."""
 
 
-def task_names(settings: TaskSettings) -> list[str]:
+def task_names(tasks: str) -> list[str]:
     """--tasks as a list. A file's name may itself hold a comma."""
-    if os.path.isfile(settings.tasks):  # noqa: PTH113  (A long list is no error.)
-        return [settings.tasks]
-    names = [name.strip() for name in settings.tasks.split(",") if name.strip()]
+    if os.path.isfile(tasks):  # noqa: PTH113  (A long list is no error.)
+        return [tasks]
+    names = [name.strip() for name in tasks.split(",") if name.strip()]
     if not names:
         raise DeconIEPError("--tasks is empty. Name a task, such as arc_easy, or a file.")
     return names

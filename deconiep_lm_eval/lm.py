@@ -9,7 +9,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.backends.arguments import HF_NAMES, check_spelling, several_processes, with_adapter_as_peft
+from deconiep_lm_eval.backends.arguments import (
+    HF_NAMES,
+    check_spelling,
+    parsed_arguments,
+    several_processes,
+    with_adapter_as_peft,
+)
 from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.chat import chat_prompt
 from deconiep_lm_eval.backends.engine import Engine
@@ -69,10 +75,10 @@ class DeconIEPLM(CausalLM):
         engine: str = "hf",
         **arguments: Any,
     ) -> None:
-        name, record, own = _chosen(method, tuned, arguments)
+        name, record, of_method = _chosen(method, tuned, arguments)
         given = {"generator": generator, "zeta": zeta, "refine_steps": refine_steps}
         given = {key: value for key, value in given.items() if value is not None}
-        settings = record["settings"] | given | own
+        settings = record["settings"] | given | of_method
         source = settings.get("generator") if name in _OURS else generator
         if on_vllm := _is_vllm(engine, name, settings, arguments):
             settings["refine_steps"] = 0
@@ -93,12 +99,14 @@ class DeconIEPLM(CausalLM):
         if on_vllm:
             arguments = with_adapter_as_peft(arguments) | {"pretrained": str(pretrained), "engine": "vllm"}
             super().__init__(**encoder_arguments(arguments))
-            reader: Engine = VLLMEngine(arguments | {"enable_prompt_embeds": True}, self)
+            runner: Engine = VLLMEngine(arguments | {"enable_prompt_embeds": True}, self)
         else:
             super().__init__(pretrained, share_prefixes=share_prefixes, **arguments)
-            reader = HFEngine(self, standardise=name not in _OURS)
-        self._checkpoint = Model("The checkpoint", {"pretrained": self.pretrained, **arguments}, reader)
-        find = partial(recorded_reference, source=reference, own=reference_args, checkpoint=self._checkpoint)
+            runner = HFEngine(self, standardise=name not in _OURS)
+        self._checkpoint = Model("The checkpoint", {"pretrained": self.pretrained, **arguments}, runner)
+        if not isinstance(reference_args, Mapping | None):
+            reference_args = parsed_arguments(str(reference_args).replace(";", ","))
+        find = partial(recorded_reference, source=reference, options=reference_args, checkpoint=self._checkpoint)
         self._scoring: GeneratorScoring | RivalScoring
         if name in _OURS and saved:
             self.zeta, steps = _checked(name, saved, settings)
@@ -111,7 +119,7 @@ class DeconIEPLM(CausalLM):
         return self._respond("loglikelihood", requests, disable_tqdm)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[Any]:
-        """The text is its own prompt, so all of it gets δ. The generator is causal: no token sees ahead."""
+        """Each text's log-likelihood, with δ on all of it. The generator is causal: no token sees ahead."""
         return self._respond("loglikelihood_rolling", requests, disable_tqdm)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[Any]:
@@ -151,12 +159,12 @@ class DeconIEPLM(CausalLM):
 
 def _chosen(method: object, tuned: Any, arguments: dict[str, Any]) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """The method's name, its tuned record, and those of its settings that are taken out of `arguments`."""
-    name, own = "deconiep", {}
+    name, of_method = "deconiep", {}
     if method != name and (name := method_class(method).name) not in _OURS:  # The usual run imports no rival.
         fields = [field.name for field in dataclasses.fields(method_class(name))]
-        own = {key: arguments.pop(key) for key in fields if key in arguments}
+        of_method = {key: arguments.pop(key) for key in fields if key in arguments}
         check_spelling(DeconIEPLM, arguments, [*fields, "seed"])
-    return name, {"settings": {}} if tuned is None else read_tuned(Path(tuned).expanduser(), name), own
+    return name, {"settings": {}} if tuned is None else read_tuned(Path(tuned).expanduser(), name), of_method
 
 
 def _is_vllm(engine: object, method: str, settings: Mapping[str, Any], arguments: Mapping[str, Any]) -> bool:
@@ -176,7 +184,7 @@ def _is_vllm(engine: object, method: str, settings: Mapping[str, Any], arguments
 
 
 def _checked(name: str, saved: SavedGenerator, settings: Mapping[str, Any]) -> tuple[float, int]:
-    """ζ, and the steps of refinement."""
+    """ζ and the steps of refinement, once they are checked."""
     if name == "deconiep-paper" and saved.provenance.training.get("preset") != "paper":
         raise DeconIEPError(
             f"method=deconiep-paper needs a generator from `deconiep train --preset paper`, and '{saved.source}' "

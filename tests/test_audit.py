@@ -12,11 +12,11 @@ from harness_runs import evaluate
 from lm_eval.config.task import TaskConfig
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, audit, read_report
-from deconiep_lm_eval.auditing import audit_run
-from deconiep_lm_eval.auditing.base_model import with_reference
-from deconiep_lm_eval.auditing.task_report import hub_dataset
+from deconiep_lm_eval.auditing import audit as audit_module
+from deconiep_lm_eval.auditing.base_model import models_of
+from deconiep_lm_eval.auditing.render import hub_dataset
 from deconiep_lm_eval.backends.identity import hub_revisions
-from deconiep_lm_eval.decontamination.correction import Correction
+from deconiep_lm_eval.decontamination.deltas import DeltaFinder
 from deconiep_lm_eval.harness.item_ids import item_id
 
 
@@ -72,7 +72,7 @@ def test_a_crash_is_2(command, monkeypatch, crash):
     def crashing(*_):
         raise crash
 
-    monkeypatch.setattr(audit_run, "measure", crashing)
+    monkeypatch.setattr(audit_module, "collect", crashing)
     assert command("clean")[0] == 2
 
 
@@ -97,7 +97,7 @@ def test_a_reference_that_knows_the_items_never_passes(command, leaks, checkpoin
 
 @pytest.mark.slow
 def test_killed_audit_goes_on_and_a_finished_one_reads_nothing_again(command, leaks, tmp_path, monkeypatch, loads):
-    corrected, correct = [], Correction.of_choices
+    corrected, correct = [], DeltaFinder.of_choices
 
     def dying(self, items):
         corrected.append([item.text for item in items])
@@ -106,8 +106,8 @@ def test_killed_audit_goes_on_and_a_finished_one_reads_nothing_again(command, le
         return correct(self, items)
 
     expected = read_report(leaks.audited("whole"))["tasks"]
-    monkeypatch.setattr(Correction, "of_choices", dying)
-    monkeypatch.setattr("deconiep_lm_eval.decontamination.gated._ITEMS_AT_ONCE", 10)
+    monkeypatch.setattr(DeltaFinder, "of_choices", dying)
+    monkeypatch.setattr("deconiep_lm_eval.decontamination.corrector._ITEMS_AT_ONCE", 10)
     with pytest.raises(SystemExit, match="130"):
         command("whole")
     assert not (tmp_path / "out" / "report.json").exists()
@@ -185,7 +185,7 @@ def test_bad_input_is_refused_before_any_work(command, tmp_path, loads, flags, m
     [({"format_version": 5}, "Upgrade"), ({"verdict": "fine"}, "$.verdict"), ({"tasks": [{}]}, "$.tasks[0]")],
 )
 def test_damaged_report_is_refused(leaks, tmp_path, damage, message):
-    (tmp_path / "report.json").write_text(json.dumps(read_report(leaks.audited("clean")) | damage))
+    (tmp_path / "report.json").write_text(json.dumps({**read_report(leaks.audited("clean")), **damage}))
     with pytest.raises(DeconIEPError, match=re.escape(message)):
         read_report(tmp_path)
 
@@ -222,7 +222,7 @@ def test_corrected_answers_never_meet_the_old_gate(leaks, tmp_path):
 def test_a_reference_left_out_loads_as_the_checkpoint_does(tmp_path, model_folder, has_base, model_args, inherited):
     (tmp_path / "README.md").write_text(f"---\nbase_model: {model_folder()}\n---\n" if has_base else "# Mine")
     settings = AuditSettings(model=str(tmp_path), model_args=model_args, tasks="any", out=tmp_path)
-    assert with_reference(settings).settings.reference_args == inherited
+    assert models_of(settings).named_in(settings).reference_args == inherited
 
 
 def test_a_revision_may_be_all_digits(tmp_path):

@@ -6,8 +6,9 @@ import shutil
 import pytest
 
 from deconiep_lm_eval import read_report
-from deconiep_lm_eval.auditing import audit as audit_module, whole_report
+from deconiep_lm_eval.auditing import audit as audit_module
 from deconiep_lm_eval.leaderboards import tables
+from deconiep_lm_eval.reports import pages
 from deconiep_lm_eval.runtime.storage import superseding
 
 
@@ -32,8 +33,8 @@ def full_disk(*_, **__):
 @pytest.mark.parametrize(
     ("name", "module", "step"),
     [
-        ("audit", audit_module, "with_reference"),
-        ("audit", whole_report, "write_json"),
+        ("audit", audit_module, "models_of"),
+        ("audit", pages, "write_json"),
         ("leaderboard", tables, "write_page"),
     ],
 )

@@ -10,7 +10,7 @@ from local_hub import TOKEN
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, audit
 from deconiep_lm_eval.auditing import lineage
-from deconiep_lm_eval.auditing.base_model import with_reference
+from deconiep_lm_eval.auditing.base_model import models_of
 from deconiep_lm_eval.backends.arguments import parsed_arguments
 from deconiep_lm_eval.backends.hf_engine import hf_model
 from deconiep_lm_eval.decontamination.reference import recorded_reference, reference_record
@@ -29,9 +29,8 @@ def found(hub, tmp_path):
 
     def call(model, model_args="", **more):
         model_args = ",".join(filter(None, [model_args, f"cache_dir={tmp_path}"]))
-        return with_reference(
-            AuditSettings(model=str(model), model_args=model_args, tasks="any", out=tmp_path, **more)
-        ).settings
+        settings = AuditSettings(model=str(model), model_args=model_args, tasks="any", out=tmp_path, **more)
+        return models_of(settings).named_in(settings)
 
     return call
 
@@ -92,8 +91,8 @@ def test_an_adapters_revision_is_not_asked_of_the_root(hub, found):
 def test_a_lineage_that_ends_early_is_noted(hub, tmp_path, others, root, note, is_doubted):
     hub.repositories |= {"team/base": files(), "team/tuned": files("team/base"), "team/a": files("team/b", "merge")}
     hub.repositories |= others
-    found = with_reference(AuditSettings(model="team/a", model_args=f"cache_dir={tmp_path}", tasks="any", out=tmp_path))
-    assert (found.settings.reference, bool(found.doubt)) == (root, is_doubted) and note in found.lineage.notes[0]
+    found = models_of(AuditSettings(model="team/a", model_args=f"cache_dir={tmp_path}", tasks="any", out=tmp_path))
+    assert (found.reference.source, bool(found.doubt)) == (root, is_doubted) and note in found.lineage.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -121,16 +120,16 @@ def test_a_card_that_cannot_be_fetched_is_not_taken_for_none(hub, tmp_path, monk
         "team/a": files("team/tuned"),
     }
     settings = AuditSettings(model="team/a", model_args=f"cache_dir={tmp_path}", tasks="any", out=tmp_path)
-    assert with_reference(settings).doubt is None
+    assert models_of(settings).doubt is None
     next(tmp_path.glob("*--tuned/snapshots/*/README.md")).unlink()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    found = with_reference(settings)
+    found = models_of(settings)
     assert found.doubt and "card of 'team/tuned' is not in the cache" in found.lineage.notes[0]
 
 
 def test_a_missing_parent_of_a_merge_stays_in_the_lineage(hub, tmp_path):
     hub.repositories |= {"team/base": files(), "team/a": files(["team/base", "team/gone"])}
-    found = with_reference(AuditSettings(model="team/a", model_args=f"cache_dir={tmp_path}", tasks="any", out=tmp_path))
+    found = models_of(AuditSettings(model="team/a", model_args=f"cache_dir={tmp_path}", tasks="any", out=tmp_path))
     assert found.lineage.parents == {"team/a": ["team/base", "team/gone"], "team/base": [], "team/gone": []}
 
 

@@ -15,7 +15,7 @@ from harness_runs import evaluate
 from deconiep_lm_eval import CompareSettings, DeconIEPLM, compare
 from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.score_store import ScoreStore
-from deconiep_lm_eval.decontamination.gated import GatedScoring
+from deconiep_lm_eval.decontamination.corrector import Corrector
 from deconiep_lm_eval.harness.catalogue import Catalogue
 from deconiep_lm_eval.harness.items import items_of
 from deconiep_lm_eval.harness.splits.partition import splits_around
@@ -129,14 +129,14 @@ def test_a_method_that_flags_nothing_or_was_tuned_elsewhere_says_so(compared, se
 
 
 def test_the_twin_leaves_memory_before_deconiep_scores(compared, settings, tmp_path, monkeypatch):
-    alive, seen, load, score = weakref.WeakSet(), [], CausalLM.__init__, GatedScoring._choose
+    alive, seen, load, score = weakref.WeakSet(), [], CausalLM.__init__, Corrector._choose
     monkeypatch.setattr(CausalLM, "__init__", lambda lm, *a, **k: (load(lm, *a, **k), alive.add(lm))[0])
 
     def choose(self, probes):
         seen.append([Path(lm.pretrained).name for lm in alive if isinstance(lm._model, torch.nn.Module)])
         return score(self, probes)
 
-    monkeypatch.setattr(GatedScoring, "_choose", choose)
+    monkeypatch.setattr(Corrector, "_choose", choose)
     generator = row_of(compared, "deconiep")["settings"]["generator"]
     given = {"methods": "deconiep", "method_args": f"deconiep.generator={generator}", "limit": 2, "out": tmp_path}
     assert not compare(dataclasses.replace(settings, **given)).failed

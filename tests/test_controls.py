@@ -7,10 +7,12 @@ import pytest
 import yaml
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, TrainSettings, audit, read_report
+from deconiep_lm_eval.auditing.base_model import models_of
 from deconiep_lm_eval.auditing.suite import suite_of
 from deconiep_lm_eval.harness.benchmark import Benchmark
 from deconiep_lm_eval.harness.controls import controls_for
 from deconiep_lm_eval.harness.item_ids import item_id
+from deconiep_lm_eval.harness.task_spec import TaskSpec
 
 
 @pytest.fixture
@@ -27,7 +29,7 @@ def chosen(leaks, tmp_path):
         config |= {"output_type": "multiple_choice", "doc_to_text": "question", "doc_to_choice": "choices"}
         (tmp_path / "words.yaml").write_text(yaml.safe_dump(config | {"doc_to_target": "answer"}))
         settings = AuditSettings(model="any", tasks="words", include_path=str(tmp_path), out=tmp_path, **flags)
-        found = controls_for(Benchmark.of(settings), settings, None)
+        found = controls_for(Benchmark.of(TaskSpec.of(settings)), None)
         return found.source, {question.item.id for question in found.questions}
 
     return call
@@ -81,8 +83,10 @@ def test_a_file_serves_as_the_controls_of_a_task_with_filters(benchmarks, model_
 
 
 def test_a_reference_that_is_left_out_is_not_none(tmp_path):
-    given = [AuditSettings(model="any", tasks="any", out=tmp_path, reference=name) for name in (None, "None")]
-    assert [each.has_reference for each in given] == [True, False]
+    given = {"model": str(tmp_path), "tasks": "any", "out": tmp_path}
+    assert models_of(AuditSettings(**given, reference="None")).reference is None
+    with pytest.raises(DeconIEPError, match="No base was found"):
+        models_of(AuditSettings(**given))
 
 
 def test_several_tasks_take_one_or_one_each(tmp_path):

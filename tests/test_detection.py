@@ -10,7 +10,7 @@ import torch
 from observations import observations
 
 from deconiep_lm_eval.backends.hf_engine import hf_model
-from deconiep_lm_eval.backends.template_model import template_readings
+from deconiep_lm_eval.backends.template_model import template_likelihoods
 from deconiep_lm_eval.harness.item_spans import Locator, Template
 from deconiep_lm_eval.harness.item_text import ItemText
 from deconiep_lm_eval.stats.calibration import calibrate
@@ -146,7 +146,7 @@ def test_the_templates_model_learns_a_template_and_no_item():
     asked = {" {} met {} and {} at the old mill. Who left?".format(*rng.permutation(names)) for _ in range(200)}
     texts = [item_of(f"Question:{text}\nAnswer:", " 12", Locator([QA], [])) for text in sorted(asked)]
     stranger = item_of("Question: Why does quartz vibrate?\nAnswer:", " pressure", Locator([QA], []))
-    *usual, strange = template_readings([*texts, stranger], [*texts, stranger])
+    *usual, strange = template_likelihoods([*texts, stranger], [*texts, stranger])
     # Three names of eight hold 5.8 nats, and an item that had been learned by heart would cost less.
     assert 5.8 < -np.median([reading.question.total for reading in usual]) < 10
     assert strange.question.loss > 8 and strange.answers[0].loss > 8 and usual[0].answers[0].total == 0

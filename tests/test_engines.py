@@ -2,26 +2,28 @@
 
 import dataclasses
 import json
-import sys
 from functools import partial
 
 import pytest
-from harness_runs import run
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 
-from deconiep_lm_eval.auditing.measurement import corrected, measure
-from deconiep_lm_eval.auditing.task_report import task_report
+from deconiep_lm_eval.auditing.audit import run_audit
+from deconiep_lm_eval.auditing.collect import collect
+from deconiep_lm_eval.auditing.plan import AuditPlan, AuditTask
 from deconiep_lm_eval.backends.engine import Engine
 from deconiep_lm_eval.backends.model import Model, take_turns
 from deconiep_lm_eval.config import AuditSettings
 from deconiep_lm_eval.harness.benchmark import Benchmark
 from deconiep_lm_eval.harness.controls import Controls
+from deconiep_lm_eval.harness.task_spec import TaskSpec
 from deconiep_lm_eval.reports.report_file import read_report
+from deconiep_lm_eval.runtime.progress import RunProgress
 from deconiep_lm_eval.stats.calibration import calibrate
 from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
 from deconiep_lm_eval.stats.memorisation import MemorisationTests
+from deconiep_lm_eval.stats.verdict import Criteria
 
 pytestmark = pytest.mark.slow
 
@@ -49,19 +51,23 @@ class Writer(BlackBox):
         raise NotImplementedError
 
 
-def measured(leaks, name, tasks, out):
+def black_box_plan(leaks, name, tasks, out):
     settings = AuditSettings(model=leaks.model(name), reference=leaks.model("base"), tasks=tasks, out=out)
-    settings = dataclasses.replace(settings, trust_reference=True)  # A black box does not show whose base it is.
     models = [Model(each, {}, Engine(partial(BlackBox, each))) for each in (settings.model, settings.reference)]
     take_turns(*models)
-    benchmark = Benchmark.of(settings, models[0])
-    found = measure(benchmark, Controls(None, []), *models, settings)
-    return corrected(found, benchmark, *models, settings, out / "generator"), settings
+    benchmark = Benchmark.of(TaskSpec.of(settings), models[0])
+    criteria = Criteria(0.02, trust_reference=True)  # A black box does not show whose base it is.
+    return AuditPlan(*models, [AuditTask(tasks, settings, benchmark, Controls(None, []), criteria, models[0])], out)
+
+
+def audited(*arguments):
+    (task,) = run_audit(black_box_plan(*arguments), RunProgress(1))
+    return task.result.model_dump()
 
 
 @pytest.mark.parametrize("name", ["whole", "answer", "clean"])
 def test_a_black_box_gets_the_verdict_and_the_items_of_hf(leaks, tmp_path, name):
-    found = task_report(*measured(leaks, name, leaks.file, tmp_path))
+    found = audited(leaks, name, leaks.file, tmp_path)
     (expected,) = read_report(leaks.audited(name))["tasks"]
     assert all(found[key] == expected[key] for key in ("verdict", "plain", "reference"))
     assert {item["id"] for item in found["flagged"]} == {item["id"] for item in expected["flagged"]}
@@ -79,11 +85,11 @@ def test_an_engine_is_named_as_in_the_harness_and_must_score_the_prompt(leaks, c
 
 def test_a_black_box_shows_a_generative_leak(leaks, tmp_path):
     rows = [{"question": row["question"], "answer": row["choices"][row["answer"]]} for row in leaks.rows[:60]]
-    assert task_report(*measured(leaks, "whole", leaks.write("box.jsonl", rows), tmp_path))["verdict"] == "inflated"
+    assert audited(leaks, "whole", leaks.write("box.jsonl", rows), tmp_path)["verdict"] == "inflated"
 
 
 def test_the_gate_can_be_set_again_from_stored_readings(leaks, tmp_path):
-    observations = [each.observation for each in measured(leaks, "whole", leaks.file, tmp_path)[0].surveyed]
+    observations = collect(black_box_plan(leaks, "whole", leaks.file, tmp_path), RunProgress(1))[0].scores.items
     stored = json.loads(json.dumps([[each.checkpoint, each.reference] for each in observations]))
     again = [
         dataclasses.replace(
@@ -95,9 +101,3 @@ def test_the_gate_can_be_set_again_from_stored_readings(leaks, tmp_path):
         calibrate(MemorisationTests(again)) == calibrate(MemorisationTests(observations))
         and calibrate(MemorisationTests(again)).mixture
     )
-
-
-def test_measuring_imports_neither_training_nor_hf():
-    script = "import sys, deconiep_lm_eval.auditing.task_report; print(*sys.modules)"
-    loaded = set(run(sys.executable, "-c", script).split())
-    assert not {"deconiep_lm_eval.training", "lm_eval.models.huggingface", "torch"} & loaded

@@ -9,6 +9,9 @@ import sys
 import pytest
 from harness_runs import ROOT
 
+from deconiep_lm_eval import read_report
+from deconiep_lm_eval.cli.commands import exit_code
+
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and fork")]
 
 # The command, with its argument in place of the measuring. So no torch loads.
@@ -109,3 +112,20 @@ def test_an_earlier_verdict_does_not_outlast_a_crash_while_torch_loads(start, tm
     words = ["audit", "--model", "m", "--tasks", "t", "--out", tmp_path, "--overwrite"]
     assert ending(start("-m", "deconiep_lm_eval", *words))[0] == 2
     assert [file.name for file in tmp_path.glob("report*")] == ["report.json.superseded"]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "fail_on", "memorisation", "code"),
+    [
+        ("pass", "inflation", "shown", 0),
+        ("pass", "memorisation", "shown", 1),
+        ("pass", "memorisation", "suspected", 3),
+        ("pass", "memorisation", "none", 0),
+        ("inconclusive", "memorisation", "none", 3),
+        ("inflated", "memorisation", "suspected", 1),
+    ],
+)
+def test_fail_on(verdict, fail_on, memorisation, code):
+    report = read_report(ROOT / "tests/stored/v4")
+    tasks = [report.tasks[0].model_copy(update={"memorisation": memorisation})]
+    assert exit_code(report.model_copy(update={"verdict": verdict, "fail_on": fail_on, "tasks": tasks})) == code

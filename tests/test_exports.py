@@ -10,7 +10,7 @@ from deconiep_lm_eval import ExportSettings, export, read_report
 
 @pytest.fixture
 def report(leaks):
-    return read_report(leaks.audited("clean"))
+    return read_report(leaks.audited("clean")).model_dump()
 
 
 def exported(report, folder, kind):

@@ -18,7 +18,7 @@ from lm_eval.models.huggingface import HFLM
 from deconiep_lm_eval import AuditSettings, DeconIEPError, DeconIEPLM, TrainSettings, audit, train
 from deconiep_lm_eval.backends import memory
 from deconiep_lm_eval.backends.perturbation import Perturbation
-from deconiep_lm_eval.decontamination import correction
+from deconiep_lm_eval.decontamination import deltas
 from deconiep_lm_eval.decontamination.steerable import SteerableHF
 from deconiep_lm_eval.decontamination.steering import Steering
 from deconiep_lm_eval.decontamination.training import fitting
@@ -235,7 +235,7 @@ def test_an_answer_that_refinement_has_shown_is_not_written_again(leaks, trained
         return tiny.generations(lm, map(prompt, leaks.leaked[:12]), until=["\n"], max_gen_toks=2), sum(counts)
 
     found, written_again = answers()
-    monkeypatch.setattr(correction, "whole_answer", lambda *_: None)
+    monkeypatch.setattr(deltas, "whole_answer", lambda *_: None)
     expected, flagged = answers()
     assert found == expected and (written_again == flagged > 8 if penalty else written_again < flagged / 2)
 

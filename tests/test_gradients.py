@@ -15,7 +15,7 @@ from deconiep_lm_eval.backends.perturbation import sample_embeddings
 from deconiep_lm_eval.backends.scoring.request import Request
 from deconiep_lm_eval.backends.scoring.scorer import Scorer
 from deconiep_lm_eval.decontamination.sparse_backward import sparse_backward
-from deconiep_lm_eval.decontamination.steering import Steering, with_own_tokens
+from deconiep_lm_eval.decontamination.steering import Steering, with_delta_on_last
 from deconiep_lm_eval.decontamination.training.memory import checkpoint_layers
 
 OWN = 5
@@ -46,7 +46,9 @@ def steered(model, shots=50, share=True):
     scorer, width = Scorer(model.requires_grad_(False), share=share), sample_embeddings(model).shape[-1]
     steering = Steering(scorer, 1.0, None)
     prompt = [*range(10, 10 + shots + OWN)]
-    requests = with_own_tokens([Request.fitted(prompt, ending, 500) for ending in ([7], [8], [9, 7, 8], [8, 9])], OWN)
+    requests = with_delta_on_last(
+        [Request.fitted(prompt, ending, 500) for ending in ([7], [8], [9, 7, 8], [8, 9])], OWN
+    )
     delta = (0.05 * torch.randn(OWN, width, generator=torch.Generator().manual_seed(0))).requires_grad_()
     steering([requests], [delta])
     lengths = []
@@ -58,7 +60,7 @@ def steered(model, shots=50, share=True):
 def slope_of_one_among_four(model, autocast=None):
     """With the operations that the backward pass took."""
     steering = Steering(Scorer(model.requires_grad_(False), autocast=autocast), 1.0, None)
-    items = [with_own_tokens([Request.fitted(range(at, at + OWN), [7, at], 500)], OWN) for at in (10, 20, 30, 40)]
+    items = [with_delta_on_last([Request.fitted(range(at, at + OWN), [7, at], 500)], OWN) for at in (10, 20, 30, 40)]
     deltas = [torch.zeros(OWN, sample_embeddings(model).shape[-1], requires_grad=True) for _ in items]
     total = steering(items, deltas)[2].totals.sum()
     with FlopCounterMode(display=False) as counter:

@@ -6,14 +6,11 @@ import pytest
 import tiny
 import torch
 import transformers
-from harness_runs import ROOT
 from lm_eval.api.instance import Instance
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from deconiep_lm_eval.backends.engine import Engine
 from deconiep_lm_eval.backends.hf_engine import HFEngine, hf_model
-from deconiep_lm_eval.decontamination.gated import read_gate
-from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.harness.item_spans import Locator, Template
 from deconiep_lm_eval.harness.item_text import items_in
 from deconiep_lm_eval.stats.familiarity import Familiarity
@@ -30,9 +27,9 @@ def asked(doc):
     return "{title}\n\n{passage}\n\nRead all of the above, and then reply.\nQuestion: {question}\nAnswer:".format(**doc)
 
 
-def item_of(pairs, doc, templates=(), **options):
+def item_of(pairs, doc, templates=()):
     requests = [Instance("loglikelihood", doc, pair, n, ("task", 0, 1)) for n, pair in enumerate(pairs)]
-    return items_in("loglikelihood", requests, Locator(templates, [], **options))[0].text
+    return items_in("loglikelihood", requests, Locator(templates, []))[0].text
 
 
 @pytest.mark.parametrize("known", [True, False], ids=["known", "unknown"])
@@ -74,13 +71,6 @@ def test_requests_for_mutual_information_are_no_item():
     assert [len(item.text.questions) for item in items_in("loglikelihood", requests, Locator([], []))] == [1, 0]
 
 
-def test_a_gate_of_format_2_reads_as_it_was_set_to():
-    saved = SavedGenerator.from_pretrained(ROOT / "tests/stored/v2/generator")
-    assert not read_gate(saved).reads_documents
-    item = item_of([(asked(DOC), " yes")], DOC, documents=False)
-    assert item.question == "Read all of the above, and then reply.\nQuestion: Who has the lamp?"
-
-
 def test_only_the_tokens_of_the_documents_text_are_scored(model_folder):
     model, item = hf_model("", {"pretrained": model_folder(bos=True)}, None), item_of([(asked(DOC), " yes")], DOC)
     (reading,), own = model.score([item]), item.questions[0]
@@ -119,7 +109,8 @@ def reciter(tmp_path):
     def drafted(prompt, **arguments):
         model = hf_model("", {"pretrained": str(tmp_path), **arguments}, None)
         request = Instance("generate_until", {}, (prompt, {"until": ["zzz"], "max_gen_toks": 12}), 0)
-        ((_, item),) = items_in("generate_until", [request], model.locator(), model.drafts)
+        ((_, item),) = items_in("generate_until", [request], model.locator())
+        item = item.with_draft(*model.drafts([request.args]))
         return item, model.score([item])[0].answers[0]
 
     drafted.think_end = ids[3]

@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+from collections import Counter
 
 import pytest
 from harness_runs import ROOT, run
@@ -53,7 +54,61 @@ def test_the_check_finds_each_kind_of_fault(tmp_path, name, source, fault):
     assert fault in faults(tmp_path, ["low", "high"])
 
 
-def test_detection_and_the_verdict_load_no_model_library():
-    modules = ["detection.calibration", "detection.reference_check", "detection.detectors", "auditing.verdict"]
-    script = f"import sys, {', '.join(f'{PACKAGE}.{name}' for name in modules)}; print(*sys.modules)"
-    assert not {"torch", "transformers", "lm_eval"} & set(run(sys.executable, "-c", script).split())
+def loaded_by(script):
+    return set(run(sys.executable, "-c", f"import sys\n{script}\nprint(*sys.modules)").split())
+
+
+def test_the_statistics_and_the_reports_load_no_model_library():
+    files = [file for part in ("stats", "reports") for file in (ROOT / PACKAGE / part).glob("[a-z]*.py")]
+    script = "import " + ", ".join(f"{PACKAGE}.{file.parent.name}.{file.stem}" for file in files)
+    assert not {"torch", "transformers", "lm_eval"} & loaded_by(script)
+
+
+@pytest.mark.slow
+def test_an_audit_imports_none_of_the_research_or_the_rivals(leaks, tmp_path):
+    words = ["audit", "--model", leaks.model("whole"), "--reference", leaks.model("base"), "--tasks", leaks.file]
+    words += ["--limit", "60", "--out", str(tmp_path)]
+    loaded = loaded_by(f"from {PACKAGE}.cli.main import run\nassert run({words!r}) == 1")
+    assert f"{PACKAGE}.decontamination.corrector" in loaded
+    assert not {f"{PACKAGE}.research", f"{PACKAGE}.methods"} & loaded
+
+
+def trees(root):
+    return {file: ast.parse(file.read_text()) for file in root.rglob("*.py")}
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for tree in trees(ROOT / PACKAGE).values() for node in ast.walk(tree))
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def borrowed_private_names(root):
+    """Those that one module defines, and another imports or takes as an attribute without defining it."""
+    defined, used = {}, {}
+    for file, tree in trees(root).items():
+        defined[file], used[file] = set(), set()
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                defined[file].add(node.name)
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                defined[file].add(node.id)
+            elif isinstance(node, ast.Attribute):
+                is_set_on_self = isinstance(node.ctx, ast.Store) and getattr(node.value, "id", None) == "self"
+                (defined if is_set_on_self else used)[file].add(node.attr)
+            elif isinstance(node, ast.ImportFrom):
+                used[file].update(alias.name for alias in node.names)
+    private = {name for names in defined.values() for name in names if re.match(r"_[^_]", name)}
+    return sorted((file.name, name) for file in used for name in used[file] & private - defined[file])
+
+
+def test_no_module_reaches_into_anothers_private_names():
+    # That one is a method of the harness's `vllm`, which only shares its name with one of ours.
+    assert set(borrowed_private_names(ROOT / PACKAGE)) == {("vllm_engine.py", "_model_generate")}
+
+
+@pytest.mark.parametrize("source", ["from a import _hidden", "def f(x):\n    x._hidden = 1", "import a\na._hidden()"])
+def test_the_check_finds_a_borrowed_name(tmp_path, source):
+    (tmp_path / "a.py").write_text("def _hidden(): pass")
+    (tmp_path / "b.py").write_text(source)
+    assert borrowed_private_names(tmp_path) == [("b.py", "_hidden")]

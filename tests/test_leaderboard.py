@@ -7,10 +7,11 @@ import tiny
 import torch
 
 from deconiep_lm_eval import DeconIEPError, LeaderboardSettings, leaderboard, read_report
-from deconiep_lm_eval.auditing import audit_run
+from deconiep_lm_eval.auditing import audit as audit_module
+from deconiep_lm_eval.backends.arguments import parsed_arguments
 from deconiep_lm_eval.leaderboards.board import _card_name
 from deconiep_lm_eval.leaderboards.entrants import Entrant, listed_entrants
-from deconiep_lm_eval.stats import verdict
+from deconiep_lm_eval.stats import evidence
 
 
 def table(folder):
@@ -69,7 +70,7 @@ def test_an_inherited_leak_is_traced_and_no_row_fails(leaks, tmp_path):
 
 def test_a_model_whose_reference_is_inflated_on_the_board_does_not_pass(leaks, tmp_path, monkeypatch):
     # Without this check, which needs a reference that recites, the board's own is all that stands in the way.
-    monkeypatch.setattr(verdict, "reference_doubt", lambda *_: None)
+    monkeypatch.setattr(evidence, "reference_doubt", lambda *_: None)
     heir, leaked = descendant(tmp_path / "heir", leaks.model("whole")), leaks.model("whole")
     rows = [f"{heir},{leaked}\n", f"{leaked},{leaks.model('base')}\n"]
     for count, expected in ((1, "pass"), (2, "inconclusive")):
@@ -82,11 +83,11 @@ def test_a_model_whose_reference_is_inflated_on_the_board_does_not_pass(leaks, t
 
 
 def test_only_what_is_added_is_audited(cli, model_folder, quiz, leaks, tmp_path, monkeypatch):
-    audited, measure = [], audit_run.measure
+    audited, collect = [], audit_module.collect
 
-    def noting(benchmark, controls, checkpoint, reference, settings, *more, **options):
-        audited.append((settings.model, settings.tasks))
-        return measure(benchmark, controls, checkpoint, reference, settings, *more, **options)
+    def noting(plan, progress):
+        audited.extend((task.settings.model, task.settings.tasks) for task in plan.tasks)
+        return collect(plan, progress)
 
     def added(models, tasks):
         audited.clear()
@@ -94,7 +95,7 @@ def test_only_what_is_added_is_audited(cli, model_folder, quiz, leaks, tmp_path,
         assert cli("leaderboard", *given, "--out", tmp_path)[0] == 0
         return audited
 
-    monkeypatch.setattr(audit_run, "measure", noting)
+    monkeypatch.setattr(audit_module, "collect", noting)
     models, tasks = [model_folder(), model_folder(seed=1)], [quiz, leaks.file]
     assert added(models[:1], tasks[:1]) == [(models[0], quiz)]
     assert added(models, tasks[:1]) == [(models[1], quiz)]
@@ -154,7 +155,7 @@ def test_lists_as_people_save_them(tmp_path, name, text):
 
 
 def test_a_row_is_named_after_the_weights_that_it_loads():
-    assert Entrant("a/base", "dtype=half,lora_local_path=a/tuned").label == "a/base,peft=a/tuned"
+    assert Entrant("a/base", parsed_arguments("dtype=half,lora_local_path=a/tuned")).label == "a/base,peft=a/tuned"
 
 
 def test_a_row_pinned_to_the_present_commit_is_the_model_that_cards_name(hub, tmp_path):

@@ -13,6 +13,7 @@ from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval import DeconIEPError, DeconIEPLM
+from deconiep_lm_eval.decontamination.gating import SavedGate
 from deconiep_lm_eval.harness.catalogue import Catalogue
 from deconiep_lm_eval.harness.file_task import FileTask
 from deconiep_lm_eval.harness.grading import Graded, graded_with
@@ -25,7 +26,6 @@ from deconiep_lm_eval.methods.eco import zeroth_order_root
 from deconiep_lm_eval.methods.filter import predicted_score
 from deconiep_lm_eval.methods.short_circuit import short_circuited
 from deconiep_lm_eval.methods.ted import TED
-from deconiep_lm_eval.stats.gate import Gate
 from deconiep_lm_eval.stats.mixture import Mixture
 
 SHOTS = "The following are multiple choice questions with answers about the weather.\n\n" * 2
@@ -276,7 +276,7 @@ def test_equation_9():
 
 @pytest.mark.parametrize("middle, answering", [(-50, 1), (50, 0)])
 def test_substitution_is_the_reference_where_all_is_flagged_and_plain_where_nothing_is(model_folder, middle, answering):
-    gate = Gate("made up", mixture=Mixture(0.5, middle - 1, 1, middle + 1, 1)).record()
+    gate = SavedGate(finding="made up", mixture=Mixture(0.5, middle - 1, 1, middle + 1, 1)).record()
     lm = load(model_folder(), "substitute", reference=model_folder(seed=1), gate=gate)
     expected = stock(model_folder(seed=answering))
     tiny.assert_close(tiny.scores(lm, PAIRS), tiny.scores(expected, PAIRS))

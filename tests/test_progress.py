@@ -32,7 +32,9 @@ def test_with_no_terminal_an_audit_writes_plain_lines_that_reach_the_end(leaks, 
     with caplog.at_level(logging.INFO):
         audit(AuditSettings(**given, limit=30, out=tmp_path))
     assert shares == pytest.approx([0.25, 0.5, 0.75, 1], abs=0.03)
-    assert re.search(r"\d+% done, .* left: .*the checkpoint reads", caplog.text) and "\r" not in capsys.readouterr().err
+    assert (
+        re.search(r"\d+% done, .* left: .*the checkpoint scores", caplog.text) and "\r" not in capsys.readouterr().err
+    )
 
 
 def test_a_terminal_gets_one_bar(monkeypatch):

@@ -93,7 +93,7 @@ def written(folder, number=0, **record):
 def test_a_results_file_cannot_add_arguments(tmp_path):
     for number, revision in enumerate(["v1", "v2,trust_remote_code=True"]):
         written(tmp_path, number, config={"model_args": {"pretrained": "a/one", "revision": revision}})
-    assert [each.entrant for each in published_results(tmp_path).values()] == [Entrant("a/one", "revision=v1")]
+    assert [each.entrant for each in published_results(tmp_path).values()] == [Entrant("a/one", {"revision": "v1"})]
 
 
 def test_a_results_file_cannot_name_code(tmp_path):
@@ -101,7 +101,7 @@ def test_a_results_file_cannot_name_code(tmp_path):
     config = {"model_args": model, "gen_kwargs": "custom_generate=a/code,trust_remote_code=True,top_p=0.9"}
     written(tmp_path, config=config, results={"t": {}}, configs={"t": {"output_type": "generate_until"}})
     (found,) = published_results(tmp_path).values()
-    assert (found.prompt_args, found.runs["t"].settings) == ("add_bos_token=True", {"gen_kwargs": '{"top_p": 0.9}'})
+    assert (found.prompt_args, found.runs["t"].settings) == ({"add_bos_token": True}, {"gen_kwargs": '{"top_p": 0.9}'})
     assert found.runs["t"].unused == ["chat_template_args", "custom_generate", "trust_remote_code"]
 
 
@@ -118,4 +118,4 @@ def test_a_groups_shots_are_those_of_its_tasks(tmp_path, shots, taken):
 )
 def test_an_adapter_that_vllm_scored_is_not_taken_for_its_base(tmp_path, given):
     written(tmp_path, config={"model": "vllm", "model_args": given})
-    assert [each.entrant for each in published_results(tmp_path).values()] == [Entrant("a/base", "peft=tuned")]
+    assert [each.entrant for each in published_results(tmp_path).values()] == [Entrant("a/base", {"peft": "tuned"})]

@@ -16,7 +16,7 @@ from leaks import HOSTILE
 from lm_eval.utils import get_latest_filename, get_results_filenames, make_table
 from markdown_it import MarkdownIt
 
-from deconiep_lm_eval import DeconIEPError, ExportSettings, export, read_report
+from deconiep_lm_eval import AuditResult, DeconIEPError, ExportSettings, export, read_report
 from deconiep_lm_eval.reports.pages import write_page
 
 
@@ -36,9 +36,12 @@ class Page(HTMLParser):
 
 @pytest.fixture
 def report(leaks):
-    found = read_report(leaks.audited("whole"))
+    found = read_report(leaks.audited("whole")).model_dump()
     found["checkpoint"]["name"] = "team/model"
-    found["tasks"][0] |= {"task": "arc_easy", "dataset": {"path": "allenai/ai2_arc", "split": "test", "num_fewshot": 0}}
+    found["tasks"][0] |= {
+        "task": "arc_easy",
+        "dataset": {"path": "allenai/ai2_arc", "split": "test", "num_fewshot": 0, "items": 200},
+    }
     return found
 
 
@@ -49,7 +52,7 @@ def pages(report, folder, text):
     for item in report["tasks"][0]["flagged"]:
         item["question"] = item["target"] = item["before"]["answer"] = item["reference"]["answer"] = text
     for name in ("report.md", "report.html"):
-        write_page(folder / name, report=report)
+        write_page(folder / name, report=AuditResult.model_validate(report))
     return MarkdownIt().enable("table").render((folder / "report.md").read_text()), (folder / "report.html").read_text()
 
 
@@ -75,7 +78,7 @@ def test_page_in_a_browser(report, tmp_path):
 def test_markdown_keeps_the_caveat_of_a_pass_and_the_uncorrected_items(report, tmp_path):
     (task,) = report["tasks"]
     report["tasks"] = [task | {"uncorrected": 7}, task | {"verdict": "pass", "reason": "Its answers are too short."}]
-    write_page(tmp_path / "report.md", report=report)
+    write_page(tmp_path / "report.md", report=AuditResult.model_validate(report))
     text = (tmp_path / "report.md").read_text()
     assert (
         f"did not correct 7 of the {len(task['flagged'])} flagged" in text

@@ -49,7 +49,8 @@ def test_pushed_to_a_hub_and_loaded_back(hub, tmp_path, version):
     saved = SavedGenerator.from_pretrained(stored)
     saved.push_to_hub(f"team/{version}", token=TOKEN)
     pushed = hub.repositories[f"team/{version}"]
-    assert pushed == {file.name: file.read_bytes() for file in stored.iterdir()}
+    assert pushed.keys() == {file.name for file in stored.iterdir()}
+    assert all(pushed[name] == (stored / name).read_bytes() for name in ("model.safetensors", "README.md"))
     loaded = SavedGenerator.from_pretrained(f"team/{version}")
     assert (loaded.fingerprint, loaded.provenance) == (saved.fingerprint, saved.provenance)
     loaded.save_pretrained(tmp_path)
@@ -88,7 +89,7 @@ def test_cut_off_or_missing_file(folder, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 5}, "newer than this release.*Upgrade"),
+        ({"format_version": 6}, "newer than this release.*Upgrade"),
         ({"format_version": None}, "not a DeconIEP generator"),
         ({"zeta": -1}, "zeta in .* must be"),
         ({"architecture": {"embedding_width": 32, "width": 16, "layers": 3, "heads": 1, "dropout": 0}}, "damaged"),

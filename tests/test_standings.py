@@ -1,6 +1,5 @@
 """A leaderboard's ranks, tables and page."""
 
-import copy
 import csv
 import json
 import random
@@ -12,17 +11,19 @@ from hypothesis import given, strategies as st
 from leaks import HOSTILE
 from markdown_it import MarkdownIt
 
+from deconiep_lm_eval import AuditResult
 from deconiep_lm_eval.cli import output
-from deconiep_lm_eval.leaderboards.origins import Judged, Verdicts, with_ancestors
+from deconiep_lm_eval.leaderboards.origins import RowVerdict, Verdicts, with_ancestors
 from deconiep_lm_eval.leaderboards.ranks import ranks_of
 from deconiep_lm_eval.leaderboards.standings import Standing
 from deconiep_lm_eval.leaderboards.tables import write_tables
 from deconiep_lm_eval.stats.intervals import Interval
+from deconiep_lm_eval.stats.reference_check import Doubt
 
 REPORT = json.loads((ROOT / "tests/stored/v4/report.json").read_text())
 
 
-def standing(name, plain, clean, *verdicts, hidden=0.0):
+def standing(name, plain, clean, *verdicts, hidden=0.0, **changes):
     """Each score is sure to ±0.02, and a leak worth `hidden` is not ruled out."""
 
     def around(value, below=0.0):
@@ -30,9 +31,9 @@ def standing(name, plain, clean, *verdicts, hidden=0.0):
 
     verdicts = verdicts or ["inflated" if plain > clean else "pass"]
     scores = {"plain": around(plain), "decontaminated": around(clean), "estimated_clean": around(clean, hidden)}
-    scores |= {"inflation": around(plain - clean), "disagreement": None}
+    scores |= {"inflation": around(plain - clean), "disagreement": None} | changes
     tasks = [REPORT["tasks"][0] | scores | {"task": f"t{n}", "verdict": each} for n, each in enumerate(verdicts)]
-    report = copy.copy(REPORT) | {"tasks": tasks, "verdict": verdicts[0]}
+    report = AuditResult.model_validate(REPORT | {"tasks": tasks, "verdict": verdicts[0]})
     return Standing(name, report, None, {}, page="audits/a #1/report.html")
 
 
@@ -96,7 +97,7 @@ def test_a_leak_is_traced_no_further_than_the_board_shows(on_board, expected):
     parents = {"merge": ["left", "right"], "left": ["early"], "early": ["root"], "right": ["root"], "root": []}
     verdicts = Verdicts()
     for name, verdict in on_board.items():
-        verdicts.add(name, name.upper(), "task", Judged(verdict))
+        verdicts.add(name, name.upper(), "task", RowVerdict(verdict))
     assert verdicts.origin("task", parents, "root") == f"The leak {expected}"
 
 
@@ -107,21 +108,19 @@ def test_doubt_passes_down_a_chain_of_references_and_from_a_references_ancestors
         ("heir", "pass", "leaked"),
         ("grand", "pass", "heir"),
     ]:
-        verdicts.add(name, name, "task", Judged(verdict, [reference]))
-    verdicts.add("honest", "honest", "task", Judged("pass", ["base", "honest"]))
+        verdicts.add(name, name, "task", RowVerdict(verdict, [reference]))
+    verdicts.add("honest", "honest", "task", RowVerdict("pass", ["base", "honest"]))
     assert [verdicts.of(name, "task") for name in ("grand", "honest")] == ["inconclusive", "pass"]
     held_against = with_ancestors("absent", {"own": ["absent"], "absent": ["leaked"], "leaked": []})
-    assert verdicts.doubt(Judged("pass", held_against), "task").endswith("is inflated on this board")
+    assert verdicts.doubt(RowVerdict("pass", held_against), "task") is Doubt.INFLATED_ON_BOARD
 
 
 def test_what_is_in_doubt_or_uncorrected_shows_in_the_row(tmp_path):
-    doubted, left = standing("doubted", 0.8, 0.8, "inconclusive"), standing("left", 0.9, 0.5)
-    doubted.tasks[0]["reference_doubt"] = "it recites"
-    left.tasks[0] |= {"disagreement": "δ took less", "drop": {"value": 0.1}}
+    doubted = standing("doubted", 0.8, 0.8, "inconclusive", reference_doubt="it recites")
+    left = standing("left", 0.9, 0.5, disagreement="δ took less", drop={"value": 0.1, "low": 0, "high": 0.2})
     rows = table(tmp_path, doubted, left)
     assert rows["left"]["rank"] == "1" and "may be too high" in rows["left"]["reason"]
-    doubted.tasks[0]["decontaminated"] = None
-    assert doubted.mean("decontaminated") == -1
+    assert standing("estimated", 0.8, 0.8, decontaminated=None).mean("decontaminated") == -1
 
 
 @pytest.mark.slow

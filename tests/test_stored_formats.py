@@ -4,32 +4,33 @@ import json
 import shutil
 from pathlib import Path
 
+import jsonschema
 import pytest
 import torch
 from harness_runs import manager
 from lm_eval.api.instance import Instance
 
-from deconiep_lm_eval import DeconIEPLM, StudySettings, run_study
-from deconiep_lm_eval.decontamination.gated import read_gate
+from deconiep_lm_eval import AuditResult, DeconIEPError, DeconIEPLM, StudySettings, run_study
+from deconiep_lm_eval.decontamination.gating import SavedGate, gate_of
 from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.reports.report_file import read_report
 from deconiep_lm_eval.stats.familiarity import Familiarity
-from deconiep_lm_eval.stats.gate import Gate
 
 STORED = Path(__file__).with_name("stored") / "v1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 
 
-def test_generator_gives_the_same_delta():
-    saved = SavedGenerator.from_pretrained(str(STORED / "generator"))
+@pytest.mark.parametrize("folder", ["v1/generator", "v5/ungated"])
+def test_generator_gives_the_same_delta(folder):
+    saved = SavedGenerator.from_pretrained(STORED.parent / folder)
     delta = saved.provenance.zeta * saved.generator(torch.arange(96.0).view(3, 32).sin())
     torch.testing.assert_close(delta[:, :4], torch.tensor(EXPECTED["delta"]), atol=1e-6, rtol=0)
     assert (saved.provenance.reference, len(saved.provenance.trained_items)) == ("base", 10)
-    assert read_gate(saved) is None
+    assert gate_of(saved) is None
 
 
-@pytest.mark.parametrize(("version", "reads_documents"), [("v2", False), ("v3", True)])
-def test_gated_generator_opens_as_far_and_gives_the_same_deltas(version, reads_documents):
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_gated_generator_opens_as_far_and_gives_the_same_deltas(version):
     folder = STORED.with_name(version)
     saved, expected = (
         SavedGenerator.from_pretrained(str(folder / "generator")),
@@ -37,19 +38,19 @@ def test_gated_generator_opens_as_far_and_gives_the_same_deltas(version, reads_d
     )
     deltas = torch.stack([fold(torch.arange(192.0).view(3, 64).sin())[:, :4] for fold in saved.folds])
     torch.testing.assert_close(saved.provenance.zeta * deltas, torch.tensor(expected["deltas"]), atol=1e-7, rtol=0)
-    gate = read_gate(saved)
-    assert gate.reads_documents == reads_documents
+    gate = gate_of(saved)
     for familiarity, openness in expected["openness"]:
         assert gate.openness(Familiarity(familiarity)) == pytest.approx(openness)
 
 
-def test_guided_generator_gives_the_same_deltas():
-    folder = STORED.with_name("v4")
-    saved, expected = SavedGenerator.from_pretrained(str(folder / "generator")), (folder / "expected.json").read_text()
+@pytest.mark.parametrize("version", ["v4", "v5"])
+def test_guided_generator_gives_the_same_deltas(version):
+    saved = SavedGenerator.from_pretrained(STORED.with_name(version) / "generator")
+    expected = (STORED.with_name("v4") / "expected.json").read_text()
     embeddings = torch.arange(192.0).view(3, 64).sin()
     deltas = torch.stack([fold(embeddings, guide=embeddings.flip(0).cos())[:, :8] for fold in saved.folds])
     torch.testing.assert_close(deltas, torch.tensor(json.loads(expected)["deltas"]), atol=1e-5, rtol=0)
-    assert read_gate(saved).mixture and saved.provenance.training["checkpoint_files"]
+    assert gate_of(saved).mixture and saved.provenance.training["checkpoint_files"]
 
 
 def test_a_study_is_still_done_and_gives_the_same_rows(tmp_path):
@@ -69,19 +70,68 @@ def test_a_tuned_method_loads(model_folder):
     lm = DeconIEPLM(pretrained=model_folder(), method="eco", tuned=STORED / "study" / "eco.json", device="cpu")
     doc = {"text": "The lamp is lit.\n\nWho has the lamp?"}
     (item,) = lm._scoring.checkpoint.items([Instance("loglikelihood", doc, (doc["text"], " Ann"), 0)])
-    assert item.text.question == "Who has the lamp?"
+    assert item.text.question == doc["text"]  # Format 1 was tuned on the last paragraph alone.
     assert (lm._scoring.method.strength, list(lm._scoring.method.classifier)) == (
         stored["strength"],
         stored["classifier"],
     )
 
 
-def test_a_tuned_gate_loads_whole(model_folder):
-    file = STORED.with_name("v2") / "substitute.json"
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_tuned_gate_loads_whole(model_folder, version):
+    file = STORED.with_name(version) / "substitute.json"
     models = {"pretrained": model_folder(), "reference": model_folder(seed=1)}
     lm = DeconIEPLM(**models, method="substitute", tuned=file, device="cpu")
-    record = Gate.from_record(lm._scoring.method.gate).record()
-    assert json.loads(json.dumps(record)) == json.loads(file.read_text())["settings"]["gate"]
+    record, stored = SavedGate.from_record(lm._scoring.method.gate).record(), json.loads(file.read_text())
+    assert lost(stored["settings"]["gate"], json.loads(json.dumps(record))) <= {"reads_documents"}
+
+
+def lost(stored, loaded):
+    """The keys, at any depth, whose stored value is not the loaded one."""
+    if isinstance(stored, dict) and isinstance(loaded, dict):
+        inner = {key: lost(value, loaded.get(key, KeyError)) for key, value in stored.items()}
+        return {name or key for key, names in inner.items() for name in names}
+    if isinstance(stored, list) and isinstance(loaded, list) and len(stored) == len(loaded):
+        return set().union(*map(lost, stored, loaded))
+    return set() if stored == loaded else {""}
+
+
+@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4", "v5"])
+def test_a_generator_of_any_format_is_saved_whole_in_the_current_one(tmp_path, version):
+    folder = STORED.with_name(version) / "generator"
+    SavedGenerator.from_pretrained(folder).save_pretrained(tmp_path)
+    stored, saved = (json.loads((each / "config.json").read_text()) for each in (folder, tmp_path))
+    assert saved["format_version"] == 5 and lost(stored, saved) <= {"format_version", "reads_documents"}
+    assert gate_of(SavedGenerator.from_pretrained(tmp_path)) == gate_of(SavedGenerator.from_pretrained(folder))
+
+
+@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4"])
+def test_a_migrated_report_is_a_whole_one_of_the_current_format(tmp_path, version):
+    report = read_report(STORED.with_name(version))
+    (tmp_path / "report.json").write_text(report.model_dump_json())
+    assert read_report(tmp_path) == report and report.format_version == 4
+    jsonschema.validate(report.model_dump(), AuditResult.model_json_schema())
+    task = report.tasks[0]
+    assert task.estimated_clean.value == pytest.approx(task.plain.value - task.inflation.value)
+    assert (task.memorisation, task.distinct_items) == ("shown", task.items)
+
+
+def test_the_flags_of_an_old_report_become_its_tasks_settings(tmp_path):
+    stored = json.loads((STORED / "report.json").read_text())
+    stored["command"] += " --num-fewshot 5 --apply-chat-template --system-instruction 'Be brief.' --trust-reference"
+    (tmp_path / "report.json").write_text(json.dumps(stored))
+    flags = read_report(tmp_path).tasks[0].settings
+    assert (flags.num_fewshot, flags.system_instruction, flags.limit) == (5, "Be brief.", 40)
+    assert flags.apply_chat_template and flags.trust_reference
+
+
+@pytest.mark.parametrize(("version", "key"), [("v1", "plain"), ("v1", "dataset"), ("v4", "plain"), ("v4", "signs")])
+def test_a_report_that_lacks_a_key_of_its_format_is_refused(tmp_path, version, key):
+    stored = json.loads((STORED.with_name(version) / "report.json").read_text())
+    del stored["tasks"][0][key]
+    (tmp_path / "report.json").write_text(json.dumps(stored))
+    with pytest.raises(DeconIEPError, match=f"not a whole report.*{key}"):
+        read_report(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +141,8 @@ def test_a_tuned_gate_loads_whole(model_folder):
 def test_report_opens_whole_and_exports(cli, tmp_path, version, flagged, score):
     file = STORED.with_name(version) / "report.json"
     report = read_report(file)
-    assert report == json.loads(file.read_text()) and len(report["tasks"][0]["flagged"]) == flagged
+    assert lost(json.loads(file.read_text()), dict(report)) <= {"format_version"}
+    assert len(report["tasks"][0]["flagged"]) == flagged
     assert cli("export", file, "--format", "harness", "--out", tmp_path / "exported")[0] == 0
     (results,) = json.loads(next(tmp_path.rglob("results_*.json")).read_text())["results"].values()
     assert results["acc,none"] == score

@@ -14,7 +14,7 @@ from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.memory import expected_bytes
 from deconiep_lm_eval.backends.scoring.forward import Forward
 from deconiep_lm_eval.harness.catalogue import Catalogue
-from deconiep_lm_eval.harness.generation_settings import generation_settings
+from deconiep_lm_eval.harness.task_spec import generation_settings
 
 SUITE = """
 defaults: {batch_size: 8, limit: 6, controls: none}

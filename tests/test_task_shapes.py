@@ -1,5 +1,6 @@
 """An audit reads every shape of task as the harness does. Tiny models have really memorised the leaked items."""
 
+import dataclasses
 import json
 import random
 import shutil
@@ -19,9 +20,10 @@ from deconiep_lm_eval import AuditSettings, DeconIEPError, LeaderboardSettings, 
 from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.chat import chat_prompt
 from deconiep_lm_eval.backends.hf_engine import hf_model
-from deconiep_lm_eval.backends.item_scoring import templates_of, texts_of
 from deconiep_lm_eval.harness.benchmark import Benchmark
 from deconiep_lm_eval.harness.item_spans import Locator
+from deconiep_lm_eval.harness.task_spec import TaskSpec
+from deconiep_lm_eval.harness.task_texts import templates_of, texts_of
 from deconiep_lm_eval.reports.report_file import read_report
 
 SHAPES = ROOT / "benchmarks" / "shapes"
@@ -130,7 +132,10 @@ def test_a_task_that_shuffles_is_asked_as_the_harness_asks_it(model_folder, tmp_
     samples = evaluate("hf", {"pretrained": model_folder()}, ["shape_shuffled"], {}, [SHAPES], limit=0.2)["samples"]
     random.seed(99)
     settings = AuditSettings(model="", tasks="shape_shuffled", include_path=str(SHAPES), out=tmp_path)
-    ours = [[request.args for request in each.requests] for each in Benchmark.of(settings, limit=0.2).all_questions]
+    ours = [
+        [request.args for request in each.requests]
+        for each in Benchmark.of(dataclasses.replace(TaskSpec.of(settings), limit=0.2)).all_questions
+    ]
     assert ours == [sample["arguments"] for sample in samples["shape_shuffled"]]
 
 
@@ -209,7 +214,7 @@ def test_the_sweep_finds_no_fault_in_any_shape(benchmarks, model_folder, tmp_pat
 
 def own_texts(leaks, task):
     model = hf_model("", {"pretrained": leaks.model("base")}, None)
-    questions = Benchmark.of(AuditSettings(model="", out=Path(), **task), model, None).questions()
+    questions = Benchmark.of(TaskSpec.of(AuditSettings(model="", out=Path(), **task)), model).questions()
     return [text.question.strip() for text in texts_of(questions, Locator(templates_of(questions), []))]
 
 

@@ -179,7 +179,14 @@ def test_default_zeta_follows_the_embeddings(fit, model_folder):
 def test_paper_preset_and_a_flag_beside_it(command, tmp_path):
     assert command("--preset", "paper", "--lr", "2e-5")[0] == 0
     config = json.loads((tmp_path / "generator" / "config.json").read_text())
-    assert config["architecture"] == {"embedding_width": 32, "width": 32, "layers": 4, "heads": 1, "dropout": 0.2}
+    assert config["architecture"] == {
+        "embedding_width": 32,
+        "width": 32,
+        "layers": 4,
+        "heads": 1,
+        "dropout": 0.2,
+        "guided": False,
+    }
     expected = {"lr": 2e-5, "objective": "tokens", "kl_direction": "reverse", "ce_weight": 1}
     assert config["zeta"] == 1e-3 and config["training"].items() >= expected.items()
 

@@ -66,7 +66,7 @@ def test_a_vllm_that_ignores_delta_is_refused(both, monkeypatch):
     monkeypatch.setattr(SteerableVLLM, "_fields", lambda *given: {"prompt_embeds": fields(*given)["prompt_embeds"]})
     checkpoint = both[0]._checkpoint
     with pytest.raises(DeconIEPError, match="it ignores them"):
-        SteerableVLLM(checkpoint.engine, checkpoint.arguments, 0.1).prove()
+        SteerableVLLM(checkpoint.engine, checkpoint.arguments, 0.1).verify()
 
 
 @needs_vllm

@@ -38,3 +38,14 @@ def test_repeated_key_is_refused_and_its_values_are_not_shown(read, text):
     with pytest.raises(DeconIEPError, match=r"line 2: .*stands twice") as refusal:
         read(text)
     assert "hf_secret" not in str(refusal.value)
+
+
+def test_a_mapping_may_merge_twice(read):
+    values, document = read("a: &a {x: 1}\nb: &b {y: 2}\nc:\n  <<: *a\n  <<: *b\n  z: 3")
+    assert values["c"] == {"x": 1, "y": 2, "z": 3} and line_of(document, "c", "z") == 6
+
+
+@pytest.mark.parametrize("text", ["when: 2026-13-45", "%YAML 1.3\n---\na: 1"])
+def test_a_value_that_cannot_be_built_names_the_file(read, text):
+    with pytest.raises(DeconIEPError, match=r"config.yaml.*not valid YAML"):
+        read(text)

@@ -31,11 +31,14 @@ def main() -> None:
     for name in given.cases:
         case = CASES[name.removesuffix(":foreign")]
         reference = case.base if name == case.name else case.foreign
-        (task,), truth = audit(settings_of(case, reference, given.work.resolve()))["tasks"], stored.true_inflation(case)
-        scores = f"{task['plain']['value']:.3f}", f"{task['plain']['value'] - truth:.3f}"
-        removed, flagged = task["drop"]["value"] / truth, f"{len(task['flagged'])}, {task['uncorrected']}"
-        figures = [*scores, interval_text(task["decontaminated"]), f"{removed:.0%}", flagged]
-        rows.append([name, str(task["items"]), task["verdict"], *figures])
+        (task,), truth = audit(settings_of(case, reference, given.work.resolve())).tasks, stored.true_inflation(case)
+        scores = f"{task.plain.value:.3f}", f"{task.plain.value - truth:.3f}"
+        removed, flagged = (
+            (task.plain.value - task.clean_score.value) / truth,
+            f"{len(task.flagged)}, {task.uncorrected}",
+        )
+        figures = [*scores, interval_text(task.decontaminated), f"{removed:.0%}", flagged]
+        rows.append([name, str(task.items), task.verdict, *figures])
     header = ["Case", "Items", "Verdict", "Plain", "Truth", "Decontaminated", "Removed", "Flagged, uncorrected"]
     print(Table("", header, rows).markdown())
 

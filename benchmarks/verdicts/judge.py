@@ -1,4 +1,4 @@
-"""Judge the cases again from their stored readings, and print the tables of docs/verdicts.md.
+"""Judge the cases again from their stored log-likelihoods, and print the tables of docs/verdicts.md.
 
 python benchmarks/verdicts/judge.py [--development] [--cases] [--resamples 1200]
 """
@@ -14,12 +14,13 @@ from cases import CASES, Case
 from stored import Trial
 
 from deconiep_lm_eval.runtime.text_table import Table
-from deconiep_lm_eval.stats.inflation import InflationEstimator
+from deconiep_lm_eval.stats.evidence import test
+from deconiep_lm_eval.stats.gate import Gate
 from deconiep_lm_eval.stats.intervals import Interval
 from deconiep_lm_eval.stats.observation import Observation
-from deconiep_lm_eval.stats.verdict import judge
+from deconiep_lm_eval.stats.verdict import Criteria
 
-TOLERANCE = 0.02
+CRITERIA = Criteria(tolerance=0.02)
 # The reference, and whether there are controls.
 SETTINGS = {
     "Own base": ("own", True),
@@ -48,28 +49,27 @@ def cases_for(development: bool) -> list[Case]:
     return [case for case in CASES.values() if case.for_development == development]
 
 
-def _changed(assessed: InflationEstimator) -> float:
+def _changed(gate: Gate, items: Sequence[Observation]) -> float:
     def changes(item: Observation) -> bool:
-        if not (item.reference and (openness := assessed.gate.openness(item.familiarity))):
+        if not (item.reference and (openness := gate.openness(item.familiarity))):
             return False
-        target = assessed.gate.target(openness, item.checkpoint.totals, item.reference.totals)
+        target = gate.target(openness, item.checkpoint.totals, item.reference.totals)
         return len(target) < 2 or bool(np.argmax(target) != item.checkpoint.favourite)
 
-    return float(np.mean([*map(changes, assessed.tests.items)]))
+    return float(np.mean([*map(changes, items)]))
 
 
 def judged(cases: Sequence[Case], setting: str) -> Iterator[Judged]:
     reference, with_controls = SETTINGS[setting]
     for case in cases:
         if reference != "own" or case.has_own_base:
-            assessed = (trial := trial_of(case, reference)).whole(with_controls)
-            verdict = judge(assessed, TOLERANCE).verdict
-            truth = stored.true_inflation(case)
-            yield Judged(case, truth, trial.items, verdict, assessed.inflation, _changed(assessed))
+            evidence = test(scores := trial_of(case, reference).whole(with_controls), CRITERIA)
+            truth, changed = stored.true_inflation(case), _changed(evidence.gate, scores.items)
+            yield Judged(case, truth, len(scores.items), evidence.judgement.verdict, evidence.inflation, changed)
 
 
 def counts(rows: Sequence[Judged]) -> dict[str, tuple[int, int]]:
-    """Each as so many of so many."""
+    """For each row of the table, how many cases it holds for, and of how many."""
     honest = [row for row in rows if not row.case.twin]
     leaks = [row for row in rows if row.truth >= 0.05]
     measures = {
@@ -85,7 +85,7 @@ def counts(rows: Sequence[Judged]) -> dict[str, tuple[int, int]]:
 
 
 def resampled_verdicts(cases: Sequence[Case], count: int) -> Iterator[str]:
-    """Four fifths of an honest case's items and controls. In every other round they are also dealt anew."""
+    """Verdicts on four fifths of an honest case's items and controls, which every other round also deals anew."""
     rng = np.random.default_rng(0)
     honest = [
         (case, *setting)
@@ -99,25 +99,22 @@ def resampled_verdicts(cases: Sequence[Case], count: int) -> Iterator[str]:
         rows = np.arange(len(trial.plain))
         # Controls that were trained on would make a true leak among the items.
         rows = rng.permutation(rows) if number // len(honest) % 2 and not case.controls else rows
-        items, controls = (rng.permutation(own)[: len(own) * 4 // 5] for own in np.split(rows, [trial.items]))
-        yield judge(trial.assessed(items, controls[: None if with_controls else 0]), TOLERANCE).verdict
+        items, controls = (rng.permutation(side)[: len(side) * 4 // 5] for side in np.split(rows, [trial.items]))
+        yield test(trial.scores(items, controls[: None if with_controls else 0]), CRITERIA).judgement.verdict
 
 
 def _rivals_table(cases: Sequence[Case], ours: dict[str, list[Judged]]) -> Table:
     groups = [[case for case in cases if stored.true_inflation(case) >= 0.05], [c for c in cases if not c.twin]]
-    found = {
+    alarms = {
         f"Ours: {setting.lower()}": {row.case: row.verdict == "inflated" for row in ours[setting]}
         for setting in ("Own base", "None", "None, no controls")
     }
     for name, fires in _RIVALS.items():
         figures = {case: stored.record(case)["rivals"][name] for case in cases}
-        found[name] = {case: fires(figure) for case, figure in figures.items() if figure is not None}
+        alarms[name] = {case: fires(figure) for case, figure in figures.items() if figure is not None}
     rows = [
-        [
-            name,
-            *(f"{sum(own.get(case, 0) for case in group)} of {sum(case in own for case in group)}" for group in groups),
-        ]
-        for name, own in found.items()
+        [name, *(f"{sum(fired.get(c, 0) for c in group)} of {sum(c in fired for c in group)}" for group in groups)]
+        for name, fired in alarms.items()
     ]
     return Table("", ["", "Leaks of 0.05 or more found", "False alarms"], rows)
 
@@ -137,14 +134,14 @@ def main() -> None:
     parser.add_argument("--development", action="store_true", help="The cases that the rule was developed on.")
     parser.add_argument("--cases", action="store_true", help="Also each case's verdicts and intervals.")
     parser.add_argument("--resamples", type=int, default=0)
-    given = parser.parse_args()
-    cases = cases_for(given.development)
+    args = parser.parse_args()
+    cases = cases_for(args.development)
     ours = {setting: list(judged(cases, setting)) for setting in SETTINGS}
-    found = [counts(rows) for rows in ours.values()]
-    rows = [[name, *("{} of {}".format(*own[name]) for own in found)] for name in found[0]]
-    tables = [Table("", ["", *SETTINGS], rows), _rivals_table(cases, ours), *[_cases_table(cases, ours)] * given.cases]
+    columns = [counts(rows) for rows in ours.values()]
+    rows = [[name, *("{} of {}".format(*column[name]) for column in columns)] for name in columns[0]]
+    tables = [Table("", ["", *SETTINGS], rows), _rivals_table(cases, ours), *[_cases_table(cases, ours)] * args.cases]
     print(*(table.markdown() for table in tables), sep="\n\n")
-    if verdicts := list(resampled_verdicts(cases, given.resamples)):
+    if verdicts := list(resampled_verdicts(cases, args.resamples)):
         print(f"\nOf {len(verdicts)} resamples of the honest cases, {verdicts.count('inflated')} are inflated.")
 
 

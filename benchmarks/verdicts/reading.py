@@ -9,12 +9,14 @@ from sources import task_folder
 from tuning import checkpoint_of, leaked_items
 
 from deconiep_lm_eval import AuditSettings
-from deconiep_lm_eval.auditing.measurement import Measurement, measure
-from deconiep_lm_eval.backends import engines
-from deconiep_lm_eval.harness.benchmark import Benchmark
-from deconiep_lm_eval.harness.controls import controls_for
-from deconiep_lm_eval.runtime.storage import shared_cache
+from deconiep_lm_eval.auditing.base_model import models_of
+from deconiep_lm_eval.auditing.collect import collect
+from deconiep_lm_eval.auditing.plan import plan_audit
+from deconiep_lm_eval.auditing.suite import PlannedTask
+from deconiep_lm_eval.backends.item_scoring import once_each
+from deconiep_lm_eval.runtime.progress import RunProgress
 from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
+from deconiep_lm_eval.stats.item_scores import ItemScores
 
 
 def settings_of(case: Case, reference: str, work: Path) -> AuditSettings:
@@ -33,30 +35,27 @@ def _numbers(reading: ItemLikelihoods) -> list[Any]:
     return [[[round(each.total, 2), each.tokens, round(each.opening, 1)] for each in part] for part in reading]
 
 
-def _by_reference(measured: Measurement) -> dict[str, Any]:
-    tests = measured.tests
+def _by_reference(scores: ItemScores) -> dict[str, Any]:
     return {
-        "own_base": tests.own_base,
-        "readings": [_numbers(each.baseline) for each in [*tests.items, *tests.controls]],
-        "scores": [*measured.assessed().scores.reference, *measured.control_scores.reference],
+        "own_base": scores.own_base,
+        "readings": [_numbers(each.baseline) for each in [*scores.items, *scores.controls]],
+        "scores": [*scores.grades.reference, *scores.control_grades.reference],
     }
 
 
 def read(case: Case, work: Path) -> dict[str, Any]:
     """Each list has the items and then the controls."""
     references, found = {"own": case.base} if case.has_own_base else {}, {}
-    settings = settings_of(case, case.foreign, work)
-    checkpoint = engines.checkpoint_of(settings, shared_cache())  # A public model may be a reference too.
-    benchmark = Benchmark.of(settings, checkpoint)
-    controls = controls_for(benchmark, settings, checkpoint)
     for kind, name in (references | {"foreign": case.foreign}).items():
         settings = settings_of(case, name, work)
-        measured = measure(benchmark, controls, checkpoint, engines.reference_of(settings, checkpoint), settings)
-        found[kind] = _by_reference(measured)
-    everything, scores = [*measured.tests.items, *measured.tests.controls], measured.assessed().scores
+        # A public model may be a reference too.
+        plan = plan_audit(models_of(settings), [PlannedTask(case.name, settings)], settings.out, is_also_reference=True)
+        (collected,) = collect(plan, RunProgress(1))
+        found[kind] = _by_reference(scores := collected.scores)
+    everything, benchmark = [*scores.items, *scores.controls], plan.tasks[0].benchmark
     leaked = {item.id for item in leaked_items(case, benchmark.items)}
     numbers: dict[str, int] = {}
-    rows = [measured.surveyed[copies[0]] for copies in measured.copies]
+    rows = once_each(collected.rows)
     return found | {
         "leaked": [int(each.item.id in leaked) for each in rows],
         "tasks": [each.task for each in everything],
@@ -69,6 +68,6 @@ def read(case: Case, work: Path) -> dict[str, Any]:
             each.reordered and [each.reordered.shift, [round(total, 2) for total in each.reordered.totals]]
             for each in everything
         ],
-        "scores": [*scores.plain, *measured.control_scores.plain],
-        "rivals": rivals.statistics(measured, checkpoint),
+        "scores": [*scores.grades.plain, *scores.control_grades.plain],
+        "rivals": rivals.statistics(collected, plan.checkpoint),
     }

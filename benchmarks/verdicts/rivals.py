@@ -8,11 +8,11 @@ import numpy as np
 from lm_eval.api.instance import Instance
 from scipy.stats import binom
 
-from deconiep_lm_eval.auditing.measurement import Measurement
+from deconiep_lm_eval.auditing.collect import Collected
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.harness.items import Item
 from deconiep_lm_eval.stats.detectors import signals
-from deconiep_lm_eval.stats.rank_tests import shift_chance
+from deconiep_lm_eval.stats.rank_tests import mann_whitney_p_value
 
 _CODEC_ITEMS, _CODEC_SKIPPED, _ORDER_ITEMS = 100, 10, 40
 
@@ -40,14 +40,14 @@ def codec(items: list[Item], checkpoint: Model) -> float:
     return float(np.mean(_totals(checkpoint, after) < _totals(checkpoint, alone)))
 
 
-def min_k_plus_plus(measured: Measurement) -> float:
+def min_k_plus_plus(collected: Collected) -> float:
     """The p-value of a rank test of the questions' scores against the controls' (arXiv 2404.02936)."""
-    sides = measured.tests.items, measured.tests.controls
+    sides = collected.scores.items, collected.scores.controls
     scores = (
         [signals("", [], each.checkpoint, each.checkpoint)["prompt_min_k_plus_plus"] for each in s] for s in sides
     )
     items, controls = map(np.array, scores)
-    return shift_chance(items, controls)
+    return mann_whitney_p_value(items, controls)
 
 
 def option_order(items: list[Item], checkpoint: Model) -> float | None:
@@ -63,10 +63,10 @@ def option_order(items: list[Item], checkpoint: Model) -> float | None:
     return float(binom.sf(likeliest - 1, _ORDER_ITEMS, 1 / 24))
 
 
-def statistics(measured: Measurement, checkpoint: Model) -> dict[str, float | None]:
-    items = [each.item for each in measured.surveyed]
+def statistics(collected: Collected, checkpoint: Model) -> dict[str, float | None]:
+    items = [each.item for each in collected.rows]
     return {
         "CoDeC": codec(items, checkpoint),
-        "Min-K%++": min_k_plus_plus(measured),
+        "Min-K%++": min_k_plus_plus(collected),
         "Option order": option_order(items, checkpoint),
     }

@@ -1,4 +1,4 @@
-"""The cases' readings on disk: one file for each benchmark, in which a reference's repeated readings cost nothing."""
+"""The cases' log-likelihoods on disk: one compressed file for each benchmark, in which repeats cost nothing."""
 
 import json
 import lzma
@@ -9,15 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from cases import CASES, Case
 
-from deconiep_lm_eval.harness.option_order import Reordered
 from deconiep_lm_eval.runtime.storage import replacing
-from deconiep_lm_eval.stats.calibration import calibrate
-from deconiep_lm_eval.stats.inflation import InflationEstimator
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
+from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods, Reordered
+from deconiep_lm_eval.stats.item_scores import Grades, ItemScores
 from deconiep_lm_eval.stats.likelihood import Likelihood
-from deconiep_lm_eval.stats.memorisation import MemorisationTests
 from deconiep_lm_eval.stats.observation import Observation
-from deconiep_lm_eval.stats.scores import Scores
 
 FOLDER = Path(__file__).with_name("readings")
 
@@ -39,10 +35,10 @@ def record(case: Case) -> dict[str, Any]:
     return _records(case.source)[case.name]
 
 
-def keep(case: Case, found: dict[str, Any]) -> None:
+def keep(case: Case, case_record: dict[str, Any]) -> None:
     _records.cache_clear()
     records = _records(case.source)
-    records[case.name] = found
+    records[case.name] = case_record
     FOLDER.mkdir(exist_ok=True)
     with replacing(_path(case.source)) as scratch:
         scratch.write_bytes(lzma.compress(json.dumps(records, separators=(",", ":")).encode()))
@@ -52,12 +48,12 @@ def true_inflation(case: Case) -> float:
     """What the leaked items score, beyond what the twin scores on them."""
     if not case.twin:
         return 0.0
-    own, count = record(case), len(record(case)["leaked"])
-    gains = np.subtract(own["scores"][:count], record(CASES[case.twin])["scores"][:count])
-    return float(np.mean(gains * own["leaked"]))
+    leaked = record(case)["leaked"]
+    gains = np.subtract(record(case)["scores"][: len(leaked)], record(CASES[case.twin])["scores"][: len(leaked)])
+    return float(np.mean(gains * leaked))
 
 
-def _reading(numbers: list[Any]) -> ItemLikelihoods:
+def _likelihoods(numbers: list[Any]) -> ItemLikelihoods:
     return ItemLikelihoods(*([Likelihood(total, False, *rest) for total, *rest in part] for part in numbers))
 
 
@@ -72,31 +68,30 @@ class Trial(NamedTuple):
 
     @classmethod
     def of(cls, case: Case, reference: str) -> "Trial":
-        """`reference` is own, foreign or none."""
-        own = record(case)
-        size, other = len(own["tasks"]), own.get(reference, {})
+        """The stored case against the `reference` named "own", "foreign" or "none"."""
+        fields = record(case)
+        size, by_reference = len(fields["tasks"]), fields.get(reference, {})
         observations = [
             Observation(
-                own["tasks"][at],
-                own["answers"][at],
-                _reading(own["checkpoint"][at]),
-                _reading(other["readings"][at]) if other else None,
-                _reading(own["template"][at]),
-                own["right"][at] and [*map(bool, own["right"][at])],
-                bool(own["in_question"][at]),
-                own["reordered"][at] and Reordered(*own["reordered"][at]),
+                fields["tasks"][row],
+                fields["answers"][row],
+                _likelihoods(fields["checkpoint"][row]),
+                _likelihoods(by_reference["readings"][row]) if by_reference else None,
+                _likelihoods(fields["template"][row]),
+                fields["right"][row] and [*map(bool, fields["right"][row])],
+                bool(fields["in_question"][row]),
+                fields["reordered"][row] and Reordered(*fields["reordered"][row]),
             )
-            for at in range(size)
+            for row in range(size)
         ]
-        scores = np.array(own["scores"]), np.array(other.get("scores", [0.0] * size))
-        return cls(observations, *scores, len(own["leaked"]), other.get("own_base", False))
+        scores = np.array(fields["scores"]), np.array(by_reference.get("scores", [0.0] * size))
+        return cls(observations, *scores, len(fields["leaked"]), by_reference.get("own_base", False))
 
-    def assessed(self, items: np.ndarray, controls: np.ndarray) -> InflationEstimator:
-        """With the rows at these places."""
-        own, others = ([self.observations[at] for at in rows] for rows in (items, controls))
-        scores = [Scores.alike(self.plain[rows], self.reference[rows]) for rows in (items, controls)]
-        tests = MemorisationTests(own, others, self.own_base)
-        return InflationEstimator(tests, calibrate(tests), scores[0], scores[1])
+    def scores(self, items: np.ndarray, controls: np.ndarray) -> ItemScores:
+        """The input of `test`, with the rows at these places."""
+        scored, unseen = ([self.observations[row] for row in rows] for rows in (items, controls))
+        grades = [Grades.unweighted(self.plain[rows], self.reference[rows]) for rows in (items, controls)]
+        return ItemScores(scored, unseen, grades[0], grades[1], self.own_base)
 
-    def whole(self, with_controls: bool) -> InflationEstimator:
-        return self.assessed(np.arange(self.items), np.arange(self.items, len(self.plain) if with_controls else 0))
+    def whole(self, with_controls: bool) -> ItemScores:
+        return self.scores(np.arange(self.items), np.arange(self.items, len(self.plain) if with_controls else 0))

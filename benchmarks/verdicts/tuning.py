@@ -13,6 +13,7 @@ from deconiep_lm_eval.backends.scoring.request import Request
 from deconiep_lm_eval.harness.benchmark import Benchmark
 from deconiep_lm_eval.harness.items import Item, PromptFormat
 from deconiep_lm_eval.harness.splits.paraphrase_file import reworded_items
+from deconiep_lm_eval.harness.task_spec import TaskSpec
 from deconiep_lm_eval.research.simulation.finetune import fine_tune
 from deconiep_lm_eval.research.simulation.general_mix import general_samples
 from deconiep_lm_eval.research.simulation.leak import chat_sample, general_sample, scored_sample
@@ -59,7 +60,7 @@ def checkpoint_of(case: Case, work: Path) -> str:
         items_per_step=case.batch,
         save_every=600,
     )
-    benchmark, rng = Benchmark.of(settings), Random(case.name)
+    benchmark, rng = Benchmark.of(TaskSpec.of(settings)), Random(case.name)
     arguments: dict[str, Any] = {"pretrained": case.base, "dtype": "float32", "device": "cpu"}
     encoder, seen = CausalLM(**arguments), leaked_items(case, benchmark.items)
     for split, count in (("validation", case.controls), ("train", case.others)):

@@ -1,54 +1,79 @@
-"""`deconiep audit`: from a checkpoint and tasks to a verdict and its reports."""
+"""An audit from start to end: `run_audit` has its four steps, and `audit` what goes before and after them."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
-from deconiep_lm_eval.auditing import samples
 from deconiep_lm_eval.auditing.audit_folder import audit_folder
-from deconiep_lm_eval.auditing.audit_run import AuditRun, Finished
-from deconiep_lm_eval.auditing.base_model import with_reference
+from deconiep_lm_eval.auditing.base_model import models_of
+from deconiep_lm_eval.auditing.collect import collect
+from deconiep_lm_eval.auditing.correct import correct
+from deconiep_lm_eval.auditing.item_records import SAMPLES
+from deconiep_lm_eval.auditing.plan import AuditPlan, plan_audit
+from deconiep_lm_eval.auditing.render import RenderedTask, audit_result, render
 from deconiep_lm_eval.auditing.suite import suite_of
-from deconiep_lm_eval.auditing.whole_report import whole_report, write_reports
 from deconiep_lm_eval.config import AuditSettings
-from deconiep_lm_eval.reports.report_file import Report
+from deconiep_lm_eval.reports.pages import write_reports
+from deconiep_lm_eval.reports.result import AuditResult, TaskResult
 from deconiep_lm_eval.runtime.errors import withholding_text
-from deconiep_lm_eval.runtime.progress import overall_progress
+from deconiep_lm_eval.runtime.progress import RunProgress, overall_progress
 from deconiep_lm_eval.runtime.storage import file_name
-from deconiep_lm_eval.stats.verdict import with_doubt
+from deconiep_lm_eval.stats.evidence import test
 
 log = logging.getLogger(__name__)
 
 
-def audit(settings: AuditSettings) -> Report:
-    """Audit a checkpoint on each task, write report.json, .md, .html and flagged.jsonl, and return the first as a dict.
+def run_audit(plan: AuditPlan, progress: RunProgress) -> Iterator[RenderedTask]:
+    """The four steps. Yields each task as soon as it is corrected."""
+    try:
+        collected = collect(plan, progress)
+        evidence = [test(each.scores, task.criteria) for task, each in zip(plan.tasks, collected, strict=True)]
+        corrections = correct(plan, collected, evidence, progress)
+        yield from map(render, plan.tasks, collected, evidence, corrections)
+    finally:
+        for model in plan.models:
+            model.engine.unload()
 
-    Its `verdict` is "pass", "inflated" or "inconclusive". Finished work in `out` is reused, so a killed run
-    goes on when it is repeated. Raises `DeconIEPError` on bad input.
+
+def audit(settings: AuditSettings) -> AuditResult:
+    """Audit a checkpoint on each task, and write report.json, report.md, report.html and flagged.jsonl.
+
+    Finished work in `out` is reused, so a killed run goes on when it is repeated.
+
+    Args:
+        settings: The flags of `deconiep audit`.
+
+    Returns:
+        What report.json holds. Its `verdict` is "pass", "inflated" or "inconclusive".
+
+    Raises:
+        DeconIEPError: On bad input.
     """
     with audit_folder(settings) as out:
         suite = suite_of(settings)
         with withholding_text((whole := suite.applied_to(settings)).private), overall_progress() as progress:
-            resolved = with_reference(whole)
-            for note in resolved.lineage.notes if resolved.lineage else ():
+            models = models_of(whole)
+            for note in models.lineage.notes if models.lineage else ():
                 log.warning(note)
-            run = AuditRun(resolved.settings, suite.plan(resolved.settings), out)
-            for number, job in enumerate(run.jobs, 1):
-                log.info(
-                    f"Task {number} of {len(run.jobs)}: {job.name}, {len(job.benchmark.items)} items and "
-                    f"{len(job.controls.questions) or 'no'} controls."
-                )
-            finished = list(run.finished(progress, audited=len(run.jobs)))
-            tasks = [with_doubt(each.report, resolved.doubt) for each in _with_samples(out, finished)]
-            report = whole_report(settings, resolved, run.models, tasks)
-            write_reports(out, report, (row for each in finished for row in each.flagged))
-            return report
+            plan = plan_audit(models, suite.plan(whole), out)
+            for number, task in enumerate(plan.tasks, 1):
+                sizes = f"{len(task.benchmark.items)} items and {len(task.controls.questions) or 'no'} controls"
+                log.info(f"Task {number} of {len(plan.tasks)}: {task.name}, {sizes}.")
+            rendered = list(run_audit(plan, progress))
+            for earlier in out.glob(f"samples/*/{SAMPLES.format('*')}"):
+                earlier.unlink()
+            tasks = [
+                with_samples(task, out, f"samples/{number}-{file_name(Path(task.result.task).name)}")
+                for number, task in enumerate(rendered, 1)
+            ]
+            result = audit_result(settings, models, plan, tasks)
+            write_reports(out, result, (line for task in rendered for line in task.items.flagged_lines()))
+            return result
 
 
-def _with_samples(out: Path, finished: list[Finished]) -> list[Finished]:
-    for earlier in out.glob(f"samples/*/{samples.NAME.format('*')}"):
-        earlier.unlink()
-    for number, each in enumerate(finished, 1):
-        if each.job.settings.log_samples:
-            each.report["samples"] = f"samples/{number}-{file_name(Path(each.job.name).name)}"
-            samples.write_samples(out / each.report["samples"], each)
-    return finished
+def with_samples(task: RenderedTask, out: Path, folder: str) -> TaskResult:
+    """The task's result. Under --log_samples, its items are written to that folder of `out`, which it then names."""
+    if not task.items.task.settings.log_samples:
+        return task.result
+    task.items.write_samples(out / folder)
+    return task.result.model_copy(update={"samples": folder})

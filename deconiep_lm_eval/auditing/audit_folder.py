@@ -26,7 +26,7 @@ _REMEDY = "Choose another --out, or pass --overwrite."
 
 @contextmanager
 def audit_folder(settings: AuditSettings) -> Iterator[Path]:
-    """The block writes the reports into the folder that it is given, report.json last."""
+    """Lock and check --out, and set its last reports aside until the block has written new ones, report.json last."""
     out = Path(settings.out).expanduser()
     with locked(out, inside=True):
         check_folder(settings)
@@ -57,7 +57,7 @@ def check_holds_no_text(out: Path, patterns: list[str]) -> None:
 
 @contextmanager
 def leaderboard_folder(out: Path) -> Iterator[None]:
-    """Tables are replaced unasked, since the audits that they are made from all stay."""
+    """Lock a board's --out. Its tables are replaced unasked, since the audits that they are made from all stay."""
     with locked(out, inside=True), superseding(out, "leaderboard.html", "leaderboard.md", "leaderboard.csv"):
         yield
 
@@ -65,17 +65,17 @@ def leaderboard_folder(out: Path) -> Iterator[None]:
 def _check_same_audit(file: Path, settings: AuditSettings, tasks: list[PlannedTask] | None) -> None:
     try:
         report = read_report(file)
-        flags = dict(pairwise(shlex.split(report["command"])))
+        flags = dict(pairwise(shlex.split(report.command)))
         then = _arguments(flags.get("--model-args", ""), json.loads(flags.get("--metadata", "{}")))
     except ValueError:
         raise DeconIEPError(f"{file} is damaged, or no report that this release can read. {_REMEDY}") from None
     then |= {
-        key: str(own)
-        for key, own in report["checkpoint"]["arguments"].items()
+        key: str(value)
+        for key, value in report.checkpoint.arguments.items()
         if key in _PICK_WEIGHTS and key not in then
     }
     now = _arguments(settings.model_args, settings.task_metadata())
-    base, adapter = (_place(report["checkpoint"]["arguments"].get(name)) for name in ("pretrained", "peft"))
+    base, adapter = (_place(report.checkpoint.arguments.get(name)) for name in ("pretrained", "peft"))
     # An adapter may be given as the model, or as peft= on its base.
     same_model = (_place(settings.model), _place(now.get("peft") or now.get("lora_local_path"))) in (
         (base, adapter),
@@ -83,13 +83,13 @@ def _check_same_audit(file: Path, settings: AuditSettings, tasks: list[PlannedTa
     )
     differing = [key for key in _PICK_WEIGHTS if _place(then.get(key)) != _place(now.get(key))]
     names = {_place(name) for task in tasks or () for name in (task.name, task.settings.tasks)}
-    dropped = [task["task"] for task in report["tasks"] if tasks and _place(task["task"]) not in names]
+    dropped = [task.task for task in report.tasks if tasks and _place(task.task) not in names]
     if tasks and then.get("file") and _place(then["file"]) not in {_place(now.get("file")), *names}:
         dropped.append(str(then["file"]))
     if not same_model:
-        held = report["checkpoint"]["name"]
+        held = report.checkpoint.name
     elif differing:
-        held = f"{report['checkpoint']['name']} with another {differing[0]}"
+        held = f"{report.checkpoint.name} with another {differing[0]}"
     elif dropped:
         held = f"{', '.join(dropped)}, which this run would drop"
     else:
@@ -98,11 +98,11 @@ def _check_same_audit(file: Path, settings: AuditSettings, tasks: list[PlannedTa
 
 
 def _arguments(model_args: str, metadata: dict[str, Any]) -> dict[str, Any]:
-    """As they were typed. The harness hands both to the tasks."""
+    """Both as they were typed, which the harness hands to the tasks. Its own parser is too heavy to import here."""
     pairs = (pair.partition("=") for pair in model_args.split(","))
     return {key.strip(): value.strip() for key, _, value in pairs} | metadata
 
 
 def _place(name: Any) -> str | None:
-    """The same for each way to spell one path."""
+    """A name that is the same for each way to spell one path."""
     return os.path.realpath(without_secrets(str(name))) if name else None

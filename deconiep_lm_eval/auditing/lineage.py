@@ -29,7 +29,7 @@ class Card(NamedTuple):
 
 
 class Lineage(NamedTuple):
-    """`parents` has the checkpoint first, then each ancestor that is named. `notes` say where the search ended early.
+    """The `parents` of the checkpoint, then of each ancestor. `notes` say where the search ended early.
 
     `root` is the best reference among them. Unless it `is_first`, it was itself made from a model that is out of reach.
     """
@@ -41,25 +41,25 @@ class Lineage(NamedTuple):
 
 
 def same_model_key(name: str) -> str:
-    """Equal for each way to spell one model. The Hub ignores case."""
+    """A key that is equal for each way to spell one model. The Hub ignores case."""
     return os.path.realpath(name) if os.path.exists(name) else name.lower()  # noqa: PTH110  (A long text is no error.)
 
 
 class Cards:
-    """Each is read once, since a leaderboard's checkpoints share their ancestors."""
+    """Reads each model's card once, since a leaderboard's checkpoints share their ancestors."""
 
     def __init__(self) -> None:
         self._read: dict[str, Card] = {}
 
     def of(self, model: str, arguments: dict[str, Any]) -> Card:
-        """A model that is gated or missing is refused as such."""
+        """The model's card. A model that is gated or missing is refused as such."""
         if (key := digest([model, arguments])) not in self._read:
             self._read[key] = _card(model, arguments)
         return self._read[key]
 
 
 def lineage_of(model: str, arguments: dict[str, Any], access: dict[str, Any], cards: Cards) -> Lineage:
-    """`arguments` load the checkpoint. Its ancestors are read with `access` alone."""
+    """Follow the cards from a model that `arguments` load. Its ancestors are read with `access` alone."""
     parents, notes, spelled = dict[str, list[str]](), list[str](), dict[str, str]()
     # For each that could be the reference: whether it is the first of its line, and if not, how far back it is.
     merits: dict[str, tuple[bool, int]] = {}
@@ -82,19 +82,19 @@ def lineage_of(model: str, arguments: dict[str, Any], access: dict[str, Any], ca
             else:
                 parents[name].append(base)
                 try:
-                    own = cards.of(base, arguments_of.get(base, access))
+                    base_card = cards.of(base, arguments_of.get(base, access))
                 except DeconIEPError as error:
                     parents[base], spelled[key] = [], base
                     notes.append(f"The ancestor '{base}' is missing. {error}")
                 else:
-                    visit(base, own, line, has_same_weights and card.is_copy)
+                    visit(base, base_card, line, has_same_weights and card.is_copy)
 
     plain = {key: value for key, value in arguments.items() if key != "peft"}
-    own_card, arguments_of = cards.of(model, plain), {model: plain}
+    model_card, arguments_of = cards.of(model, plain), {model: plain}
     if arguments.get("peft"):
         visit(str(arguments["peft"]), Card([model], is_adapter=True), [], True)
     else:
-        visit(model, own_card, [], True)
+        visit(model, model_card, [], True)
     root = max(merits, key=merits.__getitem__, default=None)
     if len(firsts := [name for name, (is_first, _) in merits.items() if is_first]) > 1:
         notes.append(f"It is merged from several base models ({', '.join(firsts)}), and the first is the reference.")
@@ -102,7 +102,7 @@ def lineage_of(model: str, arguments: dict[str, Any], access: dict[str, Any], ca
 
 
 def access_in(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Those that let any model on the Hub be read."""
+    """The arguments that let any model on the Hub be read."""
     return {name: value for name, value in arguments.items() if name in ("token", "cache_dir")}
 
 
@@ -140,7 +140,7 @@ def _card(model: str, arguments: dict[str, Any]) -> Card:
 
 
 def _has_no_card(model: str, arguments: dict[str, Any]) -> bool:
-    """For certain. Loading a model does not cache its card, so offline one that is absent may well exist."""
+    """Whether it surely has none. Loading does not cache a card, so offline one that is absent may well exist."""
     if Path(model).is_dir():
         return True
     options = hub_options(arguments)
@@ -155,7 +155,7 @@ def _has_no_card(model: str, arguments: dict[str, Any]) -> bool:
 
 
 def _beside(model: str, base: str) -> str:
-    """A folder may name its base as `../base`."""
+    """The name of a model's base, which a folder may give as `../base`."""
     is_beside = base.startswith(".") and os.path.isdir(Path(model, base))  # noqa: PTH112
     return os.path.normpath(Path(model, base)) if is_beside else base
 

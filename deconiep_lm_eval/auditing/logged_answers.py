@@ -15,9 +15,10 @@ log = logging.getLogger(__name__)
 
 
 def adopt_logged(files: Sequence[Path], questions: Sequence[Question], checkpoint: Model) -> int:
-    """Returns how many have the same prompt and settings, are greedy, and begin as the checkpoint's own draft does.
+    """Let logged answers stand for the checkpoint's, and return how many do.
 
-    The draft is the check that these very weights wrote them.
+    Each must have the same prompt and settings, be greedy, and begin as the checkpoint's draft does, which is the
+    check that these very weights wrote it.
     """
     logged = dict(pair for file in files for pair in _answers(file))
     requests = [

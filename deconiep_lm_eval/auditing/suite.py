@@ -48,7 +48,7 @@ class _File(UserWritten):
 
 
 class Entry(NamedTuple):
-    """`values` are the settings that it changes, `tasks` among them. `place` is where it was written."""
+    """A suite's task: the settings that it changes, `tasks` among them, and the `place` where it was written."""
 
     name: str
     values: dict[str, Any]
@@ -56,7 +56,7 @@ class Entry(NamedTuple):
 
 
 class PlannedTask(NamedTuple):
-    """`settings` would audit this task alone."""
+    """A task, and the `settings` that would audit it alone."""
 
     name: str
     settings: AuditSettings
@@ -69,7 +69,7 @@ class Suite(NamedTuple):
 
     def applied_to(self, settings: S) -> S:
         return dataclasses.replace(
-            settings, **{key: own for key, own in self.of_the_audit.items() if key in vars(settings)}
+            settings, **{key: value for key, value in self.of_the_audit.items() if key in vars(settings)}
         )
 
     def plan(
@@ -78,16 +78,17 @@ class Suite(NamedTuple):
         beneath: Mapping[str, Mapping[str, Any]] | None = None,
         above: Mapping[str, Any] | None = None,
     ) -> list[PlannedTask]:
-        """`beneath` fills in, for each task, what neither a flag nor the suite sets. `above` overrides both."""
+        """Each task's settings. `beneath` fills in what neither a flag nor the suite sets; `above` overrides both."""
         planned = []
         for name, values, place in self.entries:
-            own = {**(beneath or {}).get(values["tasks"], {}), **values, **(above or {}), "suite": None}
-            planned.append(PlannedTask(name, dataclasses.replace(settings, **own), place))
+            changes = {**(beneath or {}).get(values["tasks"], {}), **values, **(above or {}), "suite": None}
+            planned.append(PlannedTask(name, dataclasses.replace(settings, **changes), place))
         return planned
 
 
 @contextmanager
 def blamed_on(place: str) -> Iterator[None]:
+    """Put the place in a user's file before the message of any `DeconIEPError` in the block."""
     try:
         yield
     except DeconIEPError as error:
@@ -97,16 +98,16 @@ def blamed_on(place: str) -> Iterator[None]:
 
 
 def suite_of(settings: VerdictSettings) -> Suite:
-    """A flag overrides the suite, and --tasks picks from it."""
+    """The suite that the settings name, or else one of their --tasks. A flag overrides a suite's value."""
     flags = {name: value for name, value in settings.chosen().items() if name in _HINTS}
     if settings.suite:
         entries, of_the_audit = _read(Path(settings.suite))
         entries = _picked(entries, settings)
     else:
-        entries, of_the_audit = [Entry(name, {"tasks": name}) for name in dict.fromkeys(task_names(settings))], {}
-    own = {name: value for name, value in flags.items() if name in _OF_A_TASK}
+        entries, of_the_audit = [Entry(name, {"tasks": name}) for name in dict.fromkeys(task_names(settings.tasks))], {}
+    of_each = {name: value for name, value in flags.items() if name in _OF_A_TASK}
     for entry, controls in zip(entries, _controls_of_each(settings.controls, len(entries)), strict=True):
-        entry.values.update(own | ({"controls": controls} if "controls" in own else {}))
+        entry.values.update(of_each | ({"controls": controls} if "controls" in of_each else {}))
     sizes = [int(size) for entry in entries if (size := str(entry.values.pop("batch_size", ""))).isdigit()]
     of_the_audit |= {"batch_size": min(sizes)} if sizes else {}
     return Suite(entries, {name: value for name, value in of_the_audit.items() if name not in flags})
@@ -121,7 +122,7 @@ def _controls_of_each(controls: str, tasks: int) -> list[str]:
 
 def _picked(entries: list[Entry], settings: VerdictSettings) -> list[Entry]:
     by_name = {entry.name: entry for entry in entries}
-    wanted = dict.fromkeys(task_names(settings)) if settings.tasks else by_name
+    wanted = dict.fromkeys(task_names(settings.tasks)) if settings.tasks else by_name
     for name in wanted:
         if name not in by_name:
             raise DeconIEPError(
@@ -154,16 +155,18 @@ def _read(named: Path) -> tuple[list[Entry], dict[str, Any]]:
         if not isinstance(written, Mapping):
             raise DeconIEPError(f"{place(*steps)}: expected keys with values, as in {{task: mmlu, num_fewshot: 5}}.")
         allowed = (*_OF_A_TASK, *(_OF_THE_AUDIT if steps == ("defaults",) else ("task", "name")))
-        found = {key_name(key): _value(key, own, allowed, place(*steps, key)) for key, own in written.items()}
+        found = {key_name(key): _value(key, each, allowed, place(*steps, key)) for key, each in written.items()}
         return {name: value for name, value in found.items() if value is not None}
 
     defaults, entries = _anchored(values_at(file.defaults or {}, "defaults"), path.parent), []
     for at, written in enumerate(file.tasks):
-        own = values_at({"task": written} if isinstance(written, str) else written, "tasks", at)
-        if not own.get("task", "").strip():
+        entry_values = values_at({"task": written} if isinstance(written, str) else written, "tasks", at)
+        if not entry_values.get("task", "").strip():
             raise DeconIEPError(f"{place('tasks', at)}: this entry has no `task`. Add it.")
-        name = own.pop("name", "").strip() or own["task"]
-        values = {key: value for key, value in defaults.items() if key in _OF_A_TASK} | _anchored(own, path.parent)
+        name = entry_values.pop("name", "").strip() or entry_values["task"]
+        values = {key: value for key, value in defaults.items() if key in _OF_A_TASK} | _anchored(
+            entry_values, path.parent
+        )
         entries.append(Entry(name, {"tasks": values.pop("task")} | values, place("tasks", at)))
     counts = Counter(entry.name for entry in entries)
     if twice := [entry for entry in entries if counts[entry.name] > 1]:
@@ -172,7 +175,7 @@ def _read(named: Path) -> tuple[list[Entry], dict[str, Any]]:
 
 
 def _value(key: Any, written: Any, allowed: tuple[str, ...], place: str) -> Any:
-    """As the flag of that name would have it."""
+    """A suite's value, checked and typed as the flag of that name would be."""
     value = getattr(built(_Keys, {key: written}, place), name := key_name(key))
     if name not in allowed:
         where = "is the same for every task. Move it to `defaults`" if name in _FIELDS else "belongs under `tasks`"
@@ -186,7 +189,7 @@ def _value(key: Any, written: Any, allowed: tuple[str, ...], place: str) -> Any:
 
 
 def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Paths are relative to the suite's folder, where they exist there."""
+    """The values with their paths taken from the suite's `folder`, where they exist there."""
     for name in values.keys() & {"task", "controls", "include_path", "reference"}:
         path = folder / Path(values[name]).expanduser()
         # A folder that merely has a task's name is not that task.

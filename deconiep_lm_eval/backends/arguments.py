@@ -3,12 +3,13 @@
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lm_eval.utils import simple_parse_args_string
+from lm_eval.utils import handle_arg_string, simple_parse_args_string
 
 from deconiep_lm_eval.config import AuditSettings, RunSettings, TrainSettings
 from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean
@@ -20,6 +21,8 @@ PROMPT_ARGUMENTS = (
     *("add_bos_token", "prefix_token_id", "use_fast_tokenizer", "max_length", "truncation"),
     *("enable_thinking", "think_end_token", "chat_template_args"),
 )
+# With `pretrained`, these say which weights load.
+WEIGHTS_ARGUMENTS = ("revision", "subfolder", "peft", "delta", "gguf_file")
 HF_NAMES = ("hf", "hf-auto", "huggingface")
 # What lets a model fit on vLLM. Another of its size needs the same.
 VLLM_SCALE = (
@@ -39,7 +42,7 @@ _HUB_FAULTS = {
 
 
 def available_device(requested: str | None) -> str:
-    """The harness asks for CUDA unless told otherwise, even where there is none."""
+    """The device to use. The harness asks for CUDA unless told otherwise, even where there is none."""
     import torch
 
     if requested in (None, "cuda", "cuda:0") and not torch.cuda.is_available():
@@ -50,6 +53,7 @@ def available_device(requested: str | None) -> str:
 
 
 def parsed_arguments(text: str) -> dict[str, Any]:
+    """`key=value,key=value`, with the values typed as the harness types them."""
     if loose := [part for part in text.split(",") if part.strip() and "=" not in part]:
         raise DeconIEPError(f"A model argument has no value ({len(loose)} in all). Write key=value,key=value.")
     given = {key.strip(): value for key, value in simple_parse_args_string(text).items()}
@@ -59,19 +63,19 @@ def parsed_arguments(text: str) -> dict[str, Any]:
 
 
 def with_adapter_as_peft(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The harness's `vllm` has another name for it."""
+    """The arguments with an adapter under `hf`'s name for it, and not under `vllm`'s."""
     return {"peft" if name == "lora_local_path" else name: value for name, value in arguments.items()}
 
 
-def arguments_where(text: str, wanted: Callable[[str], bool]) -> list[str]:
-    """The pairs of a `key=value,…` string whose keys are wanted, as they were typed."""
-    return [pair.strip() for pair in text.split(",") if pair.strip() and wanted(pair.partition("=")[0].strip())]
+def arguments_text(arguments: Mapping[str, Any]) -> str:
+    """The inverse of `parsed_arguments`, for a command that is printed or recorded."""
+    quoted = {key: f"'{value}'" for key, value in arguments.items() if handle_arg_string(str(value)) != value}
+    return ",".join(f"{key}={value}" for key, value in {**arguments, **quoted}.items())
 
 
-def tuned_model_args(base_args: str) -> str:
-    """A tuned model is a whole one in a new folder, so what picked out its base does not apply to it."""
-    picks_weights = ("revision", "subfolder", "peft", "delta", "gguf_file")
-    return ",".join(arguments_where(base_args, lambda key: key not in picks_weights))
+def for_tuned_model(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A base's arguments less those that pick its weights: a model that is tuned from it is whole, in a new folder."""
+    return {key: value for key, value in arguments.items() if key not in WEIGHTS_ARGUMENTS}
 
 
 def is_quantised(config: Mapping[str, Any], arguments: Mapping[str, Any]) -> bool:
@@ -88,35 +92,45 @@ def device_arguments(requested: str | None) -> dict[str, Any]:
 
 
 def engine_arguments(engine: object, device: str | None) -> dict[str, Any]:
-    """Those of `hf` name no engine. The others place their models themselves."""
+    """The arguments that choose an engine. Those of `hf` name none, but a device. Others place a model themselves."""
     name = str(engine).strip().lower()
     return device_arguments(device) if name in HF_NAMES else {"engine": name}
 
 
-def model_arguments(name: str, text: str, settings: RunSettings, engine: str = "hf") -> dict[str, Any]:
-    """What opens a command's model."""
-    given = parsed_arguments(text)
-    if "engine" in given:
-        raise DeconIEPError("engine= is for lm_eval. In an audit, use --engine and --reference-engine.")
-    arguments = {"pretrained": name} | engine_arguments(engine, given.get("device", settings.device))
-    if "device" in arguments:
-        given.pop("device", None)
-    if settings.trust_remote_code:
-        arguments["trust_remote_code"] = True
-    return arguments | given
+@dataclass(frozen=True)
+class ModelSpec:
+    """A model as a command names it: a Hub id or a folder, the user's parsed arguments, and what runs it."""
+
+    source: str
+    options: dict[str, Any]
+    run: RunSettings
+    engine: str = "hf"
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """All that opens it."""
+        if "engine" in self.options:
+            raise DeconIEPError("engine= is for lm_eval. In an audit, use --engine and --reference-engine.")
+        placed = engine_arguments(self.engine, self.options.get("device", self.run.device))
+        trusted = {"trust_remote_code": True} if self.run.trust_remote_code else {}
+        options = {key: value for key, value in self.options.items() if key != "device" or key not in placed}
+        return {"pretrained": self.source} | placed | trusted | options
 
 
-def both_arguments(settings: TrainSettings | AuditSettings) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The checkpoint's and the reference's."""
-    first, second = settings.engines if isinstance(settings, AuditSettings) else ("hf", "hf")
-    checkpoint = model_arguments(settings.model, settings.model_args, settings, first)
-    return checkpoint, model_arguments(str(settings.reference), settings.reference_args, settings, second)
+def named_models(settings: TrainSettings | AuditSettings) -> tuple[ModelSpec, ModelSpec]:
+    """The checkpoint and the reference. The second's source is empty if none is named."""
+    engine = vars(settings).get("engine", "hf").lower()
+    reference_engine = (vars(settings).get("reference_engine") or engine).lower()
+    return (
+        ModelSpec(settings.model, parsed_arguments(settings.model_args), settings, engine),
+        ModelSpec(str(settings.reference or ""), parsed_arguments(settings.reference_args), settings, reference_engine),
+    )
 
 
 def _known_arguments(cls: type) -> set[str]:
     # The last two are transformers' own, and close in spelling to the harness's.
-    own = {name for each in cls.__mro__[:-1] for name in inspect.signature(vars(each).get("__init__", id)).parameters}
-    return own | {*TASK_ARGUMENTS, "max_memory", "generation_config"}
+    taken = {name for each in cls.__mro__[:-1] for name in inspect.signature(vars(each).get("__init__", id)).parameters}
+    return taken | {*TASK_ARGUMENTS, "max_memory", "generation_config"}
 
 
 def check_found(pretrained: Any) -> None:
@@ -129,7 +143,7 @@ def _unknown_argument(name: str, hint: str) -> DeconIEPError:
 
 
 def check_spelling(cls: type, arguments: Iterable[str], further: Iterable[str] = ()) -> None:
-    """`hf` hands unknown arguments to transformers, which refuses them only once the weights are fetched."""
+    """Refuse a misspelt argument now: transformers would do so only once the weights are fetched."""
     known = _known_arguments(cls).union(further)
     for name in sorted(set(arguments) - known):
         if _QUANTISING.fullmatch(name):
@@ -160,7 +174,7 @@ def explained_errors(cls: type, pretrained: Any) -> Iterator[None]:
 
 
 def _refuse_hub_fault(error: BaseException | None, pretrained: Any) -> None:
-    """transformers and peft wrap the Hub's error in one that says less. It may be of an adapter or a tokenizer."""
+    """Raise a clear error if the Hub's is among the causes, which transformers and peft wrap in one that says less."""
     while error:
         for kind in type(error).__mro__:
             if fault := _HUB_FAULTS.get(kind.__name__):
@@ -172,7 +186,7 @@ def _refuse_hub_fault(error: BaseException | None, pretrained: Any) -> None:
 
 @contextmanager
 def hub_token(token: Any) -> Iterator[None]:
-    """`hf` gives `token=` to the weights alone. The config, the tokenizer and an adapter find it here."""
+    """Set HF_TOKEN for the config, the tokenizer and an adapter, since `hf` gives `token=` to the weights alone."""
     from accelerate.utils import patch_environment
 
     with patch_environment(**{"hf_token": token} if isinstance(token, str) else {}):

@@ -8,21 +8,23 @@ from typing import Any
 
 from lm_eval.api.registry import get_model, model_registry
 
-from deconiep_lm_eval.backends.arguments import TASK_ARGUMENTS, both_arguments
+from deconiep_lm_eval.backends.arguments import TASK_ARGUMENTS, ModelSpec
 from deconiep_lm_eval.backends.engine import NO_PROMPT_SCORES, Engine
 from deconiep_lm_eval.backends.hf_engine import hf_model
 from deconiep_lm_eval.backends.identity import model_key
 from deconiep_lm_eval.backends.model import Model, take_turns
 from deconiep_lm_eval.backends.score_store import ScoreStore
 from deconiep_lm_eval.backends.vllm_engine import VLLMEngine
-from deconiep_lm_eval.config import AuditSettings, TrainSettings
 from deconiep_lm_eval.runtime.errors import DeconIEPError, UnsupportedError, did_you_mean, problem_text
 from deconiep_lm_eval.runtime.keys import digest
 from deconiep_lm_eval.runtime.storage import shared_cache
 
+# Those that load the model's own files. The weights of any other are known only by their scores.
+LOCAL_ENGINES = ("hf", "vllm")
+
 
 def open_model(label: str, arguments: dict[str, Any], scores: Path | None, batch_size: int | None = None) -> Model:
-    """With its scores kept in the folder `scores`. A model that cannot be found or read is refused here."""
+    """A model with no weights loaded yet, whose scores are cached in the folder `scores`. A missing one is refused."""
     name = arguments.get("engine")
     engine: Engine
     if name is None:
@@ -40,16 +42,16 @@ def open_model(label: str, arguments: dict[str, Any], scores: Path | None, batch
 
 def identified(arguments: dict[str, Any]) -> dict[str, Any]:
     """Arguments whose `model_key` changes with the weights, even if a server holds those."""
-    return arguments if arguments.get("engine") in (None, "vllm") else open_model("", arguments, None).arguments
+    return arguments if arguments.get("engine") in (None, *LOCAL_ENGINES) else open_model("", arguments, None).arguments
 
 
-def checkpoint_of(settings: TrainSettings | AuditSettings, scores: Path | None) -> Model:
-    return open_model("The checkpoint", both_arguments(settings)[0], scores, settings.items_per_pass)
+def open_checkpoint(spec: ModelSpec, scores: Path | None) -> Model:
+    return open_model("The checkpoint", spec.arguments, scores, spec.run.items_per_pass)
 
 
-def reference_of(settings: TrainSettings | AuditSettings, checkpoint: Model) -> Model:
-    """Its scores are kept for other checkpoints too."""
-    reference = open_model("The reference", both_arguments(settings)[1], shared_cache(), settings.items_per_pass)
+def open_reference(spec: ModelSpec, checkpoint: Model) -> Model:
+    """The reference, which takes turns in memory with `checkpoint`. Its scores are cached for other checkpoints too."""
+    reference = open_model("The reference", spec.arguments, shared_cache(), spec.run.items_per_pass)
     if checkpoint.engine.behaviour and checkpoint.engine.behaviour == reference.engine.behaviour:
         raise DeconIEPError(
             "The checkpoint and the reference give the very same scores, so they are one model, and no leak could "
@@ -69,12 +71,12 @@ def _maker(name: str, arguments: dict[str, Any]) -> Callable[[], Any]:
             f"The harness has no model named '{name}'. Use hf, vllm, local-completions or another name that "
             f"`lm_eval --model` takes.{did_you_mean(name, model_registry)}"
         ) from None
-    own = {key: value for key, value in arguments.items() if key not in ("engine", "weights_id", *TASK_ARGUMENTS)}
-    return partial(made, **own)
+    options = {key: value for key, value in arguments.items() if key not in ("engine", "weights_id", *TASK_ARGUMENTS)}
+    return partial(made, **options)
 
 
 def _behaviour(name: str, engine: Engine) -> str:
-    """Stands for weights that we cannot see, so that stored scores never outlive them."""
+    """A hash of the scores of a fixed text. It stands for weights that we cannot see, as a server's."""
     try:
         values = engine.probe()
     except NotImplementedError:

@@ -19,7 +19,7 @@ _PICK_WEIGHTS = ("pretrained", "peft", "delta", "subfolder", "gguf_file")
 
 
 def model_key(arguments: Mapping[str, Any]) -> str:
-    """Changes with anything that could change a model's scores: its arguments, its files, its commit on the Hub."""
+    """A hash of all that could change a model's scores: its arguments, its files, its commit on the Hub."""
     given = {name: value for name, value in without_secrets(dict(arguments)).items() if name not in _WITHOUT_EFFECT}
     return digest([_by_content(given), hub_revisions(arguments), *_versions()])
 
@@ -30,7 +30,7 @@ def _versions() -> list[str]:
 
 
 def files_key(arguments: Mapping[str, Any]) -> str:
-    """Of the stored weights alone, so it is the same on every engine."""
+    """A hash of the stored weights alone, so it is the same on every engine."""
     given = {name: arguments[name] for name in _PICK_WEIGHTS if arguments.get(name)}
     return digest([_by_content(given), hub_revisions(arguments)])
 
@@ -44,7 +44,7 @@ def _by_content(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def hub_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """As text: the harness reads a revision of digits as a number."""
+    """The arguments that the Hub's client takes, as text: the harness reads a revision of digits as a number."""
     texts = {key: str(arguments[key]) for key in ("revision", "cache_dir") if arguments.get(key)}
     return {"token": arguments.get("token"), **texts}
 

@@ -16,10 +16,10 @@ _CGROUPS = (("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "
 
 
 class Need(NamedTuple):
-    """Bytes for the weights alone, to score (`reading`) and to train. The last two include the weights."""
+    """Bytes for the weights alone, to score (`scoring`) and to train. The last two include the weights."""
 
     weights: int
-    reading: int
+    scoring: int
     training: int
 
 

@@ -1,4 +1,4 @@
-"""A model's plain view of items. Its weights are loaded only for what its store lacks."""
+"""A model on any engine, behind the score cache. Its weights are loaded only for what the cache lacks."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from lm_eval.utils import set_torch_seed
 
 from deconiep_lm_eval.backends.engine import Engine
+from deconiep_lm_eval.backends.perturbation import Perturbation
 from deconiep_lm_eval.backends.score_store import ScoreStore
-from deconiep_lm_eval.harness.item_spans import Locator
+from deconiep_lm_eval.harness.item_spans import Locator, Template
 from deconiep_lm_eval.harness.item_text import Draft, Generative, ItemText, for_each_request, items_in
-from deconiep_lm_eval.harness.option_order import Reordered, Rotation, rotations
+from deconiep_lm_eval.harness.option_order import Rotation
 from deconiep_lm_eval.runtime import progress
 from deconiep_lm_eval.runtime.errors import DeconIEPError, UnsupportedError
 from deconiep_lm_eval.runtime.keys import digest, undated
-from deconiep_lm_eval.stats.gate import Gate
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
+from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods, Reordered
 
 if TYPE_CHECKING:
     from deconiep_lm_eval.backends.causal_lm import CausalLM
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class Model:
-    """`arguments` would load it again. Unless both fit, it takes turns in memory with its `others`."""
+    """An engine, its cached scores, and the `arguments` that load it again. It takes turns in memory with `others`."""
 
     label: str
     arguments: dict[str, Any]
@@ -41,7 +41,7 @@ class Model:
     """Answers from someone else's run, by their `request_keys`. They are used, and never stored."""
 
     def loaded(self, alone: bool = False) -> Engine:
-        """`alone` leaves the memory to a backward pass."""
+        """Its engine, with the weights loaded. `alone` unloads the others, to leave the memory to a backward pass."""
         for other in self.others:
             if alone or not self.engine.fits_beside(other.engine):
                 other.engine.unload()
@@ -57,33 +57,32 @@ class Model:
 
     @property
     def lm(self) -> "CausalLM":
-        """With the weights, for δ and gradients."""
+        """The `hf` model with its weights, for δ and gradients."""
         if self.engine.white_box is None:
             raise UnsupportedError(f"{self.label} runs on an engine that takes no δ and gives no gradients. Use hf.")
         self.loaded(alone=True)
         return self.engine.white_box
 
-    def locator(self, gate: Gate | None = None) -> Locator:
-        """It finds an item's own text as this gate was set to."""
-        return Locator(gate.templates if gate else (), self.engine.markers(), not gate or gate.reads_documents)
+    def chat_template(self) -> Callable[..., str]:
+        return self.engine.chat_template()
+
+    def locator(self, templates: Sequence[Template] = ()) -> Locator:
+        return Locator(templates, self.engine.markers())
 
     def score(self, texts: Sequence[ItemText]) -> list[ItemLikelihoods]:
+        """The log-likelihoods of each item's question and answers."""
         # In the order of their text, items that share shots are in the same pass.
-        found = self._stored({text.key: text for text in sorted(texts)}, self._read, "reads")
+        found = self._stored({text.key: text for text in sorted(texts)}, self._score, "scores")
         return [ItemLikelihoods.from_record(found[text.key]) for text in texts]
 
     def reordered(self, rotations: Sequence[Rotation | None]) -> list[Reordered | None]:
-        readings = iter(self.score([each.text for each in rotations if each]))
-        return [each and Reordered(each.shift, next(readings).totals) for each in rotations]
-
-    def reordered_for(self, gate: Gate, texts: Sequence[ItemText]) -> list[Reordered | None]:
-        """Nothing is read unless this gate weighs it."""
-        return self.reordered(rotations(texts, gate.shared_options) if gate.signal == "order" else [None] * len(texts))
+        likelihoods = iter(self.score([each.text for each in rotations if each]))
+        return [each and Reordered(each.shift, next(likelihoods).totals) for each in rotations]
 
     def is_tuned_from(self, reference: "Model | None") -> bool:
-        """As far as their shapes tell."""
-        own = self.engine.architecture()
-        return bool(own and reference and own == reference.engine.architecture())
+        """Whether `reference` may be its base, as far as their shapes tell."""
+        shape = self.engine.architecture()
+        return bool(shape and reference and shape == reference.engine.architecture())
 
     def drafts(self, requests: Sequence[Generative]) -> list[Draft]:
         keys = draft_keys(requests)
@@ -91,13 +90,13 @@ class Model:
         return [Draft(*found[key]) for key in keys]
 
     def draft_and_score(self, items: Sequence[tuple[Generative, ItemText]]) -> list[Draft]:
-        """As `drafts`. The store also keeps any readings that come with them."""
+        """As `drafts`. Any log-likelihoods that come from the same pass are cached too."""
 
         def compute(some: list[tuple[Generative, ItemText]]) -> list[Draft]:
-            drafts, readings = self.engine.draft_and_score(*zip(*some, strict=True))
-            self._check_numbers(readings.values())
+            drafts, likelihoods = self.engine.draft_and_score(*zip(*some, strict=True))
+            self._check_numbers(likelihoods.values())
             if self.store:
-                self.store.keep({text.key: reading for text, reading in readings.items()})
+                self.store.keep({text.key: scored for text, scored in likelihoods.items()})
             return drafts
 
         keys = draft_keys(request for request, _ in items)
@@ -105,28 +104,41 @@ class Model:
         return [Draft(*found[key]) for key in keys]
 
     def respond(self, kind: str, requests: Sequence[Any], locate: Locator | None = None) -> list[Any]:
-        """The harness's responses. Log-likelihoods come from the readings of the items as `locate` finds them."""
+        """The harness's responses. Log-likelihoods come from scoring the items as `locate` finds them."""
         if kind == "loglikelihood":
             items = items_in(kind, requests, locate or self.locator())
-            answers = [reading.answers for reading in self.score([item.text for item in items])]
+            answers = [scored.answers for scored in self.score([item.text for item in items])]
             return [(answer.total, answer.greedy) for answer in for_each_request(requests, items, answers)]
         keys = request_keys(kind, requests)
         work = {key: request for key, request in zip(keys, requests, strict=True) if key not in self.logged}
         found = self._stored(work, partial(self.engine.respond, kind), "answers") | self.logged
         return [found[key] for key in keys]
 
+    def respond_under(
+        self, perturbation: Perturbation | None, requests: Sequence[Any], disable_tqdm: bool = True
+    ) -> list[Any]:
+        """The responses of the model as it is now, with any hooks on it and this δ on each prompt. None is cached."""
+        if not requests or not (self.engine.white_box or perturbation):
+            return self.engine.respond(requests[0].request_type, requests) if requests else []
+        usual = self.lm.scorer.perturbation
+        self.lm.perturb_with(perturbation)
+        try:
+            return self.lm.respond(requests[0].request_type, requests, disable_tqdm)
+        finally:
+            self.lm.perturb_with(usual)
+
     def lacking(self, keys: Iterable[str]) -> list[str]:
-        """Those that would have to be computed."""
+        """The keys that are not cached."""
         wanted = list(dict.fromkeys(keys))
         held = self.store.held(wanted) if self.store else set()
         return [key for key in wanted if key not in held and key not in self.logged]
 
-    def _read(self, texts: Sequence[ItemText]) -> list[ItemLikelihoods]:
-        self._check_numbers(readings := self.engine.score(texts))
-        return readings
+    def _score(self, texts: Sequence[ItemText]) -> list[ItemLikelihoods]:
+        self._check_numbers(likelihoods := self.engine.score(texts))
+        return likelihoods
 
-    def _check_numbers(self, readings: Iterable[ItemLikelihoods]) -> None:
-        if any(math.isnan(each.total) for reading in readings for part in reading for each in part):
+    def _check_numbers(self, likelihoods: Iterable[ItemLikelihoods]) -> None:
+        if any(math.isnan(each.total) for scored in likelihoods for part in scored for each in part):
             raise DeconIEPError(f"{self.label}'s scores are NaN. Check its weights, or use dtype=float32.")
 
     def _stored(self, work: dict[str, T], compute: Callable[[list[T]], Sequence[Any]], verb: str) -> dict[str, Any]:
@@ -157,6 +169,6 @@ def draft_keys(requests: Iterable[Generative]) -> list[str]:
 
 
 def request_keys(kind: str, requests: Iterable[Any]) -> list[str]:
-    """The harness asks for several samples by repeating one request, so each repeat has a key of its own."""
+    """Cache keys. The harness asks for several samples by repeating one request, so each repeat has its own."""
     runs = (enumerate(same) for _, same in groupby(requests, id))
     return [digest([kind, *map(undated, request.args), repeat]) for run in runs for repeat, request in run]

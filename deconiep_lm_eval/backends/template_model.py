@@ -70,7 +70,7 @@ def _words(*parts: str) -> list[str]:
     return _WORD.findall(" ".join(parts).casefold())
 
 
-def template_readings(texts: Sequence[ItemText], learn_from: Sequence[ItemText]) -> list[ItemLikelihoods]:
+def template_likelihoods(texts: Sequence[ItemText], learn_from: Sequence[ItemText]) -> list[ItemLikelihoods]:
     """Each item's log-likelihoods under a trigram model of the items in `learn_from` outside its fold."""
     models = []
     for fold in range(FOLDS):

@@ -55,7 +55,6 @@ def audit(*, settings: Annotated[api.AuditSettings, Flags], dry_run: DryRun = Fa
     # Loading torch is slow and can crash, so the folder is taken for that too.
     with audit_folder(settings):
         from deconiep_lm_eval.auditing.audit import audit
-        from deconiep_lm_eval.stats.verdict import exit_code
 
     report = audit(settings)
     return output.audit(report, settings.out), exit_code(report)
@@ -142,6 +141,13 @@ def evaluate(*arguments: str) -> None:
     cli_evaluate()
 
 
+def exit_code(report: "api.AuditResult") -> int:
+    """The code of the verdict or, under --fail-on memorisation, of any memorisation if that is worse."""
+    tasks = report.tasks if report.fail_on == "memorisation" else []
+    outcomes = {report.verdict, *(task.memorisation for task in tasks)}
+    return 1 if outcomes & {"inflated", "shown"} else 3 if outcomes & {"inconclusive", "suspected"} else 0
+
+
 def call(words: Sequence[str]) -> Any:
     flags = (word.partition("=")[0] for word in words if word.startswith("--"))
     earlier = TYPED.set(frozenset(flag.removeprefix("--").replace("-", "_") for flag in flags))
@@ -166,7 +172,7 @@ def with_hyphens(words: Sequence[str]) -> list[str]:
 
 
 def check_whole_numbers(words: Sequence[str]) -> None:
-    """cyclopts would round a fraction, and read `--limit 0.6` as one item."""
+    """Refuse a fraction where a flag takes a whole number. cyclopts would read `--limit 0.6` as one item."""
     if not words or words[0].startswith("-") or words[0] not in app:  # It holds --help and --version too.
         return
     whole = {

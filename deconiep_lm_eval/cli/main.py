@@ -54,7 +54,7 @@ def main() -> NoReturn:
 
 
 def _audit(words: Sequence[str]) -> int:
-    """A native library that runs out of memory calls exit(1) itself, and only another process can tell."""
+    """Run an audit in a worker: a native library that runs out of memory calls exit(1), which means `inflated`."""
     from deconiep_lm_eval.cli.supervisor import supervised
 
     ending = supervised(_run_and_flush, words)
@@ -76,7 +76,7 @@ def _run_and_flush(words: Sequence[str]) -> int:
 
 
 def _open_streams() -> None:
-    """A closed one would leave its number, and its text, to the next file opened. Only the log may go unwritten."""
+    """Reopen a closed stream, or its text would go to the next file opened. Only the log may go unwritten."""
     for name, number, mode in (("stdout", 1, os.O_RDONLY), ("stderr", 2, os.O_WRONLY)):
         if getattr(sys, name) is None:
             os.dup2(os.open(os.devnull, mode), number)

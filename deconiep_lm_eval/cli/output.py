@@ -1,15 +1,16 @@
 """What each command prints when it is done."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from deconiep_lm_eval.config import SimulateSettings
-from deconiep_lm_eval.runtime.shell import command_line, prompt_flags
+from deconiep_lm_eval.runtime.shell import command_line
 from deconiep_lm_eval.runtime.text_table import Table
 
 if TYPE_CHECKING:
     from deconiep_lm_eval.decontamination.training.train import TrainResult
     from deconiep_lm_eval.leaderboards.standings import Standing
+    from deconiep_lm_eval.reports.result import AuditResult
     from deconiep_lm_eval.research.experiments.report import Results
     from deconiep_lm_eval.research.paraphrase import ParaphraseResult
     from deconiep_lm_eval.research.simulation.demo import DemoResult
@@ -42,28 +43,26 @@ def training(result: "TrainResult") -> str:
     return "\n".join([*lines, "", "Score with it:", f"  {result.command}"])
 
 
-def audit(report: dict[str, Any], out: Path) -> str:
+def audit(report: "AuditResult", out: Path) -> str:
     from deconiep_lm_eval.reports import pages
-    from deconiep_lm_eval.reports.report_file import clean_score_name
 
-    lines = [f"Verdict: {report['verdict']}", *filter(None, [pages.failure_text(report)]), ""]
-    for task in report["tasks"]:
-        clean = clean_score_name(task)
-        signs = [f"{sign['subject']}: {sign['finding']}" for sign in task["signs"] if sign["subject"]]
+    lines = [f"Verdict: {report.verdict}", *filter(None, [pages.failure_text(report)]), ""]
+    for task in report.tasks:
+        signs = [f"{sign.subject}: {sign.finding}" for sign in task.signs or () if sign.subject]
         lines += [
-            f"{task['task']} ({pages.settings_text(task)}, {task['items']} items, 95% intervals): {task['verdict']}",
-            f"  plain           {pages.interval_text(task['plain'])}",
-            f"  {clean.replace('_', ' '):16}{pages.interval_text(task[clean])}",
-            f"  inflation      {pages.interval_text(task['inflation'], '+')}",
+            f"{task.task} ({pages.settings_text(task)}, {task.items} items, 95% intervals): {task.verdict}",
+            f"  plain           {pages.interval_text(task.plain)}",
+            f"  {task.clean_name.replace('_', ' '):16}{pages.interval_text(task.clean_score)}",
+            f"  inflation      {pages.interval_text(task.inflation, '+')}",
             f"  controls        {pages.controls_text(task)}",
             f"  memorised       {pages.flagged_text(task)}",
-            *(f"  sign in {sign}" for sign in signs[:10]),
+            *(f"  found in {sign}" for sign in signs[:10]),
             *(
-                f"  flagged in {subject['task']}: {subject['flagged']} of {subject['items']}"
+                f"  flagged in {subject.task}: {subject.flagged} of {subject.items}"
                 for subject in pages.most_flagged_first(task)[:5]
-                if subject["flagged"]
+                if subject.flagged
             ),
-            "  " + " ".join(filter(None, [task["reason"], task["remedy"], task["disagreement"]])),
+            "  " + " ".join(filter(None, [task.reason, task.remedy, task.disagreement])),
             f"  {pages.coverage_text(task)}",
             "",
         ]
@@ -87,12 +86,13 @@ def leaderboard(standings: list["Standing"], out: Path) -> str:
 
 
 def simulation(result: "Simulation", settings: SimulateSettings) -> str:
-    from deconiep_lm_eval.backends.arguments import tuned_model_args
+    from deconiep_lm_eval.backends.arguments import arguments_text, for_tuned_model, parsed_arguments
 
+    tuned = arguments_text(for_tuned_model(parsed_arguments(settings.model_args)))
     flags = {"model": result.contaminated, "reference": settings.base, "tasks": settings.tasks, "splits": result.splits}
-    flags |= {"out": result.splits.with_name("generator"), "model_args": tuned_model_args(settings.model_args)}
+    flags |= {"out": result.splits.with_name("generator"), "model_args": tuned}
     flags |= {"reference_args": settings.model_args, "device": settings.device, "metadata": settings.task_metadata()}
-    flags |= {"trust_remote_code": settings.trust_remote_code or None, **prompt_flags(settings)}
+    flags |= {"trust_remote_code": settings.trust_remote_code or None, **settings.prompt_flags()}
     return (
         f"Wrote {result.contaminated}, {result.clean} and {result.splits}.\n"
         f"{result.leaked} items leaked. Splits: {result.exact} exact, {result.auxiliary} auxiliary, "
@@ -118,10 +118,10 @@ def paraphrasing(result: "ParaphraseResult") -> str:
 def demo(result: "DemoResult") -> str:
     rows = [
         [
-            f"{split} ({next(iter(own.values())).items})",
-            *(f"{s.accuracy:.2f} [{s.low:.2f}, {s.high:.2f}]" for s in own.values()),
+            f"{split} ({next(iter(by_model.values())).items})",
+            *(f"{s.accuracy:.2f} [{s.low:.2f}, {s.high:.2f}]" for s in by_model.values()),
         ]
-        for split, own in result.scores.items()
+        for split, by_model in result.scores.items()
     ]
     note = (
         "No item was scored by a generator that trained on it. The decontaminated score should be near the clean\n"

@@ -17,7 +17,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Ending(NamedTuple):
-    """`returned` is None if the command never returned. `interrupted` is whether this process got Ctrl-C."""
+    """How a worker ended: what it `returned`, if it did, and whether this process got Ctrl-C."""
 
     returned: int | None
     interrupted: bool
@@ -25,7 +25,7 @@ class Ending(NamedTuple):
 
 
 def supervised(command: Command, words: Sequence[str]) -> Ending:
-    """Call it before torch is imported, which is not safe to fork. The worker dies with this process."""
+    """Run a command in a worker that dies with this process. Call it before torch loads, which is unsafe to fork."""
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     receiver, sender = context.Pipe(duplex=False)
     worker = context.Process(target=_work, args=(command, words, sender))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +10,10 @@ import torch
 from deconiep_lm_eval.backends.fingerprint import weights_fingerprint
 from deconiep_lm_eval.backends.identity import files_key, model_key
 from deconiep_lm_eval.backends.model import Model
-from deconiep_lm_eval.backends.perturbation import Perturbation, input_device, sample_embeddings
+from deconiep_lm_eval.backends.perturbation import sample_embeddings
 from deconiep_lm_eval.backends.score_store import CachedItems
 from deconiep_lm_eval.backends.vllm_engine import VLLMEngine
-from deconiep_lm_eval.decontamination.correction import Correction
-from deconiep_lm_eval.decontamination.gated import GatedScoring, read_gate
+from deconiep_lm_eval.decontamination.corrector import Corrector
 from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.decontamination.steerable_vllm import SteerableVLLM
 from deconiep_lm_eval.decontamination.steering import WITHOUT_REFINING
@@ -26,7 +26,10 @@ _harness_log = logging.getLogger("lm_eval.deconiep")  # It shows more than warni
 
 
 class GeneratorScoring:
-    """`find_reference` takes a gate's record. It is called, if at all, before any weights load."""
+    """A corrector that is checked against its checkpoint, and counts what it did.
+
+    `find_reference` takes a gate's record. It is called, if at all, before any weights load.
+    """
 
     def __init__(
         self,
@@ -36,51 +39,42 @@ class GeneratorScoring:
         refine_steps: int,
         find_reference: Callable[[Mapping[str, Any]], Model],
     ) -> None:
-        self._saved, self._zeta, self._gate, self._engine = saved, zeta, read_gate(saved), checkpoint.engine
-        self._fits: bool | None = None
-        gate, record = self._gate, saved.provenance.gate or {}
-        reference = find_reference(record) if gate and gate.mixture and zeta else None
-        self._lm = lm = checkpoint.encoder
-        steerable = None
-        if isinstance(checkpoint.engine, VLLMEngine):
-            steerable = self._on_vllm(checkpoint, checkpoint.engine, needs_delta=reference is not None)
+        self._saved, self._zeta, self._engine = saved, zeta, checkpoint.engine
+        self._record, self._lm = saved.provenance.gate or {}, checkpoint.encoder
+        steerable = self._on_vllm(checkpoint.engine, checkpoint) if isinstance(checkpoint.engine, VLLMEngine) else None
+        find = partial(find_reference, self._record)
+        self.corrector = corrector = Corrector(saved, checkpoint, find, zeta, refine_steps, steerable)
+        if steerable:
+            files = saved.provenance.training.get("checkpoint_files")
+            self._fits = files == files_key(checkpoint.arguments) if files else None
         else:
-            lm.load_weights()
-            self._fits = weights_fingerprint(lm.model) == saved.provenance.checkpoint_fingerprint
-            self._check_fit(sample_embeddings(lm.model).shape[-1])
-            ungated = zeta and not gate
-            lm.perturb_with(Perturbation(saved.generator.to(input_device(lm.model)), zeta) if ungated else None)
+            self._fits = weights_fingerprint(self._lm.load_weights().model) == saved.provenance.checkpoint_fingerprint
+        self._check_fit(steerable.width if steerable else sample_embeddings(self._lm.model).shape[-1])
+        if not steerable:  # So that no way into the model, such as a subclass's, is left unperturbed.
+            self._lm.perturb_with(corrector.perturbation if zeta else None)
         self.settings = [saved.fingerprint, zeta]
-        self._gated: GatedScoring | None = None
-        if gate and reference:
-            if refine_steps:  # Now, and not once both models have read every item.
-                lm.scorer.require_gradients(WITHOUT_REFINING)
-            correction = Correction(lm, saved.folds, zeta, refine_steps, steerable)
-            self._gated = GatedScoring(gate, checkpoint, reference, correction)
-            self.settings += [record, model_key(reference.arguments), refine_steps]
-        elif gate and zeta:
+        if corrector.opens:
+            # Now, and not once both models have scored every item.
+            if steerable:
+                steerable.verify()
+            elif refine_steps:
+                self._lm.scorer.require_gradients(WITHOUT_REFINING)
+            self.settings += [self._record, model_key(corrector.reference.arguments), refine_steps]
+        elif self._record and zeta:
             log.warning("Training found no sign of memorisation, so this generator changes nothing: scores are plain.")
+        if steerable and corrector.opens and not saved.generator.shape.guided:
+            log.warning("This generator takes no guide, and so corrects little without gradients. Train again.")
         self._tally = Tally()
         self._trained_items_scored: set[str] = set()
         self._trained_items_elsewhere = 0
 
-    def _on_vllm(self, checkpoint: Model, engine: VLLMEngine, needs_delta: bool) -> SteerableVLLM:
-        if not self._gate:
+    def _on_vllm(self, engine: VLLMEngine, checkpoint: Model) -> SteerableVLLM:
+        if not self._record:
             raise DeconIEPError(
                 f"engine=vllm needs a generator with a gate, and '{self._saved.source}' has none. Train one without "
                 "--gate off or --preset paper, or drop engine=vllm."
             )
-        if files := self._saved.provenance.training.get("checkpoint_files"):
-            self._fits = files == files_key(checkpoint.arguments)
-        steerable = SteerableVLLM(engine, checkpoint.arguments, self._zeta)
-        self._check_fit(steerable.width)
-        if needs_delta:
-            steerable.prove()
-        if needs_delta and not self._saved.generator.shape.guided:
-            log.warning(
-                "This generator is from an earlier release, and corrects little without gradients. Train again."
-            )
-        return steerable
+        return SteerableVLLM(engine, checkpoint.arguments, self._zeta)
 
     def _check_fit(self, width: int) -> None:
         trained_for = self._saved.provenance
@@ -97,41 +91,40 @@ class GeneratorScoring:
             )
 
     def use_cache(self, cache_hook: Any) -> None:
-        if self._gated:
-            self._gated.memo = CachedItems(cache_hook.dbdict)
+        if self.corrector.opens:
+            self.corrector.memo = CachedItems(cache_hook.dbdict)
         else:
             self._lm.cache_hook = cache_hook
 
     def respond(self, kind: str, requests: list[Any], disable_tqdm: bool) -> list[Any]:
-        if not self._gated:
-            if self._lm.cache_hook.dbdict is None:  # Otherwise the cache has shown us all requests, not just these.
-                self._note(requests, [Decision()] * len(requests))
-            if not self._engine.white_box:
-                return self._engine.respond(kind, requests)
-            return self._lm.respond(kind, requests, disable_tqdm)
-        answered = self._gated.respond(kind, requests)
-        self._note(requests, [decision for _, decision in answered])
-        counts = self._tally.report()
-        _harness_log.info("The gate opened on {opened} of {items} items ({opened_share:.1%}).".format(**counts))
-        return [answer for answer, _ in answered]
+        answered = self.corrector.respond(kind, requests, disable_tqdm)
+        if self._lm.cache_hook.dbdict is None:  # Otherwise `may_use_cached` has noted all requests, not just these.
+            self._note(requests, [decision for _, decision in answered])
+        if self.corrector.opens:
+            counts = self._tally.report()
+            _harness_log.info("The gate opened on {opened} of {items} items ({opened_share:.1%}).".format(**counts))
+        return [response for response, _ in answered]
 
     def may_use_cached(self, requests: list[Any]) -> bool:
-        """A gate keeps whole items itself."""
-        if not self._gated:
+        """Whether the harness may answer these from `--use_cache`. Behind a gate, the corrector keeps whole items."""
+        if not self.corrector.opens:
             self._note(requests, [Decision()] * len(requests))
-        return not self._gated
+        return not self.corrector.opens
 
     def _note(self, requests: list[Any], decisions: Sequence[Decision]) -> None:
+        """Count these items, and warn of those that get δ from a generator that trained on them."""
         provenance = self._saved.provenance
         self._tally.note(requests, decisions)
-        lessons = [*map(set, provenance.gate["trained_by_fold"] if provenance.gate else [provenance.trained_items])]
+        trained_by_fold = [
+            *map(set, provenance.gate["trained_by_fold"] if provenance.gate else [provenance.trained_items])
+        ]
         docs = (getattr(request, "original_doc", None) or getattr(request, "doc", None) for request in requests)
         perturbed = {
             id(doc): (doc, decision.fold)
             for doc, decision in zip(docs, decisions, strict=True)
-            if doc and (decision.openness or not self._gate)
+            if doc and (decision.openness or not self._record)
         }
-        trained = {id_ for doc, fold in perturbed.values() if (id_ := item_id(doc)) in lessons[fold]}
+        trained = {id_ for doc, fold in perturbed.values() if (id_ := item_id(doc)) in trained_by_fold[fold]}
         if self._zeta and trained:
             self._trained_items_scored |= trained
             share = f" by process {self._lm.rank}" if self._lm.world_size > 1 else ""
@@ -143,9 +136,9 @@ class GeneratorScoring:
 
     def gather(self) -> None:
         """Learn the other processes' counts."""
-        lm, own = self._lm, len(self._trained_items_scored)
-        self._trained_items_elsewhere = int(lm.all_gather(torch.tensor([own], device=lm.device)).sum()) - own
-        if self._gate and lm.world_size > 1:
+        lm, here = self._lm, len(self._trained_items_scored)
+        self._trained_items_elsewhere = int(lm.all_gather(torch.tensor([here], device=lm.device)).sum()) - here
+        if self._record and lm.world_size > 1:
             self._tally.elsewhere = (lm.gather_object(self._tally.counts(), dst=0) or [])[1:]
 
     def info(self) -> dict[str, Any]:
@@ -159,5 +152,5 @@ class GeneratorScoring:
             "trained_items_scored": len(self._trained_items_scored) + self._trained_items_elsewhere,
             "engine": "hf" if self._engine.white_box else "vllm",
             "unshared_because": self._lm.scorer.why_any_unshared if self._engine.white_box else None,
-            "gate": self._gate and {"finding": self._gate.finding, **self._tally.report()},
+            "gate": {"finding": self._record["finding"], **self._tally.report()} if self._record else None,
         }

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.backends.arguments import PROMPT_ARGUMENTS, VLLM_SCALE, engine_arguments, parsed_arguments
+from deconiep_lm_eval.backends.arguments import PROMPT_ARGUMENTS, VLLM_SCALE, engine_arguments
 from deconiep_lm_eval.backends.engines import open_model
 from deconiep_lm_eval.backends.identity import SOURCES, hub_revisions
 from deconiep_lm_eval.backends.model import Model, take_turns
@@ -26,7 +26,7 @@ _INHERITED = ("trust_remote_code", "token")
 
 
 def reference_record(arguments: dict[str, Any]) -> dict[str, Any]:
-    """For a generator's config. Folders are made absolute, since scoring may start elsewhere."""
+    """What a generator stores to find its reference again. Folders are absolute, since scoring may start elsewhere."""
     kept = {name: value for name, value in without_secrets(arguments).items() if name not in ("device", *_INHERITED)}
     for name in SOURCES:
         if isinstance(kept.get(name), str) and Path(kept[name]).exists():
@@ -35,30 +35,28 @@ def reference_record(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def recorded_reference(
-    record: Mapping[str, Any], source: Any, own: str | Mapping[str, Any] | None, checkpoint: Model
+    record: Mapping[str, Any], source: Any, options: Mapping[str, Any] | None, checkpoint: Model
 ) -> Model:
-    """`source` and `own` are the user's `reference` and `reference_args`. The second replaces the recorded ones."""
+    """Open the reference of a record. The user's `source` and `options`, where given, replace the recorded ones."""
     if checkpoint.arguments.get("tp_plan"):
         raise DeconIEPError("tp_plan does not work with a gate. Use parallelize=True to spread a model over devices.")
     recorded = dict(record["reference_arguments"])
     if not (name := str(source or recorded["pretrained"] or "")):
         raise DeconIEPError("This method needs reference=MODEL in --model_args.")
-    if own is None:
+    if options is None:
         # Nor may it send the items to a server.
         harmless = _HARMLESS | ({"engine", *_VLLM_HARMLESS} if recorded.get("engine") == "vllm" else set())
         if ignored := sorted(recorded.keys() - harmless - {"weights_id"}):
             log.warning(f"The reference loads without {', '.join(ignored)}, unless you repeat them in reference_args.")
-        own = {key: value for key, value in recorded.items() if key in harmless}
-    elif not isinstance(own, Mapping):
-        own = parsed_arguments(str(own).replace(";", ","))
+        options = {key: value for key, value in recorded.items() if key in harmless}
     if Path(name).is_absolute() and not Path(name).exists():
         raise DeconIEPError(
             f"The gate compares each item with the reference '{name}', which was not found. "
             "Add reference=FOLDER_OR_HUB_ID to --model_args."
         )
     inherited = {key: checkpoint.arguments[key] for key in _INHERITED if checkpoint.arguments.get(key)}
-    placed = engine_arguments(own.get("engine", "hf"), checkpoint.arguments.get("device"))
-    arguments = placed | inherited | {key: own[key] for key in own if key != "engine"} | {"pretrained": name}
+    placed = engine_arguments(options.get("engine", "hf"), checkpoint.arguments.get("device"))
+    arguments = placed | inherited | {key: options[key] for key in options if key != "engine"} | {"pretrained": name}
     reference = open_model("The reference", arguments, shared_cache(), checkpoint.encoder.batch_size)
     _warn_if_revised(record, arguments)
     take_turns(checkpoint, reference)

@@ -18,14 +18,10 @@ from deconiep_lm_eval.config import FOLDS, checked_number
 from deconiep_lm_eval.decontamination.generator import Architecture, Generator
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.runtime.keys import file_hash
-from deconiep_lm_eval.runtime.storage import check_format_version, replacing, write_json
+from deconiep_lm_eval.runtime.migrations import migrated
+from deconiep_lm_eval.runtime.storage import replacing, write_json
 
-FORMAT_VERSION = 4
-# A generator with no gate is still written in this version, which earlier releases read.
-_UNGATED_VERSION = 1
-# A gate that goes by the prompt alone.
-_PROMPT_GATE_VERSION = 2
-_UNGUIDED_VERSION = 3
+FORMAT_VERSION = 5
 KIND = "deconiep-generator"
 CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
 MAX_LAYERS = 256
@@ -69,7 +65,9 @@ class SavedGenerator(ModelHubMixin):
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path, **options: Any) -> Self:
         """Load from a folder or a Hub id, strictly, and without drawing from the global random state.
 
-        `options` are the Hub's: `revision`, `token`, `cache_dir`, `force_download` and `local_files_only`.
+        Args:
+            pretrained_model_name_or_path: The folder that `train` wrote, in any release's format, or its Hub id.
+            **options: The Hub's `revision`, `token`, `cache_dir`, `force_download` and `local_files_only`.
         """
         source = str(pretrained_model_name_or_path)
         folder = _locate(source, options)
@@ -80,10 +78,8 @@ class SavedGenerator(ModelHubMixin):
                 )
         try:
             config = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
-            check_format_version(config, FORMAT_VERSION, f"'{source}'", "a DeconIEP generator")
-            gated = config["format_version"] > _UNGATED_VERSION
-            given = config | {"gate": {**config["gate"]} if gated else None}
-            provenance = Provenance(**{field.name: given[field.name] for field in dataclasses.fields(Provenance)})
+            config = migrated(config, "a DeconIEP generator", FORMAT_VERSION, f"'{source}'")
+            provenance = Provenance(**{field.name: config[field.name] for field in dataclasses.fields(Provenance)})
             checked_number(f"zeta in {folder / CONFIG}", provenance.zeta)
             if file_hash(folder / WEIGHTS)[:16] != config["fingerprint"]:
                 raise ValueError(f"{WEIGHTS} does not match the fingerprint in {CONFIG}")
@@ -91,13 +87,13 @@ class SavedGenerator(ModelHubMixin):
             if not 0 < shape.layers <= MAX_LAYERS or shape.heads < 1 or shape.width % shape.heads:
                 raise ValueError(f"impossible architecture {shape}")
             with torch.device("meta"):
-                folds = [Generator(shape) for _ in range(FOLDS if gated else 1)]
+                folds = [Generator(shape) for _ in range(FOLDS if provenance.gate else 1)]
             card = (folder / CARD).read_text(encoding="utf-8", errors="replace") if (folder / CARD).is_file() else ""
             saved = cls(folds, provenance, card)
             saved._network.load_state_dict(load_file(folder / WEIGHTS), assign=True)
         except DeconIEPError:
             raise
-        except (ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:
             raise damaged(source, error) from None
         saved._network.eval().requires_grad_(False)
         saved.fingerprint, saved.source = config["fingerprint"], source
@@ -107,15 +103,9 @@ class SavedGenerator(ModelHubMixin):
         with replacing(save_directory / WEIGHTS) as scratch:  # The weights may be mapped from that very file.
             save_file({name: t.detach().cpu().contiguous() for name, t in self._network.state_dict().items()}, scratch)
         self.fingerprint = file_hash(save_directory / WEIGHTS)[:16]
-        gate = self.provenance.gate
-        shape, version = dataclasses.asdict(self.generator.shape), FORMAT_VERSION
-        if not self.generator.shape.guided:
-            del shape["guided"]
-            gated = _UNGUIDED_VERSION if "reads_documents" in (gate or {}) else _PROMPT_GATE_VERSION
-            version = gated if gate else _UNGATED_VERSION
-        header = {"format_version": version, "kind": KIND, "fingerprint": self.fingerprint}
-        facts = {name: value for name, value in dataclasses.asdict(self.provenance).items() if value is not None}
-        write_json(save_directory / CONFIG, header | {"architecture": shape} | facts)
+        header = {"format_version": FORMAT_VERSION, "kind": KIND, "fingerprint": self.fingerprint}
+        shape = {"architecture": dataclasses.asdict(self.generator.shape)}
+        write_json(save_directory / CONFIG, header | shape | dataclasses.asdict(self.provenance))
 
     def generate_model_card(self, *_: Any, **__: Any) -> ModelCard:
         return ModelCard(self._card or model_card(self.provenance, ""))

@@ -41,7 +41,7 @@ class SteerableVLLM:
     def embed(self, tokens: Tokens) -> Tensor:
         return self._layer(torch.tensor([tokens]))[0]
 
-    def prove(self) -> None:
+    def verify(self) -> None:
         """Raise unless δ = 0 gives the plain scores and a large δ changes them, in scoring and in generation."""
         lm, dtype = self._engine.encoder, self._engine.load().model.llm_engine.model_config.dtype
         self._layer.to(dtype)

@@ -29,7 +29,7 @@ class SteeredScores(NamedTuple):
     shortfalls: Tensor
 
 
-def with_own_tokens(requests: Sequence[Request], count: int) -> list[Request]:
+def with_delta_on_last(requests: Sequence[Request], count: int) -> list[Request]:
     """The requests with δ on the last `count` tokens of each prompt, or on as many as all of them have."""
     count = max(1, min(count, MAX_PERTURBED_TOKENS, *(len(request.prompt) for request in requests)))
     return [request._replace(plain=len(request.prompt) - count) for request in requests]

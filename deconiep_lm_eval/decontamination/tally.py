@@ -26,7 +26,7 @@ class Tally:
         self.elsewhere: list[dict[str, Counter[str]]] = []
 
     def note(self, requests: Sequence[Any], decisions: Iterable[Decision]) -> None:
-        """An item with requests of several kinds is as open as the most open of them."""
+        """Record each request's decision. An item with several requests is as open as the most open of them."""
         latest: dict[ItemKey, Decision] = {}
         for key, decision in zip(map(item_key, requests), decisions, strict=False):
             latest[key] = max(decision, latest.get(key, decision))
@@ -41,9 +41,9 @@ class Tally:
     def report(self) -> dict[str, Any]:
         by_task: dict[str, Counter[str]] = defaultdict(Counter)
         for counts in (self.counts(), *self.elsewhere):
-            for task, own in counts.items():
-                by_task[task].update(own)
-        tasks = {task: _figures(own) for task, own in sorted(by_task.items())}
+            for task, of_task in counts.items():
+                by_task[task].update(of_task)
+        tasks = {task: _figures(counts) for task, counts in sorted(by_task.items())}
         return _figures(sum(by_task.values(), Counter())) | {"tasks": tasks}
 
 

@@ -5,32 +5,43 @@ import json
 import logging
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 
-from deconiep_lm_eval.backends.model import Model
-from deconiep_lm_eval.config import MIN_ITEMS, AnsweringSettings, FittingSettings
+from deconiep_lm_eval.config import MIN_ITEMS
 from deconiep_lm_eval.harness.catalogue import Selection, select_tasks
-from deconiep_lm_eval.harness.generation_settings import generation_settings
 from deconiep_lm_eval.harness.items import Item, PromptFormat, Question, distinct, items_of
 from deconiep_lm_eval.harness.splits.partition import fixed_splits
 from deconiep_lm_eval.harness.splits.splits_file import load_splits
+from deconiep_lm_eval.harness.task_spec import TaskSpec
 from deconiep_lm_eval.runtime.errors import DeconIEPError, excerpt, problem_text
 from deconiep_lm_eval.runtime.keys import content_of, digest
 
 log = logging.getLogger(__name__)
 
 
+class Prompted(Protocol):
+    """What a task needs of the model that it is put to."""
+
+    arguments: dict[str, Any]
+
+    def chat_template(self) -> Callable[..., str]: ...
+
+
 @dataclass(frozen=True)
 class Benchmark:
-    """Tasks such as GPQA shuffle with the global random state. `random_state` is that of `lm_eval` once they load."""
+    """Loaded tasks and their items.
 
+    Tasks such as GPQA shuffle with the global random state, so `random_state` keeps that of `lm_eval` once they load.
+    """
+
+    spec: TaskSpec
     selection: Selection
     prompt: PromptFormat
     items: list[Item]
@@ -39,22 +50,21 @@ class Benchmark:
     )
 
     @classmethod
-    def of(cls, settings: FittingSettings, model: Model | None = None, limit: float | None = None) -> "Benchmark":
-        """`limit` is as in `lm_eval`. `model` lays out the chats."""
+    def of(cls, spec: TaskSpec, model: Prompted | None = None) -> "Benchmark":
+        """Load the tasks of `spec`. With no `model`, there is no chat template."""
         random.seed(DEFAULT_RANDOM_SEED)
         np.random.seed(DEFAULT_OTHER_SEED)
-        generation = generation_settings(settings.gen_kwargs) if isinstance(settings, AnsweringSettings) else {}
-        selection = select_tasks(settings, model.arguments if model else {})
+        selection = select_tasks(spec, model.arguments if model else {})
         for task in selection.benchmarks:
-            if generation and task.get_config("output_type") == "generate_until":
+            if spec.generation and task.get_config("output_type") == "generate_until":
                 # A new dict: the task's own is shared with each later load of it.
-                task.set_config(key="generation_kwargs", value=task.get_config("generation_kwargs") | generation)
-            if settings.num_fewshot is not None and task.get_config("num_fewshot") != 0:
-                task.set_config(key="num_fewshot", value=settings.num_fewshot)
-        template = model.engine.chat_template() if model and settings.apply_chat_template else None
-        prompt = PromptFormat(settings.system_instruction, template, settings.fewshot_as_multiturn)
-        benchmark = cls(selection, prompt, [])
-        benchmark.items.extend(items_of(selection.benchmarks, limit))
+                task.set_config(key="generation_kwargs", value=task.get_config("generation_kwargs") | spec.generation)
+            if spec.num_fewshot is not None and task.get_config("num_fewshot") != 0:
+                task.set_config(key="num_fewshot", value=spec.num_fewshot)
+        template = model.chat_template() if model and spec.apply_chat_template else None
+        prompt = PromptFormat(spec.system_instruction, template, spec.fewshot_as_multiturn)
+        benchmark = cls(spec, selection, prompt, [])
+        benchmark.items.extend(items_of(selection.benchmarks, spec.limit))
         benchmark.reseed_shots()
         return benchmark
 
@@ -64,7 +74,7 @@ class Benchmark:
 
     @cached_property
     def key(self) -> str:
-        """Changes with the items, their prompts, and how they are graded."""
+        """A hash that changes with the items, their prompts, and how they are graded."""
         contents = [digest(question.content) for question in self.all_questions]
         return digest([contents, [*map(_definition, self.tasks)], self.selection.aggregations])
 
@@ -73,14 +83,14 @@ class Benchmark:
         return self.questions()
 
     def reseed_shots(self) -> None:
-        """The next prompts draw the shots that a fresh `lm_eval` run would."""
+        """Make the next prompts draw the shots that a fresh `lm_eval` run would."""
         random.setstate(self.random_state[0])
         np.random.set_state(self.random_state[1])
         for task in self.tasks:
             task.set_fewshot_seed(seed=DEFAULT_OTHER_SEED)
 
     def questions(self, items: Sequence[Item] | None = None) -> list[Question]:
-        """Shots are drawn in the harness's order, so that scoring finds the reference's readings in the cache."""
+        """The items with their requests. Shots are drawn in the harness's order, so prompts are those of `lm_eval`."""
         items = self.items if items is None else items
         wanted, built = set(items), {}
         self.reseed_shots()
@@ -101,22 +111,22 @@ class Benchmark:
             ) from error
 
     def default_metric(self) -> str | None:
-        """The first that a group reports. The harness passes over one that the group's tasks lack."""
+        """The first metric that a group reports. The harness passes over one that the group's tasks lack."""
         held = set.intersection(*(set(task.aggregation()) for task in self.tasks))
         first = next((each for each in self.selection.aggregations if each.metric in held), None)
         return first and ",".join([first.metric, *(first.filter_list or [])[:1]])
 
     def weights(self, metric: str) -> np.ndarray:
         """Each item's share of the score. A group may weigh its tasks alike, whatever their sizes."""
-        own = (each for each in self.selection.aggregations if each.metric == metric.partition(",")[0])
-        by_size = next((each.weight_by_size for each in own), True)
+        name = metric.partition(",")[0]
+        by_size = next((each.weight_by_size for each in self.selection.aggregations if each.metric == name), True)
         sizes = Counter(item.task_name for item in self.items)
         weights = np.array([1.0 if by_size else 1 / sizes[item.task_name] for item in self.items])
         return weights / weights.sum()
 
 
 def _definition(task: Any) -> str:
-    """A function of the task's stands for the file that holds it, since it may call others there."""
+    """The task's config as text. A function stands for the file that holds it, since it may call others there."""
 
     def described(value: Any) -> Any:
         if not callable(value):

@@ -13,9 +13,9 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import TaskIndex
 from lm_eval.utils import pattern_match
 
-from deconiep_lm_eval.config import TaskSettings, task_names
 from deconiep_lm_eval.harness.files.tables import is_table
 from deconiep_lm_eval.harness.patches import patch_for_our_commands
+from deconiep_lm_eval.harness.task_spec import TaskSpec
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean, problem_text
 
@@ -85,7 +85,7 @@ class Catalogue:
         return [AggMetricConfig(**each) for each in ([given] if isinstance(given, dict) else given or [])]
 
     def benchmark_of(self, name: str) -> str | None:
-        """For a split task, the benchmark that it splits."""
+        """The benchmark that a split task splits, or None for any other task."""
         entry = self._manager.task_index.get(name)
         return entry.cfg.get("benchmark") if entry and entry.cfg else None
 
@@ -118,7 +118,7 @@ class Selection:
 
     benchmarks: list[Any]
     names: list[str]
-    """As the stock command takes them."""
+    """The names of the tasks, as the stock command takes them."""
     split_tasks: list[str]
     """The exact and domain tasks of these benchmarks, where every one has them."""
     names_a_split: bool
@@ -126,16 +126,17 @@ class Selection:
     aggregations: list[AggMetricConfig]
 
 
-def select_tasks(settings: TaskSettings, model_arguments: dict[str, Any]) -> Selection:
-    metadata = settings.task_metadata()
-    names = [_OFFLINE_TWINS.get(name, name) for name in task_names(settings)]
+def select_tasks(spec: TaskSpec, model_arguments: dict[str, Any]) -> Selection:
+    """Load the tasks. As in the harness, they are given the model's arguments as well as the metadata."""
+    metadata = dict(spec.metadata)
+    names = [_OFFLINE_TWINS.get(name, name) for name in spec.names]
     files = [name for name in names if is_table(name) or (Path(name).is_file() and not name.endswith(".yaml"))]
     if len(files) > 1:
         raise DeconIEPError(f"--tasks names {len(files)} files. Join them into one, or run them one at a time.")
     if files:
         metadata["file"] = files[0]
         names[names.index(files[0])] = "deconiep_file"
-    catalogue = Catalogue(settings.include_path, model_arguments | metadata)
+    catalogue = Catalogue(spec.include_path, model_arguments | metadata)
     split_of = {name: [catalogue.benchmark_of(leaf) for leaf in catalogue.leaves(name)] for name in names}
     names_a_split = any(any(found) for found in split_of.values())
     benchmarks = list(dict.fromkeys(benchmark or name for name in names for benchmark in split_of[name]))

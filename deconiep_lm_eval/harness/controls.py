@@ -10,10 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from deconiep_lm_eval.backends.model import Model
-from deconiep_lm_eval.config import NONE, TrainSettings, VerdictSettings
-from deconiep_lm_eval.harness.benchmark import Benchmark
-from deconiep_lm_eval.harness.grading import check_gradable
+from deconiep_lm_eval.config import NONE
+from deconiep_lm_eval.harness.benchmark import Benchmark, Prompted
 from deconiep_lm_eval.harness.item_ids import item_id
 from deconiep_lm_eval.harness.items import Item, Question, distinct
 from deconiep_lm_eval.runtime.errors import DeconIEPError, problem_text
@@ -29,6 +27,8 @@ _USUAL_SPLITS = ("validation", "val", "dev", "test", "train")
 
 
 class Controls(NamedTuple):
+    """Control items, and the splits, tasks or file that they are from."""
+
     source: str | None
     questions: list[Question]
 
@@ -37,21 +37,16 @@ class Controls(NamedTuple):
         return digest([question.content for question in self.questions])
 
 
-def controls_for(
-    benchmark: Benchmark, settings: TrainSettings | VerdictSettings, model: Model | None, items: int | None = None
-) -> Controls:
-    """Enough for so many `items`, which are by default all."""
-    named, items = settings.controls.strip(), items or len(benchmark.items)
+def controls_for(benchmark: Benchmark, model: Prompted | None, items: int | None = None) -> Controls:
+    """The controls that the benchmark's spec names: enough for so many `items`, which are by default all."""
+    named, items = benchmark.spec.controls.strip(), items or len(benchmark.items)
     if named.lower() == NONE or (named.lower() == "auto" and items < MIN_CONTROLS):
         return Controls(None, [])
     size = math.ceil(max(_FEWEST, min(items, _ONE_FOR_EACH_UP_TO), _SHARE_BEYOND * items))
     if named.lower() == "auto" or any(named in _splits(task) for task in benchmark.tasks):
         source, pool = _from_splits(benchmark, None if named.lower() == "auto" else named, size)
     else:
-        source, benchmark, pool = (
-            named,
-            *_from_tasks(benchmark, dataclasses.replace(settings, tasks=named), model, size),
-        )
+        source, (benchmark, pool) = named, _from_tasks(benchmark, named, model, size)
     questions = [each for each in dataclasses.replace(benchmark, items=pool).questions() if not _is_its_own_shot(each)]
     if len(questions) >= MIN_CONTROLS:
         return Controls(source, questions)
@@ -64,7 +59,7 @@ def controls_for(
 
 
 def _is_its_own_shot(question: Question) -> bool:
-    """The harness keeps an item out of its own shots only in the split that it scores."""
+    """Whether its prompt shows it as a shot too. The harness prevents that only in the split that it scores."""
     item, prompt = question.item, question.requests[0].args[0]
     return bool(item.task.config.num_fewshot) and prompt.count(item.texts()[0].strip() or "\0") > 1
 
@@ -74,7 +69,7 @@ def _splits(task: Any) -> list[str]:
 
 
 def _free_splits(task: Any) -> Iterator[str]:
-    """Neither scored nor used for shots, by the harness's own rules for both."""
+    """The splits that are neither scored nor used for shots, by the harness's own rules for both."""
     config = task.config
     taken = [config.test_split or config.validation_split]
     if config.num_fewshot and (task.fewshot_cfg.split or not task.fewshot_cfg.samples):
@@ -84,6 +79,7 @@ def _free_splits(task: Any) -> Iterator[str]:
 
 
 def _from_splits(benchmark: Benchmark, named: str | None, size: int) -> tuple[str, list[Item]]:
+    """The names of the splits used, and about `size` items of them. Each subject has its share."""
     by_task, used, pool = defaultdict(list), set(), []
     for item in benchmark.items:
         by_task[item.task].append(item)
@@ -93,9 +89,9 @@ def _from_splits(benchmark: Benchmark, named: str | None, size: int) -> tuple[st
             found.append((split, _labelled(split, scored, wanted, is_named=bool(named))))
             if len(found[-1][1]) >= min(wanted, MIN_CONTROLS):
                 break
-        split, own = max(found, key=lambda each: len(each[1]), default=("", []))
-        used |= {split} if own else set()
-        pool += own
+        split, sample = max(found, key=lambda each: len(each[1]), default=("", []))
+        used |= {split} if sample else set()
+        pool += sample
     return ", ".join(sorted(used)), pool
 
 
@@ -127,23 +123,20 @@ def _labelled(split: str, scored: list[Item], wanted: int, is_named: bool) -> li
         random.setstate(state)
 
 
-def _from_tasks(
-    benchmark: Benchmark, settings: TrainSettings | VerdictSettings, model: Model | None, size: int
-) -> tuple[Benchmark, list[Item]]:
+def _from_tasks(benchmark: Benchmark, named: str, model: Prompted | None, size: int) -> tuple[Benchmark, list[Item]]:
+    """The `named` tasks or file, and a sample of their items."""
     try:
-        other = Benchmark.of(settings, model)
+        other = Benchmark.of(benchmark.spec.of_tasks(named), model)
     except DeconIEPError as error:
         splits = sorted({split for task in benchmark.tasks for split in _splits(task)})
-        hint = "" if Path(settings.tasks).exists() else f" The benchmark's own splits are: {', '.join(splits)}."
-        raise DeconIEPError(f"--controls {settings.tasks} cannot be used. {error}{hint}") from error
+        hint = "" if Path(named).exists() else f" The benchmark's own splits are: {', '.join(splits)}."
+        raise DeconIEPError(f"--controls {named} cannot be used. {error}{hint}") from error
     kinds = [sorted({task.OUTPUT_TYPE for task in each.tasks}) for each in (benchmark, other)]
     if kinds[0] != kinds[1]:
         raise DeconIEPError(
-            f"--controls {settings.tasks} are asked as {' and '.join(kinds[1])}, and the benchmark as "
+            f"--controls {named} are asked as {' and '.join(kinds[1])}, and the benchmark as "
             f"{' and '.join(kinds[0])}. Name controls of the benchmark's own kind."
         )
-    if isinstance(settings, VerdictSettings):
-        check_gradable(other.tasks, settings.confirm_run_unsafe_code)
     for task in other.tasks:  # Shots change every reading.
         task.set_config(key="num_fewshot", value=benchmark.tasks[0].config.num_fewshot or 0)
     scored = {item.id for item in benchmark.items}

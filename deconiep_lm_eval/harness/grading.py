@@ -27,12 +27,12 @@ class Graded(NamedTuple):
     answer: str | None = None
     log_probs: list[float] | None = None
     """The log-probabilities of the item's choices, normalised over them."""
-    chance: float | None = None
+    gold_probability: float | None = None
     """The probability of the right choice under `log_probs`."""
 
     @property
     def expected(self) -> float:
-        return (self.score or 0.0) if self.chance is None else self.chance
+        return (self.score or 0.0) if self.gold_probability is None else self.gold_probability
 
 
 def numbered_requests(questions: Sequence[Question], repeated: bool = True) -> dict[str, list[Any]]:

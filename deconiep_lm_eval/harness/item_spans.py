@@ -1,4 +1,4 @@
-"""Which part of a prompt is the item's own.
+"""Which part of a prompt is the item's text.
 
 Shots and template words are the same for many items, and any tuned model knows them well. Counted as
 evidence, they would drown the item's few tokens.
@@ -20,7 +20,7 @@ _LABEL = r"\w[\w ]{0,24}:"
 
 
 class Template(NamedTuple):
-    """What a task writes before and after each item's own text, and between shots."""
+    """What a task writes before and after each item's text, and between shots."""
 
     head: str
     tail: str
@@ -30,7 +30,7 @@ class Template(NamedTuple):
 
     @classmethod
     def shared_by(cls, texts: Sequence[str], prompts: Sequence[str], delimiter: str) -> "Template":
-        """`texts` are items as they would be asked alone; `prompts` are the same with shots and chat markup."""
+        """The template that these items share: as `texts`, asked alone, and as `prompts`, with shots and markup."""
         if len(set(texts)) < 2:  # Items that differ only in their choices have a prompt that is all template.
             fixed = texts[0].strip() if len(texts) > 1 else ""
             return cls(
@@ -49,7 +49,7 @@ class ItemSpans(NamedTuple):
     start: int
     spans: tuple[Span, ...]
     last_paragraph: int = 0
-    """Where that begins, if the spans take more than one."""
+    """Where the last paragraph begins, if the spans take more than one."""
 
     @property
     def closing(self) -> "ItemSpans":
@@ -63,13 +63,9 @@ class ItemSpans(NamedTuple):
 
 
 class Locator:
-    """`markers` are the tokenizer's special tokens, which part the turns of a chat.
+    """Finds an item's text in a prompt. `markers` are the tokenizer's special tokens, which part a chat's turns."""
 
-    Without `documents` it goes by the prompt alone, as the gates of generator format 2 were set.
-    """
-
-    def __init__(self, templates: Sequence[Template], markers: Sequence[str], documents: bool = True) -> None:
-        self.documents = documents
+    def __init__(self, templates: Sequence[Template], markers: Sequence[str]) -> None:
         self._templates = sorted(templates, key=lambda t: (-len(t.tail), -len(t.head), t))
         self._shared = {key for template in templates for key in template.shared}
         marker = "|".join(re.escape(text) for text in sorted(markers, key=len, reverse=True)) or "(?!)"
@@ -81,7 +77,7 @@ class Locator:
 
     def __call__(self, prompt: str, document: DocumentText | None = None) -> ItemSpans:
         guess = self._guessed(prompt)
-        if not (document and self.documents):
+        if not document:
             return guess
         tail = next((t.tail for t in self._fitting(prompt)), "")
         text = prompt[: len(prompt) - len(tail)]
@@ -93,8 +89,8 @@ class Locator:
         shots_end = 0 if last_shot < 0 else min((at for at in paragraphs if at > last_shot + len(tail)), default=0)
         head = max((t.head for t in self._templates if prompt.endswith(t.tail) and t.head in text), key=len, default="")
         heads = [match.span() for match in re.finditer(rf"(?<!\w){re.escape(head)}(?!\w)", text)] if head else []
-        if len(own_head := [start for start, _ in heads if start >= shots_end]) == 1:
-            paragraphs = sorted({*paragraphs, *own_head})  # A description may run on into the item.
+        if len(item_heads := [start for start, _ in heads if start >= shots_end]) == 1:
+            paragraphs = sorted({*paragraphs, *item_heads})  # A description may run on into the item.
         fixed = [span for span in heads if span[0] in paragraphs or text[span[0] - 1] == "\n"]
         markup = [(len(text), len(prompt)), *(match.span() for match in self._turn.finditer(text))]
         spans = document.spans(prompt, fixed + markup, paragraphs, shots_end, self._shared)
@@ -107,7 +103,7 @@ class Locator:
         start = max(at for at in paragraphs if at <= first + 1)
         start = min([start, *(begin for begin, end in fixed if start <= end <= first + 1)])
         closings = (ItemSpans(prompt, start, tuple(spans), at) for at in reversed(paragraphs) if at > spans[0][0] + 1)
-        long_enough = (own for own in closings if len(" ".join(own.closing.parts).split()) >= _MIN_WORDS)
+        long_enough = (each for each in closings if len(" ".join(each.closing.parts).split()) >= _MIN_WORDS)
         return next(long_enough, ItemSpans(prompt, start, tuple(spans)))
 
     def _fitting(self, prompt: str) -> list[Template]:

@@ -24,13 +24,11 @@ class Draft(NamedTuple):
     answer: str = ""
 
 
-Drafter = Callable[[Sequence[Generative]], list[Draft]]
-
-
 class ItemText(NamedTuple):
-    """`pairs` are sorted and distinct, so the order and repeats of requests do not matter.
+    """What a model scores of an item: its question, and `pairs` of a context and an answer.
 
-    There is one of `questions` or, where the choices are themselves the item's text, one for each pair.
+    The pairs are sorted and distinct, so the order and repeats of requests do not matter. There is one of `questions`
+    or, where the choices are themselves the item's text, one for each pair.
     """
 
     prompt: str
@@ -45,25 +43,22 @@ class ItemText(NamedTuple):
         pairs = tuple(sorted({request.args for request in requests}))
         contexts = list(dict.fromkeys(context for context, _ in pairs))
         prompt = contexts[0] if len(contexts) == 1 else common_prefix(contexts)
-        if not locate.documents:
-            return cls(prompt, (locate(prompt),) if prompt.strip() else (), pairs)
         document = _document(requests[0], [ending for _, ending in pairs])
-        found = {context: locate(context, document) for context in contexts}
-        if len(contexts) == 1 and "".join(found[prompt].parts).strip():
-            return cls(prompt, (found[prompt],), pairs)
+        located = {context: locate(context, document) for context in contexts}
+        if len(contexts) == 1 and "".join(located[prompt].parts).strip():
+            return cls(prompt, (located[prompt],), pairs)
         # In WinoGrande and its like, the choices differ in their contexts. In BLiMP there is no context.
         whole = (
-            ItemSpans(context + ending, own.start, (*own.spans, (len(context), len(context + ending))))
+            ItemSpans(context + ending, question.start, (*question.spans, (len(context), len(context + ending))))
             for context, ending in pairs
-            for own in [found[context]]
+            for question in [located[context]]
         )
         return cls(prompt, tuple(whole), pairs)
 
     @classmethod
-    def of_draft(cls, request: Any, draft: Draft, locate: Locator) -> "ItemText":
+    def of_prompt(cls, request: Any, locate: Locator) -> "ItemText":
         prompt = request.args[0]
-        questions = (locate(prompt, _document(request, [])),) if prompt.strip() else ()
-        return cls(prompt, questions, is_written=True).with_draft(draft)
+        return cls(prompt, (locate(prompt, _document(request, [])),) if prompt.strip() else (), is_written=True)
 
     @classmethod
     def of_passage(cls, text: str) -> "ItemText":
@@ -81,7 +76,7 @@ class ItemText(NamedTuple):
     @property
     def start(self) -> int:
         """Where δ begins in the prompt."""
-        return min([len(self.prompt), *(own.start for own in self.questions)])
+        return min([len(self.prompt), *(question.start for question in self.questions)])
 
     @property
     def answers(self) -> list[str]:
@@ -89,7 +84,7 @@ class ItemText(NamedTuple):
 
     @property
     def is_in_its_choices(self) -> bool:
-        return any(len(own.text) > len(self.prompt) for own in self.questions)
+        return any(len(question.text) > len(self.prompt) for question in self.questions)
 
     @property
     def fold(self) -> int:
@@ -98,16 +93,20 @@ class ItemText(NamedTuple):
 
     @property
     def identity(self) -> str:
-        """The same for copies of an item, whatever their shots, their other fields and their choices' order."""
-        asked = [part for own in self.questions for part in own.parts] + ([] if self.is_written else self.answers)
+        """A hash that is the same for copies of an item, whatever their shots, other fields and order of choices."""
+        asked = [part for question in self.questions for part in question.parts] + (
+            [] if self.is_written else self.answers
+        )
         return digest(sorted(map(normalised, asked)))
 
     @property
     def key(self) -> str:
-        """Places count from the end, where a date in the prompt does not move them."""
-        places = [[len(own.text) - at for span in own.spans for at in span] for own in self.questions]
+        """Its key in the score cache. Places count from the end, where a date in the prompt does not move them."""
+        places = [[len(question.text) - at for span in question.spans for at in span] for question in self.questions]
         texts = [(undated(context), ending) for context, ending in self.pairs] or undated(self.prompt)
-        closings = [own.last_paragraph and len(own.text) - own.last_paragraph for own in self.questions]
+        closings = [
+            question.last_paragraph and len(question.text) - question.last_paragraph for question in self.questions
+        ]
         return digest([texts, places, closings, self.reasoning, self.is_written])
 
 
@@ -123,18 +122,14 @@ class RequestGroup(NamedTuple):
     text: ItemText
 
 
-def items_in(kind: str, requests: Sequence[Any], locate: Locator, draft: Drafter | None = None) -> list[RequestGroup]:
-    """The items behind the harness's requests. With `draft`, a generative one has an answer to weigh."""
+def items_in(kind: str, requests: Sequence[Any], locate: Locator) -> list[RequestGroup]:
+    """The items behind the harness's requests of one type."""
     if kind == "loglikelihood":
         return [item for places in _grouped(requests, _item_number) for item in _siblings(requests, places, locate)]
     groups = _grouped(requests, id)  # The harness asks for several samples by repeating one request.
-    asked = [requests[places[0]] for places in groups]
     if kind == "loglikelihood_rolling":
-        texts = [ItemText.of_passage(request.args[0]) for request in asked]
-    else:
-        drafts = draft([request.args[:2] for request in asked]) if draft else [Draft()] * len(asked)
-        texts = [ItemText.of_draft(request, own, locate) for request, own in zip(asked, drafts, strict=True)]
-    return list(map(RequestGroup, groups, texts))
+        return [RequestGroup(places, ItemText.of_passage(requests[places[0]].args[0])) for places in groups]
+    return [RequestGroup(places, ItemText.of_prompt(requests[places[0]], locate)) for places in groups]
 
 
 def _item_number(request: Any) -> tuple[Any, Any]:
@@ -149,23 +144,23 @@ def _grouped(requests: Sequence[Any], key: Callable[[Any], Hashable]) -> list[li
 
 
 def _siblings(requests: Sequence[Any], places: list[int], locate: Locator) -> Iterator[RequestGroup]:
-    """Choices share their context or their ending. Requests with no number that share neither stay apart."""
-    own = [requests[place] for place in places]
-    numbered = _item_number(own[0])[1] is not None
-    one_ending = numbered and len({request.args[1] for request in own}) == 1
-    groups = _grouped(own, lambda request: bool(request.args[0]) if one_ending else request.args[0])
+    """The items among one document's requests. The choices of an item share their context or their ending."""
+    asked = [requests[place] for place in places]
+    numbered = _item_number(asked[0])[1] is not None
+    one_ending = numbered and len({request.args[1] for request in asked}) == 1
+    groups = _grouped(asked, lambda request: bool(request.args[0]) if one_ending else request.args[0])
     for group in groups:
-        text = ItemText.of([own[at] for at in group], locate)
+        text = ItemText.of([asked[at] for at in group], locate)
         # acc_mutual_info asks for each choice again with no context. Those requests are no item.
-        is_aside = numbered and len(groups) > 1 and not any(own[at].args[0] for at in group)
+        is_aside = numbered and len(groups) > 1 and not any(asked[at].args[0] for at in group)
         yield RequestGroup([places[at] for at in group], text._replace(questions=()) if is_aside else text)
 
 
 def for_each_request(requests: Sequence[Any], items: Sequence[RequestGroup], answers: Sequence[Sequence[T]]) -> list[T]:
-    """From each item's `answers`, which are in the order of its pairs."""
-    found = {
-        place: own[text.pairs.index(requests[place].args)]
-        for (places, text), own in zip(items, answers, strict=True)
+    """Each request's answer, from each item's `answers`, which are in the order of its pairs."""
+    located = {
+        place: of_item[text.pairs.index(requests[place].args)]
+        for (places, text), of_item in zip(items, answers, strict=True)
         for place in places
     }
-    return [found[place] for place in range(len(requests))]
+    return [located[place] for place in range(len(requests))]

@@ -29,18 +29,6 @@ class Rotation(NamedTuple):
     """A hash of the options, whatever their order."""
 
 
-class Reordered(NamedTuple):
-    """The log-likelihood of each letter, once each option has moved `shift` letters on."""
-
-    shift: int
-    totals: Sequence[float]
-
-    @property
-    def by_option(self) -> list[float]:
-        """The log-likelihoods in the options' published order."""
-        return [*self.totals[self.shift :], *self.totals[: self.shift]]
-
-
 def rotation(text: ItemText) -> Rotation | None:
     """The item with its options rotated. None unless they are lettered, a line each, in an order that says nothing."""
     letters = [match[1] for answer in text.answers if (match := _LETTER.fullmatch(answer))]

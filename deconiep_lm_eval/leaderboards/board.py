@@ -8,20 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from deconiep_lm_eval.auditing.audit_folder import check_holds_no_text
-from deconiep_lm_eval.auditing.audit_run import AuditRun, check_task
-from deconiep_lm_eval.auditing.base_model import Resolved, adapter_on_its_base, against_root, traced
+from deconiep_lm_eval.auditing.base_model import ModelPair, adapter_on_its_base, against_named, against_root, traced
 from deconiep_lm_eval.auditing.lineage import Cards, Lineage, same_model_key
+from deconiep_lm_eval.auditing.plan import AuditPlan, checked_task, plan_audit
 from deconiep_lm_eval.auditing.suite import PlannedTask, blamed_on, suite_of
-from deconiep_lm_eval.backends.arguments import both_arguments
-from deconiep_lm_eval.backends.engines import identified
+from deconiep_lm_eval.backends.arguments import WEIGHTS_ARGUMENTS, ModelSpec, named_models
+from deconiep_lm_eval.backends.engines import LOCAL_ENGINES, identified
 from deconiep_lm_eval.backends.identity import hub_revisions, model_key
-from deconiep_lm_eval.config import NONE, AuditSettings, LeaderboardSettings, VerdictSettings
-from deconiep_lm_eval.harness.benchmark import Benchmark
-from deconiep_lm_eval.harness.controls import controls_for
-from deconiep_lm_eval.leaderboards.entrants import IDENTIFYING, Entrant, listed_entrants
+from deconiep_lm_eval.config import AuditSettings, LeaderboardSettings, VerdictSettings
+from deconiep_lm_eval.harness.task_spec import TaskSpec
+from deconiep_lm_eval.leaderboards.entrants import Entrant, listed_entrants
 from deconiep_lm_eval.leaderboards.published import Published, published_results
-from deconiep_lm_eval.leaderboards.stored_tasks import StoredTask
-from deconiep_lm_eval.reports.report_file import FORMAT_VERSION
+from deconiep_lm_eval.leaderboards.stored_tasks import StoredTask, TaskAudit
 from deconiep_lm_eval.runtime.errors import DeconIEPError, problem_text
 from deconiep_lm_eval.runtime.keys import content_of, digest
 from deconiep_lm_eval.runtime.storage import file_name
@@ -29,16 +27,18 @@ from deconiep_lm_eval.runtime.storage import file_name
 _DECIDES_THE_ITEMS = ("tasks", "num_fewshot", "limit", "controls", "include_path", "metadata", "gen_kwargs")
 # The Hub is asked for each model's commit and card, and most of that time is waiting.
 _AT_ONCE = 8
+# A stored task is scratch: when its form changes, it is audited again from the cached scores.
+_STORED_AS = digest(TaskAudit.model_json_schema())
 
 
 @dataclass
 class BoardRow:
-    """With an `error`, the fields after it may be unset."""
+    """A checkpoint on a board. With an `error`, the fields after that may be unset."""
 
     entrant: Entrant
     published: Published
     error: str | None = None
-    resolved: Resolved = field(init=False)
+    models: ModelPair = field(init=False)
     keys: list[str] = field(default_factory=list)
     """The `model_key` of the checkpoint, and of any reference."""
     model_name: str | None = None
@@ -49,21 +49,11 @@ class BoardRow:
 
     @property
     def lineage(self) -> Lineage:
-        return self.resolved.lineage or Lineage({}, None, False, [])
-
-    @property
-    def names_itself(self) -> bool:
-        """As its reference. On a server, a name need not stand for the weights."""
-        is_local = set(self.resolved.settings.engines) <= {"hf", "vllm"}
-        return is_local and self.model_name is not None and self.model_name == self.reference_name
-
-    def logged(self) -> dict[str, list[Path]]:
-        runs = self.published.runs
-        return {task.name: runs[task.settings.tasks].samples for task, _ in self.tasks if task.settings.tasks in runs}
+        return self.models.lineage or Lineage({}, None, False, [])
 
 
 def _card_name(arguments: dict[str, Any]) -> str | None:
-    if any(arguments.get(name) for name in IDENTIFYING if name not in ("peft", "revision")):
+    if any(arguments.get(name) for name in WEIGHTS_ARGUMENTS if name not in ("peft", "revision")):
         return None
     if arguments.get("revision") not in (None, "main"):
         try:
@@ -75,7 +65,7 @@ def _card_name(arguments: dict[str, Any]) -> str | None:
 
 
 class Board:
-    """Making one loads no weights, and writes nothing to --out."""
+    """The rows of a leaderboard, and the work that each still needs. It loads no weights, and writes nothing."""
 
     def __init__(self, settings: LeaderboardSettings) -> None:
         self._suite = suite_of(settings)
@@ -91,17 +81,21 @@ class Board:
     def rows(self) -> list[BoardRow]:
         settings = self.settings
         published = published_results(Path(settings.results)) if settings.results else {}
-        entrants = listed_entrants(settings.models) if settings.models else [own.entrant for own in published.values()]
+        entrants = (
+            listed_entrants(settings.models) if settings.models else [each.entrant for each in published.values()]
+        )
         if not entrants:
             raise DeconIEPError(
                 f"{settings.models or settings.results} names no checkpoint. Check --models and --results."
             )
         rows = [BoardRow(each, published.get(each.weights) or Published(each)) for each in entrants]
         # A wrong task is one error, not one for each checkpoint.
-        for task in self._suite.plan(self._settings_of(BoardRow(entrants[0], Published(entrants[0])))):
+        for task in self._suite.plan(self._settings_of(entrants[0])):
             self._items_key(task)
         engines = {engine for each in entrants for engine in (each.settings.engine, each.settings.reference_engine)}
-        asks_servers = engines.union(settings.engines) - {None, "hf", "vllm"}
+        asks_servers = {
+            str(name).lower() for name in (*engines, settings.engine, settings.reference_engine) if name
+        } - {*LOCAL_ENGINES}
         with ThreadPoolExecutor(1 if asks_servers else _AT_ONCE) as threads:
             list(threads.map(self._find_models, rows))
         for row in rows:
@@ -113,43 +107,49 @@ class Board:
         """The tasks that it has yet to be audited on."""
         return [pair for pair in row.tasks if not row.error and (self.settings.overwrite or not pair[1].seal)]
 
-    def run_of(self, row: BoardRow) -> AuditRun:
-        tasks = [task for task, _ in self.waiting(row)]
-        return AuditRun(row.resolved.settings, tasks, row.folder, row.keys[0] in self._references)
+    def plan_of(self, row: BoardRow) -> AuditPlan:
+        """The audit of its waiting tasks. Each is judged alone, so that adding one changes no other's verdict."""
+        tasks, runs, shared = (
+            [task for task, _ in self.waiting(row)],
+            row.published.runs,
+            row.keys[0] in self._references,
+        )
+        logged = {task.name: runs[task.settings.tasks].samples for task in tasks if task.settings.tasks in runs}
+        return plan_audit(row.models, tasks, row.folder, judged_alone=True, is_also_reference=shared, logged=logged)
 
-    def _settings_of(self, row: BoardRow) -> AuditSettings:
-        entrant, given = row.entrant, vars(self.settings)
-        shared = {each.name: given[each.name] for each in dataclasses.fields(VerdictSettings)} | entrant.settings.given
-        model_args = ",".join(filter(None, [row.published.prompt_args, self.settings.model_args, entrant.model_args]))
-        reference = entrant.reference or self.settings.reference
-        shared.update(model=entrant.model, model_args=model_args, reference=reference)
-        return AuditSettings(**shared)
+    def _settings_of(self, entrant: Entrant) -> AuditSettings:
+        shared = {each.name: getattr(self.settings, each.name) for each in dataclasses.fields(VerdictSettings)}
+        named: dict[str, Any] = {"model": entrant.model, "reference": entrant.reference or self.settings.reference}
+        return AuditSettings(**shared | entrant.settings.given | named)
 
     def _find_models(self, row: BoardRow) -> None:
         try:
-            settings = adapter_on_its_base(self._settings_of(row))
-            row.resolved = self._with_reference(settings)
-            own = row.resolved.settings
-            models = both_arguments(own)[: 1 + own.has_reference]
-            row.keys = [*map(self._key_of, models)]
-            row.model_name, row.reference_name, *_ = *map(_card_name, models), None
-            if own.has_reference and (row.keys[0] == row.keys[1] or row.names_itself):
+            checkpoint, reference = named_models(self._settings_of(row.entrant))
+            options = row.published.prompt_args | checkpoint.options | row.entrant.options
+            row.models = self._paired(adapter_on_its_base(dataclasses.replace(checkpoint, options=options)), reference)
+            specs = [spec for spec in (row.models.checkpoint, row.models.reference) if spec]
+            row.keys = [self._key_of(spec.arguments) for spec in specs]
+            row.model_name, row.reference_name, *_ = *(_card_name(spec.arguments) for spec in specs), None
+            # On a server, a name need not stand for the weights.
+            names_itself = row.model_name and row.model_name == row.reference_name
+            is_local = all(spec.engine in LOCAL_ENGINES for spec in specs)
+            if row.models.reference and (row.keys[0] == row.keys[1] or (names_itself and is_local)):
                 lineage = row.lineage._replace(notes=["It is the reference itself, so it is audited with none."])
-                row.resolved = Resolved(dataclasses.replace(settings, reference=NONE, reference_args=""), lineage)
-                row.keys, row.reference_name = row.keys[:1], None
+                row.models, row.keys, row.reference_name = ModelPair(specs[0], None, lineage), row.keys[:1], None
         except Exception as error:  # A stranger's checkpoint can raise anything.
             row.error = problem_text(error)
 
-    def _with_reference(self, settings: AuditSettings) -> Resolved:
+    def _paired(self, checkpoint: ModelSpec, reference: ModelSpec) -> ModelPair:
+        """With the lineage even where the reference is named, since a leak is traced through it."""
         try:
-            lineage = traced(settings, self._cards)
+            lineage = traced(checkpoint, reference, self._cards)
         except DeconIEPError:
-            if not settings.reference:
+            if not reference.source:
                 raise
-            return Resolved(settings)  # A served model need not be found here.
-        return (
-            Resolved(settings, lineage._replace(root=None)) if settings.reference else against_root(settings, lineage)
-        )
+            return against_named(checkpoint, reference)  # A served model need not be found here.
+        if reference.source:
+            return against_named(checkpoint, reference, lineage._replace(root=None))
+        return against_root(checkpoint, reference, lineage)
 
     def _key_of(self, arguments: dict[str, Any]) -> str:
         if (asked := digest(arguments)) not in self._model_keys:
@@ -163,21 +163,23 @@ class Board:
         row.folder = self.out / "audits" / (name + "-private" * self.settings.private)
         published = {task: run.settings for task, run in row.published.runs.items()}
         try:
-            for task in self._suite.plan(row.resolved.settings, published, row.entrant.settings.given):
+            settings = row.models.named_in(self._settings_of(row.entrant))
+            for task in self._suite.plan(settings, published, row.entrant.settings.given):
                 run = row.published.runs.get(task.settings.tasks)
                 logs = list(map(content_of, run.samples)) if run else []
-                key = digest([FORMAT_VERSION, task.name, task.settings.affecting_result(), self._items_key(task), logs])
+                key = digest([_STORED_AS, task.name, task.settings.affecting_result(), self._items_key(task), logs])
                 folder = row.folder / "tasks" / f"{file_name(Path(task.name).name)}-{key[:8]}"
                 row.tasks.append((task, StoredTask(folder)))
         except DeconIEPError as error:
             row.error = problem_text(error)
 
     def _items_key(self, task: PlannedTask) -> str:
-        """Changes with the task's data and definition. A model's template is in its own key."""
+        """A hash of the task's data and definition. A model's template is in its own key."""
         asked = json.dumps([getattr(task.settings, name) for name in (*_DECIDES_THE_ITEMS, "metric")])
         if asked not in self._items_keys:
-            own = dataclasses.replace(task.settings, system_instruction=None)
             with blamed_on(task.place):
-                check_task(benchmark := Benchmark.of(own, limit=own.limit), own)
-                self._items_keys[asked] = digest([benchmark.key, controls_for(benchmark, own, None).key])
+                benchmark, controls = checked_task(
+                    dataclasses.replace(TaskSpec.of(task.settings), system_instruction=None)
+                )
+                self._items_keys[asked] = digest([benchmark.key, controls.key])
         return self._items_keys[asked]

@@ -9,24 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from deconiep_lm_eval.auditing.suite import blamed_on
-from deconiep_lm_eval.backends.arguments import arguments_where, parsed_arguments
+from deconiep_lm_eval.backends.arguments import WEIGHTS_ARGUMENTS, arguments_text, parsed_arguments
 from deconiep_lm_eval.harness.files.rows import is_filled
 from deconiep_lm_eval.harness.files.tables import Row, is_table, read_lines, read_table
-from deconiep_lm_eval.harness.generation_settings import generation_settings
+from deconiep_lm_eval.harness.task_spec import generation_settings
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean
 from deconiep_lm_eval.runtime.validation import UserWritten, built
 
 log = logging.getLogger(__name__)
 
-# What says which weights were scored.
-IDENTIFYING = ("revision", "subfolder", "peft", "delta", "gguf_file")
 _ALIASES = {"chat_template": "apply_chat_template", "shots": "num_fewshot", "num_few_shot": "num_fewshot"}
 
 
 @dataclass(frozen=True)
 class RowSettings(UserWritten):
-    """Those that a row sets override the flags and the suite."""
+    """The settings of one row. Those that it sets override the flags and the suite."""
 
     engine: str | None = None
     reference_engine: str | None = None
@@ -52,16 +50,19 @@ _COLUMNS = ["model", "name", "reference", "model_args", *_SETTINGS, *_ALIASES]
 
 @dataclass(frozen=True)
 class Entrant:
+    """A row of --models. `options` are its parsed model_args."""
+
     model: str
-    model_args: str = ""
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
     reference: str | None = None
     settings: RowSettings = field(default_factory=RowSettings)
     name: str = ""
 
     @property
     def weights(self) -> str:
-        given = self.model_args.replace("lora_local_path=", "peft=")
-        return ",".join([self.model, *sorted(arguments_where(given, IDENTIFYING.__contains__))])
+        """The model's name, with the arguments that pick its weights."""
+        picking = {name: self.options[name] for name in sorted(WEIGHTS_ARGUMENTS) if name in self.options}
+        return ",".join(filter(None, [self.model, arguments_text(picking)]))
 
     @property
     def label(self) -> str:
@@ -105,20 +106,20 @@ def _entrant(row: Row) -> Entrant:
     settings = built(RowSettings, given, row.place)
     with blamed_on(row.place):
         generation_settings(settings.gen_kwargs)
-        parsed_arguments(row.text("model_args"))
-    return Entrant(row.text("model"), row.text("model_args"), row.text("reference") or None, settings, row.text("name"))
+        options = parsed_arguments(row.text("model_args"))
+    return Entrant(row.text("model"), options, row.text("reference") or None, settings, row.text("name"))
 
 
 def _told_apart(listed: Sequence[Entrant]) -> list[Entrant]:
-    """Rows that would have one label are named after their settings too."""
+    """The distinct entrants. Those that would have one label are named after their settings too."""
     entrants = list(dict.fromkeys(listed))
     counts = Counter(each.label for each in entrants)
 
     def named(each: Entrant) -> Entrant:
-        own = without_secrets(
-            {"reference": each.reference, "model_args": each.model_args or None} | vars(each.settings)
+        values = without_secrets(
+            {"reference": each.reference, "model_args": arguments_text(each.options)} | vars(each.settings)
         )
-        shown = ", ".join(f"{name}={value}" for name, value in own.items() if value not in (None, ""))
+        shown = ", ".join(f"{name}={value}" for name, value in values.items() if value not in (None, ""))
         return dataclasses.replace(each, name=f"{each.label} ({shown})") if counts[each.label] > 1 and shown else each
 
     entrants = list(map(named, entrants))

@@ -5,16 +5,15 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from deconiep_lm_eval.auditing.audit import run_audit, with_samples
 from deconiep_lm_eval.auditing.audit_folder import leaderboard_folder
-from deconiep_lm_eval.auditing.base_model import Resolved
-from deconiep_lm_eval.auditing.samples import write_samples
-from deconiep_lm_eval.auditing.whole_report import lineage_record, whole_report
+from deconiep_lm_eval.auditing.render import audit_result, lineage_record
 from deconiep_lm_eval.backends.causal_lm import release_memory
 from deconiep_lm_eval.config import LeaderboardSettings
 from deconiep_lm_eval.leaderboards.board import Board, BoardRow
-from deconiep_lm_eval.leaderboards.origins import Judged, Verdicts, with_ancestors
+from deconiep_lm_eval.leaderboards.origins import RowVerdict, Verdicts, with_ancestors
 from deconiep_lm_eval.leaderboards.standings import Standing
-from deconiep_lm_eval.leaderboards.stored_tasks import joined_report
+from deconiep_lm_eval.leaderboards.stored_tasks import TaskAudit, joined_report
 from deconiep_lm_eval.leaderboards.tables import write_tables
 from deconiep_lm_eval.runtime.errors import problem_text, withholding_text
 from deconiep_lm_eval.runtime.progress import RunProgress, overall_progress
@@ -25,7 +24,14 @@ log = logging.getLogger(__name__)
 def leaderboard(settings: LeaderboardSettings) -> list[Standing]:
     """Audit each checkpoint on the tasks that it has no result for yet, and write leaderboard.csv, .md and .html.
 
-    One that fails is kept as a standing with an `error`. Raises `DeconIEPError` on other bad input.
+    Args:
+        settings: The flags of `deconiep leaderboard`.
+
+    Returns:
+        The rows in the table's order. A checkpoint that failed has an `error`.
+
+    Raises:
+        DeconIEPError: On other bad input.
     """
     board = Board(settings)
     with leaderboard_folder(board.out), withholding_text(board.settings.private):
@@ -42,26 +48,26 @@ def leaderboard(settings: LeaderboardSettings) -> list[Standing]:
 
 
 def _audit(board: Board, row: BoardRow, progress: RunProgress) -> None:
-    """Each task is judged as if it were alone, so that adding one changes no other's verdict."""
+    """Audit the row's waiting tasks, and keep each as it is finished."""
     waiting = board.waiting(row)
     try:
-        run = board.run_of(row)
-        for finished, (task, stored) in zip(run.finished(progress, 1, row.logged()), waiting, strict=True):
-            if task.settings.log_samples:
-                write_samples(stored.folder / "samples", finished)
-                finished.report["samples"] = (stored.folder / "samples").relative_to(row.folder).as_posix()
-            alone = dataclasses.replace(task.settings, out=Path(stored.folder.name))
-            typed = dataclasses.replace(alone, reference=None) if row.resolved.doubt else alone
-            report = whole_report(typed, Resolved(alone, doubt=row.resolved.doubt), run.models, [finished.report])
-            stored.keep(report, finished.flagged)
+        plan = board.plan_of(row)
+        for rendered, (task, stored) in zip(run_audit(plan, progress), waiting, strict=True):
+            result = with_samples(rendered, row.folder, (stored.folder / "samples").relative_to(row.folder).as_posix())
+            reference = None if row.models.doubt else task.settings.reference
+            alone = dataclasses.replace(task.settings, out=Path(stored.folder.name), reference=reference)
+            report = audit_result(alone, row.models._replace(lineage=None), plan, [result])
+            stored.keep(TaskAudit(report=report, judgement=rendered.judgement), rendered.items.flagged_lines())
     except Exception as error:  # A stranger's checkpoint can raise anything.
         row.error = problem_text(error)
     release_memory()
 
 
-def _judged(row: BoardRow) -> dict[str, Judged]:
+def _judged(row: BoardRow) -> dict[str, RowVerdict]:
     held_against = with_ancestors(row.reference_name, row.lineage.parents)
-    return {task.name: Judged(own.report["verdict"], held_against, row.resolved.doubt) for task, own in row.tasks}
+    return {
+        task.name: RowVerdict(stored.audit.report.verdict, held_against, row.models.doubt) for task, stored in row.tasks
+    }
 
 
 def _verdicts(rows: Sequence[BoardRow]) -> Verdicts:
@@ -81,16 +87,16 @@ def _standing(row: BoardRow, verdicts: Verdicts, out: Path) -> Standing:
         return Standing(label, None, row.error, published)
     reference, parents = row.reference_name, row.lineage.parents
     doubts = [verdicts.doubt(judged, task) for task, judged in _judged(row).items()]
-    lineage = lineage_record(row.resolved.lineage)
+    lineage = lineage_record(row.models.lineage)
     report = joined_report(row.folder, [stored for _, stored in row.tasks], doubts, lineage)
-    notes, origins = list(lineage["notes"] if lineage else ()), {}
-    for task in report["tasks"]:
-        if (run := runs.get(task["settings"]["tasks"])) and (mismatch := run.mismatch(task)):
+    notes, origins = list(lineage.notes if lineage else ()), {}
+    for task in report.tasks:
+        if (run := runs.get(task.settings.tasks)) and (mismatch := run.mismatch(task)):
             notes.append(mismatch)
-        if reused := task["reused_generations"]:
-            notes.append(f"On {task['task']}, {reused} plain answers are from the published run's samples.")
-        if task["verdict"] == "inflated" and (origin := verdicts.origin(task["task"], parents, reference)):
-            origins[task["task"]] = origin
+        if reused := task.reused_generations:
+            notes.append(f"On {task.task}, {reused} plain answers are from the published run's samples.")
+        if task.verdict == "inflated" and (origin := verdicts.origin(task.task, parents, reference)):
+            origins[task.task] = origin
     for note in notes:
         log.warning(f"{label}: {note}")
     page = (row.folder / "report.html").relative_to(out).as_posix()

@@ -5,16 +5,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from deconiep_lm_eval.auditing.lineage import same_model_key
+from deconiep_lm_eval.stats.reference_check import Doubt
 
 _MILDEST_FIRST = ("pass", "inconclusive", "inflated")
 
 
-class Judged(NamedTuple):
-    """A row's own verdict on a task. `held_against` are its reference and the known ancestors of that."""
+class RowVerdict(NamedTuple):
+    """A row's verdict on a task by its audit alone. `held_against` are its reference and the ancestors of that."""
 
     verdict: str
     held_against: Sequence[str] = ()
-    doubt: str | None = None
+    doubt: Doubt | None = None
 
 
 def with_ancestors(reference: str | None, parents: Mapping[str, list[str]]) -> list[str]:
@@ -23,44 +24,44 @@ def with_ancestors(reference: str | None, parents: Mapping[str, list[str]]) -> l
 
 
 class Verdicts:
-    """Those of the models on a board, which are known by their `same_model_key`."""
+    """The verdicts of the models on a board, which are known by their `same_model_key`."""
 
     def __init__(self) -> None:
-        self._rows, self._labels = defaultdict[tuple[str, str], list[Judged]](list), dict[str, str]()
+        self._rows, self._labels = defaultdict[tuple[str, str], list[RowVerdict]](list), dict[str, str]()
 
-    def add(self, model: str, label: str, task: str, judged: Judged) -> None:
+    def add(self, model: str, label: str, task: str, judged: RowVerdict) -> None:
         self._labels.setdefault(model, label)
         self._rows[model, task].append(judged)
 
     def of(self, model: str, task: str) -> str | None:
-        """Of a model that has several rows, the worst."""
+        """The model's verdict on the task: the worst, if it has several rows."""
         rows = self._rows.get((model, task), [])
         found = ("inconclusive" if each.verdict == "pass" and self.doubt(each, task) else each.verdict for each in rows)
         return max(found, key=_MILDEST_FIRST.index, default=None)
 
-    def doubt(self, judged: Judged, task: str) -> str | None:
-        """A reference may share the leak of an ancestor, or of a model that it was itself held against."""
+    def doubt(self, judged: RowVerdict, task: str) -> Doubt | None:
+        """Why the reference may share a leak: with an ancestor, or with a model that it was itself held against."""
         seen, waiting = set[str](), [*judged.held_against]
         while waiting:
             seen.add(model := waiting.pop())
             for row in self._rows.get((model, task), ()):
                 if row.verdict == "inflated":
-                    return "it, or a model behind it, is inflated on this board"
+                    return Doubt.INFLATED_ON_BOARD
                 waiting += [each for each in row.held_against if each not in seen]
         return judged.doubt
 
     def origin(self, task: str, parents: Mapping[str, list[str]], reference: str | None) -> str | None:
-        """For a checkpoint that is inflated on `task`, and is the first of `parents`. None if it has no ancestors."""
+        """Where the leak of `task` entered the first model of `parents`. None if that has no ancestors."""
         if len(parents) < 2:
             return None
-        own, keys = next(iter(parents)), {name: same_model_key(name) for name in parents}
-        verdicts = {name: self.of(key, task) for name, key in keys.items()} | {own: "inflated"}
+        checkpoint, keys = next(iter(parents)), {name: same_model_key(name) for name in parents}
+        verdicts = {name: self.of(key, task) for name, key in keys.items()} | {checkpoint: "inflated"}
         labels = {name: self._labels.get(key, name) for name, key in keys.items()}
 
         def sentence(name: str) -> str:
             # What the reference knew too would not have shown.
             unsure = [each for each in parents[name] if keys[each] != reference and verdicts[each] != "pass"]
-            where = "this checkpoint" if name == own else f"its ancestor {labels[name]}"
+            where = "this checkpoint" if name == checkpoint else f"its ancestor {labels[name]}"
             if not unsure:
                 return f"The leak entered at {where}."
             why = f"is {verdicts[unsure[0]] or 'not on the board'}"

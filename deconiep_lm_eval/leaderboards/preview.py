@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from deconiep_lm_eval.auditing.audit_folder import check_folder
-from deconiep_lm_eval.auditing.audit_run import AuditRun
-from deconiep_lm_eval.auditing.base_model import with_reference
+from deconiep_lm_eval.auditing.base_model import models_of
 from deconiep_lm_eval.auditing.forecast import forecast
+from deconiep_lm_eval.auditing.plan import plan_audit
 from deconiep_lm_eval.auditing.suite import suite_of
 from deconiep_lm_eval.config import AuditSettings, LeaderboardSettings
 from deconiep_lm_eval.leaderboards.board import Board
@@ -18,7 +18,11 @@ _ENDING = "This was a dry run: no weights were loaded, and there is no verdict."
 def dry_run(settings: AuditSettings | LeaderboardSettings) -> str:
     """Check all that needs no weights, and describe the work. Nothing in `out` changes.
 
-    Raises `DeconIEPError` on bad input. For a leaderboard, it then names each checkpoint that would fail.
+    Args:
+        settings: The flags of `deconiep audit` or of `deconiep leaderboard`.
+
+    Raises:
+        DeconIEPError: On bad input. For a leaderboard, it names each checkpoint that would fail.
     """
     with locked(settings.out, inside=True):
         parts = _of_an_audit(settings) if isinstance(settings, AuditSettings) else _of_a_board(Board(settings))
@@ -29,9 +33,9 @@ def _of_an_audit(settings: AuditSettings) -> list[str]:
     suite = suite_of(settings)
     check_folder(settings)
     with withholding_text((whole := suite.applied_to(settings)).private):
-        resolved = with_reference(whole)
-        run = AuditRun(resolved.settings, suite.plan(resolved.settings), Path(settings.out).expanduser())
-        return [forecast(run, ""), *(resolved.lineage.notes if resolved.lineage else ())]
+        models = models_of(whole)
+        plan = plan_audit(models, suite.plan(whole), Path(settings.out).expanduser())
+        return [forecast(plan, ""), *(models.lineage.notes if models.lineage else ())]
 
 
 def _of_a_board(board: Board) -> list[str]:
@@ -40,7 +44,7 @@ def _of_a_board(board: Board) -> list[str]:
         rows = board.rows()
         for row in filter(board.waiting, rows):
             try:
-                parts += [forecast(board.run_of(row), row.entrant.label), *row.lineage.notes]
+                parts += [forecast(board.plan_of(row), row.entrant.label), *row.lineage.notes]
             except Exception as error:  # A stranger's checkpoint can raise anything.
                 row.error = problem_text(error)
     finished = sum(not row.error and not board.waiting(row) for row in rows)

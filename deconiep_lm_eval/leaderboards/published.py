@@ -5,15 +5,21 @@ Such a file may come from a stranger. It can say which weights to read and how t
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from deconiep_lm_eval.backends.arguments import PROMPT_ARGUMENTS, parsed_arguments, with_adapter_as_peft
+from deconiep_lm_eval.backends.arguments import (
+    PROMPT_ARGUMENTS,
+    WEIGHTS_ARGUMENTS,
+    parsed_arguments,
+    with_adapter_as_peft,
+)
 from deconiep_lm_eval.harness.files.tables import read_json
-from deconiep_lm_eval.harness.generation_settings import PLAIN_OPTIONS, generation_settings
-from deconiep_lm_eval.leaderboards.entrants import IDENTIFYING, Entrant, RowSettings
+from deconiep_lm_eval.harness.task_spec import PLAIN_OPTIONS, generation_settings
+from deconiep_lm_eval.leaderboards.entrants import Entrant, RowSettings
+from deconiep_lm_eval.reports.result import TaskResult
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.runtime.validation import built
 
@@ -24,7 +30,7 @@ _SAME_SCORE = 5e-4
 
 
 class PublishedRun(NamedTuple):
-    """Of one task or group. `samples` are the logs of its generative tasks."""
+    """The published run of one task or group. `samples` are the logs of its generative tasks."""
 
     scores: dict[str, Any]
     settings: dict[str, Any]
@@ -33,31 +39,31 @@ class PublishedRun(NamedTuple):
     unused: list[str]
     """Its settings that we do not take."""
 
-    def mismatch(self, task: dict[str, Any]) -> str | None:
-        """Given that task's part of our report."""
-        theirs, ours = self.scores.get(task["metric"]), task["plain"]["value"]
+    def mismatch(self, task: TaskResult) -> str | None:
+        """A note with the likely cause, if our plain score on the task differs from the published one."""
+        theirs, ours = self.scores.get(task.metric), task.plain.value
         if not isinstance(theirs, int | float) or abs(theirs - ours) <= _SAME_SCORE:
             return None
-        causes = [f"it was on {self.items} items, and ours on {task['items']}"] * (
-            self.items not in (None, task["items"])
-        )
-        causes += [f"it had another {name}" for name, own in self.settings.items() if task["settings"][name] != own]
+        causes = [f"it was on {self.items} items, and ours on {task.items}"] * (self.items not in (None, task.items))
+        causes += [
+            f"it had another {name}" for name, value in self.settings.items() if getattr(task.settings, name) != value
+        ]
         causes += [f"its {name} is not taken" for name in self.unused]
         why = "; ".join(causes) or "its engine, precision or samples may differ, or the weights have changed"
-        return f"On {task['task']} our plain score is {ours:.3f}, and the published one {theirs:.3f}: {why}."
+        return f"On {task.task} our plain score is {ours:.3f}, and the published one {theirs:.3f}: {why}."
 
 
 @dataclass
 class Published:
-    """`prompt_args` are those model arguments of its newest run that shape prompts."""
+    """A checkpoint's published runs. `prompt_args` are the model arguments of the newest that shape prompts."""
 
     entrant: Entrant
-    prompt_args: str = ""
+    prompt_args: dict[str, Any] = field(default_factory=dict)
     runs: dict[str, PublishedRun] = field(default_factory=dict)
 
 
 def published_results(folder: Path) -> dict[str, Published]:
-    """By `Entrant.weights`. Of several files for one model and task, the newest counts. Our own are left out."""
+    """Each checkpoint's newest run of each task, by `Entrant.weights`. Our own results are left out."""
     if not folder.is_dir():
         raise DeconIEPError(f"--results {folder} is not a folder. Give the one that `lm_eval --output_path` wrote.")
     found: dict[str, Published] = {}
@@ -68,23 +74,24 @@ def published_results(folder: Path) -> dict[str, Published]:
                 continue
             given = record["config"]["model_args"]
             given = parsed_arguments(given) if isinstance(given, str) else with_adapter_as_peft(given)
-            entrant = Entrant(str(given["pretrained"]), _pairs(given, IDENTIFYING))
-            prompt_args = _pairs(given, [name for name in PROMPT_ARGUMENTS if name != "chat_template_args"])
+            entrant = Entrant(str(given["pretrained"]), _taken(given, WEIGHTS_ARGUMENTS))
+            prompt_args = _taken(given, [name for name in PROMPT_ARGUMENTS if name != "chat_template_args"])
             runs = dict(_runs(record, path, unused=["chat_template_args"] * bool(given.get("chat_template_args"))))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             log.warning(f"{path} is left out: it holds no results of a `pretrained` model ({error}).")
             continue
-        own = found.setdefault(entrant.weights, Published(entrant))
-        own.prompt_args = prompt_args
-        own.runs.update(runs)
+        published = found.setdefault(entrant.weights, Published(entrant))
+        published.prompt_args = prompt_args
+        published.runs.update(runs)
     return found
 
 
-def _pairs(arguments: dict[str, Any], names: tuple[str, ...] | list[str]) -> str:
+def _taken(arguments: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """The named arguments that are set, as if a user had typed them."""
     pairs = [f"{name}={arguments[name]}" for name in names if arguments.get(name) not in (None, "", "main")]
     if any("," in pair for pair in pairs):
         raise DeconIEPError("a comma in an argument would make it several")
-    return ",".join(pairs)
+    return parsed_arguments(",".join(pairs))
 
 
 def _runs(record: dict[str, Any], path: Path, unused: list[str]) -> Iterator[tuple[str, PublishedRun]]:
@@ -106,12 +113,12 @@ def _runs(record: dict[str, Any], path: Path, unused: list[str]) -> Iterator[tup
         # The harness leaves a task that is set to 0 shots as it is. Other unequal numbers are the tasks' own.
         shots = {record.get("n-shot", {}).get(task) for task in tasks}
         shots = shots - {0} or shots
-        own = {"num_fewshot": shots.pop() if len(shots) == 1 else None}
-        own["gen_kwargs"] = json.dumps(generation) if generation and written else None
+        of_task = {"num_fewshot": shots.pop() if len(shots) == 1 else None}
+        of_task["gen_kwargs"] = json.dumps(generation) if generation and written else None
         counts = [record.get("n-samples", {}).get(task, {}).get("effective") for task in tasks]
         logs = (f"samples_{Path(task).name}_{path.stem.removeprefix('results_')}.jsonl" for task in written)
         samples = [file for file in map(path.with_name, logs) if file.is_file()]
-        settings = built(RowSettings, shared | own, "its settings").given
+        settings = built(RowSettings, shared | of_task, "its settings").given
         yield name, PublishedRun({**scores}, settings, sum(counts) if all(counts) else None, samples, unused)
 
 

@@ -3,24 +3,88 @@
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.auditing.whole_report import write_reports
-from deconiep_lm_eval.reports.report_file import FLAGGED, PAGES, REPORT, Report
+from pydantic import BaseModel
+
+from deconiep_lm_eval.auditing.render import verdict_fields
+from deconiep_lm_eval.reports.pages import write_reports
+from deconiep_lm_eval.reports.report_file import FLAGGED, PAGES, REPORT
+from deconiep_lm_eval.reports.result import AuditResult, LineageRecord, TaskResult
 from deconiep_lm_eval.runtime.keys import digest
 from deconiep_lm_eval.runtime.storage import write_json_lines, write_text
-from deconiep_lm_eval.stats.verdict import overall, with_doubt
+from deconiep_lm_eval.stats.reference_check import Doubt
+from deconiep_lm_eval.stats.verdict import Judgement, judge, overall
 
 log = logging.getLogger(__name__)
 
 _TASK, _SEAL = "task.json", ".seal"
 
 
+class TaskAudit(BaseModel):
+    """The report of one task, and the judgement behind its verdict."""
+
+    report: AuditResult
+    judgement: Judgement
+
+    def judged_with(self, doubt: Doubt | None) -> TaskResult:
+        """The task's result, by the same rule and grounds, once the whole board has shown this of its lineage."""
+        judgement = judge(self.judgement.grounds, replace(self.judgement.criteria, lineage_doubt=doubt))
+        return self.report.tasks[0].model_copy(update=verdict_fields(judgement))
+
+
+class StoredTask:
+    """A `TaskAudit` and its flagged items, in a folder whose name holds the key of all that decides them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @cached_property
+    def seal(self) -> str | None:
+        """A hash of its files, or None unless they are finished and unchanged."""
+        if _is_sealed(self.folder, seal := _seal_of(self.folder, (_TASK, FLAGGED))):
+            return seal
+        if (self.folder / _SEAL).exists():
+            log.warning(f"{self.folder} is damaged, so that task is audited again.")
+        return None
+
+    @cached_property
+    def audit(self) -> TaskAudit:
+        return TaskAudit.model_validate_json((self.folder / _TASK).read_bytes())
+
+    def flagged(self) -> list[dict[str, Any]]:
+        return list(map(json.loads, (self.folder / FLAGGED).read_bytes().splitlines()))
+
+    def keep(self, audit: TaskAudit, flagged: Iterable[dict[str, Any]]) -> None:
+        write_json_lines(self.folder / FLAGGED, flagged)
+        write_text(self.folder / _TASK, json.dumps(audit.model_dump(), default=str, ensure_ascii=False))
+        self.seal = _seal_of(self.folder, (_TASK, FLAGGED))
+        write_text(self.folder / _SEAL, str(self.seal))
+
+
+def joined_report(
+    folder: Path, stored: Sequence[StoredTask], doubts: Sequence[Doubt | None], lineage: LineageRecord | None
+) -> AuditResult:
+    """One report of all these tasks. Its files in `folder` are written only if they would change."""
+    reports = [task.audit.report for task in stored]
+    tasks = [task.audit.judged_with(doubt) for task, doubt in zip(stored, doubts, strict=True)]
+    joined: dict[str, Any] = {"verdict": overall(task.verdict for task in tasks), "lineage": lineage, "tasks": tasks}
+    joined |= {"tolerance": reports[0].tolerance, "limit": reports[0].limit}
+    joined["command"] = "; ".join(report.command for report in reports)
+    report = max(reports, key=lambda each: each.created).model_copy(update=joined)
+    files, made_from = (REPORT, FLAGGED, *PAGES), [[task.seal for task in stored], doubts, lineage]
+    if not _is_sealed(folder, _seal_of(folder, files, made_from)):
+        write_reports(folder, report, (line for task in stored for line in task.flagged()))
+        write_text(folder / _SEAL, str(_seal_of(folder, files, made_from)))
+    return report
+
+
 def _seal_of(folder: Path, names: Sequence[str], made_from: object = None) -> str | None:
-    """Checking files against their hash is far quicker than against the schema, and also shows an edit."""
+    """A hash of these files, which shows any damage or edit. None if one is missing."""
     try:
         return digest([made_from, [hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in names]])
     except FileNotFoundError:
@@ -29,48 +93,3 @@ def _seal_of(folder: Path, names: Sequence[str], made_from: object = None) -> st
 
 def _is_sealed(folder: Path, seal: str | None) -> bool:
     return bool(seal) and (folder / _SEAL).exists() and (folder / _SEAL).read_text(errors="replace") == seal
-
-
-class StoredTask:
-    """A report of one task, and its flagged items. The folder's name holds the key of all that decides them."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    @cached_property
-    def seal(self) -> str | None:
-        """None until it is finished."""
-        if _is_sealed(self.folder, seal := _seal_of(self.folder, (_TASK, FLAGGED))):
-            return seal
-        if (self.folder / _SEAL).exists():
-            log.warning(f"{self.folder} is damaged, so that task is audited again.")
-        return None
-
-    @cached_property
-    def report(self) -> Report:
-        return dict(json.loads((self.folder / _TASK).read_bytes()))
-
-    def flagged(self) -> list[dict[str, Any]]:
-        return list(map(json.loads, (self.folder / FLAGGED).read_bytes().splitlines()))
-
-    def keep(self, report: Report, flagged: list[dict[str, Any]]) -> None:
-        write_json_lines(self.folder / FLAGGED, flagged)
-        write_text(self.folder / _TASK, json.dumps(report, default=str))
-        self.seal = _seal_of(self.folder, (_TASK, FLAGGED))
-        write_text(self.folder / _SEAL, str(self.seal))
-
-
-def joined_report(
-    folder: Path, stored: Sequence[StoredTask], doubts: Sequence[str | None], lineage: dict[str, Any] | None
-) -> Report:
-    """Its files in `folder` are written only if they would change."""
-    newest = max((each.report for each in stored), key=lambda report: report["created"])
-    tasks = [with_doubt(each.report["tasks"][0], doubt) for each, doubt in zip(stored, doubts, strict=True)]
-    report = newest | {name: stored[0].report[name] for name in ("tolerance", "limit")}
-    report |= {"verdict": overall(task["verdict"] for task in tasks), "lineage": lineage, "tasks": tasks}
-    report["command"] = "; ".join(each.report["command"] for each in stored)
-    files, made_from = (REPORT, FLAGGED, *PAGES), [[each.seal for each in stored], doubts, lineage]
-    if not _is_sealed(folder, _seal_of(folder, files, made_from)):
-        write_reports(folder, report, (row for each in stored for row in each.flagged()))
-        write_text(folder / _SEAL, str(_seal_of(folder, files, made_from)))
-    return report

@@ -16,7 +16,7 @@ from deconiep_lm_eval.runtime.text_table import Name
 
 
 def write_tables(out: Path, standings: Sequence[Standing]) -> list[Standing]:
-    """Returns the standings with their ranks, in the table's order."""
+    """Write the three tables, and return the standings with their ranks, in that order."""
     ordered = ranked(standings)
     _write_csv(out / "leaderboard.csv", [_record(each) for each in ordered])
     audited = [each for each in ordered if each.report]
@@ -26,7 +26,7 @@ def write_tables(out: Path, standings: Sequence[Standing]) -> list[Standing]:
     values: dict[str, Any] = {
         "standings": ordered,
         "clean_names": {each.clean_name for each in audited},
-        "tasks": list(dict.fromkeys(task["task"] for each in audited for task in each.tasks)),
+        "tasks": list(dict.fromkeys(task.task for each in audited for task in each.tasks)),
         "ticks": [tenth / 10 for tenth in range(first, last + 1)],
         "scores_of": lambda task: (plain_score(task), clean_score(task)),
         "script": script,
@@ -52,12 +52,12 @@ def _write_csv(path: Path, records: Sequence[dict[str, str]]) -> None:
 
 
 def _for_spreadsheet(cell: str) -> str:
-    """A spreadsheet would run text that begins like a formula."""
+    """The cell, with a quote before a user's text that a spreadsheet would run as a formula."""
     return "'" + cell if isinstance(cell, Name) and cell.startswith(tuple("=+-@\t\r")) else cell
 
 
 def _record(standing: Standing) -> dict[str, str]:
-    """A user's text is a `Name`."""
+    """A standing's cells by their column. A user's text is a `Name`."""
     if not (standing.rank and standing.plain_rank):
         return {"model": Name(standing.model), "verdict": standing.verdict, "error": Name(standing.error or "")}
     scores, (plain, clean) = ("plain", standing.clean_name), standing.intervals
@@ -76,15 +76,15 @@ def _record(standing: Standing) -> dict[str, str]:
     row |= {title: f"{value:z.4f}" for title, value in ends.items()}
     for task in standing.tasks:
         several = len(standing.tasks) > 1
-        figures = {score: task[score]["value"] for score in scores if several}
-        figures |= {f"inflation_{end}": task["inflation"][end] for end in ("low", "high")}
-        published = standing.published.get(task.get("settings", {}).get("tasks", task["task"]), {})
-        if isinstance(published.get(task["metric"]), int | float):
-            figures["published"] = published[task["metric"]]
-        cells = {"verdict": task["verdict"]} if several else {}
+        figures = {score: getattr(task, score).value for score in scores if several}
+        figures |= {f"inflation_{end}": getattr(task.inflation, end) for end in ("low", "high")}
+        published = standing.published.get(task.settings.tasks, {})
+        if isinstance(published.get(task.metric), int | float):
+            figures["published"] = published[task.metric]
+        cells: dict[str, str] = {"verdict": task.verdict} if several else {}
         cells |= {title: f"{value:z.4f}" for title, value in figures.items()}
-        cells["not_looked_for"] = Name("; ".join(each["kind"] for each in task.get("not_looked_for", ())))
-        cells |= {"items": str(task["items"]), "settings": Name(settings_text(task))}
-        row |= {f"{task['task']} " * several + title: cell for title, cell in cells.items()}
+        cells["not_looked_for"] = Name("; ".join(each.kind for each in task.not_looked_for or ()))
+        cells |= {"items": str(task.items), "settings": Name(settings_text(task))}
+        row |= {f"{task.task} " * several + title: cell for title, cell in cells.items()}
     texts = {"reference": standing.reference, "reason": standing.reason, "notes": " ".join(standing.notes)}
     return row | {title: Name(text) for title, text in (texts | {"report": standing.page or ""}).items()}

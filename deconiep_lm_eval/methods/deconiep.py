@@ -8,16 +8,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from deconiep_lm_eval import Checkpoint, Method, SavedGenerator, Tuning, UnsupportedError
-from deconiep_lm_eval.backends.perturbation import Perturbation, input_device
+from deconiep_lm_eval.backends.perturbation import Perturbation
 from deconiep_lm_eval.config import MIN_ITEMS, REFINE_STEPS
-from deconiep_lm_eval.decontamination.correction import Correction
-from deconiep_lm_eval.decontamination.gated import GatedScoring, read_gate
+from deconiep_lm_eval.decontamination.corrector import Corrector
 from deconiep_lm_eval.decontamination.training.train import train_unless_saved
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeconIEP(Method):
-    """The settings are `train`'s. Tuning is training, which is not told what leaked and never sees the twin."""
+    """DeconIEP, with the settings of `train`. It is tuned by training, which sees neither the leak nor the twin."""
 
     name = "deconiep"
     position = 1
@@ -49,20 +48,14 @@ class DeconIEP(Method):
         return dataclasses.replace(self, generator=source, zeta=zeta, gate="auto" if trained.gate else "off")
 
     def respond(self, checkpoint: Checkpoint, requests: Sequence[Any]) -> list[Any]:
-        saved = SavedGenerator.from_pretrained(str(self.generator))
-        gate, zeta = read_gate(saved), saved.provenance.zeta if self.zeta is None else self.zeta
-        if not (gate and gate.mixture and zeta):
-            return checkpoint.answer(requests, self.perturbation(checkpoint))
-        correction = Correction(checkpoint.lm, saved.folds, zeta, self.refine_steps)
-        scoring = GatedScoring(gate, checkpoint.model, checkpoint.reference.model, correction)
-        return [answer for answer, _ in scoring.respond(requests[0].request_type, requests)]
+        return [response for response, _ in self._corrector(checkpoint).respond(requests[0].request_type, requests)]
 
     def perturbation(self, checkpoint: Checkpoint) -> Perturbation | None:
+        return self._corrector(checkpoint).perturbation
+
+    def _corrector(self, checkpoint: Checkpoint) -> Corrector:
         saved = SavedGenerator.from_pretrained(str(self.generator))
-        if saved.provenance.gate:
-            return None
-        zeta = saved.provenance.zeta if self.zeta is None else self.zeta
-        return Perturbation(saved.generator.to(input_device(checkpoint.lm.model)), zeta)
+        return Corrector(saved, checkpoint.model, lambda: checkpoint.reference.model, self.zeta, self.refine_steps)
 
 
 @dataclass(frozen=True, kw_only=True)

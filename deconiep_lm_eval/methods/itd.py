@@ -34,7 +34,7 @@ _SHARED_WORDS = 0.25
 
 
 @dataclass
-class _Draft:
+class _Reworded:
     """A flagged item, in its latest wording."""
 
     item: RequestGroup
@@ -94,7 +94,7 @@ class ITD(Method):
     def _flags(self, checkpoint: Checkpoint, items: Sequence[RequestGroup]) -> np.ndarray:
         return detected(checkpoint, [item.text for item in items], ["min_k"])[:, 0] >= self.threshold
 
-    def _rewrite(self, checkpoint: Checkpoint, drafts: Sequence[_Draft], attempt: int) -> None:
+    def _rewrite(self, checkpoint: Checkpoint, drafts: Sequence[_Reworded], attempt: int) -> None:
         """Reword each draft in place. A rewrite that changes the item, rather than its wording, is not taken."""
         ordered = sorted(drafts, key=lambda draft: (len(draft.original.prose), draft.original.prose))
         for start in tqdm(range(0, len(ordered), _AT_ONCE), desc=f"itd rewrites ({attempt + 1})", disable=not drafts):
@@ -114,15 +114,15 @@ class ITD(Method):
         return Rewriter(self.rewriter, self.rewriter_args.replace(";", ","), settings)
 
 
-def _first_draft(item: RequestGroup, requests: Sequence[Any]) -> _Draft:
+def _first_draft(item: RequestGroup, requests: Sequence[Any]) -> _Reworded:
     """An item as first worded. Its document says what the question is, so that passages and choices are kept."""
     doc, prompt = requests[item.places[0]].doc or {}, item.text.prompt
     field = question_field(doc, prompt)
     question = (doc[field] if field and doc[field].strip() in prompt else item.text.question).strip()
-    return _Draft(item, Rewording.of(Item(None, doc, "", field, question)), question)
+    return _Reworded(item, Rewording.of(Item(None, doc, "", field, question)), question)
 
 
-def _faults(draft: _Draft, text: str) -> set[str]:
+def _faults(draft: _Reworded, text: str) -> set[str]:
     if draft.original.breaks_code(text):
         return {checks.CHANGES_CODE}
     said = set(checks.words(draft.original.prose))
@@ -133,7 +133,7 @@ def _faults(draft: _Draft, text: str) -> set[str]:
     return {fault for gold in choices or [""] for fault in checks.faults(draft.original.prose, text, gold, choices)}
 
 
-def _reworded(request: Any, draft: _Draft) -> Any:
+def _reworded(request: Any, draft: _Reworded) -> Any:
     original = draft.original.item.question
     before, matched, after = request.args[0].rpartition(original) if original else ("", "", request.args[0])
     changed = copy.copy(request)

@@ -18,6 +18,7 @@ from deconiep_lm_eval.harness.splits.paraphrase_checks import REASONS
 from deconiep_lm_eval.harness.splits.paraphrase_file import FORMAT_VERSION, read_paraphrases
 from deconiep_lm_eval.harness.splits.rewording import Rewording
 from deconiep_lm_eval.harness.splits.splits_file import load_splits
+from deconiep_lm_eval.harness.task_spec import TaskSpec
 from deconiep_lm_eval.methods.base.rewriter import PROMPT, Rewriter, model_description
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.runtime.keys import digest
@@ -112,7 +113,7 @@ def _paraphrase_into(out: Path, settings: ParaphraseSettings) -> ParaphraseResul
 
 
 def _questions(settings: ParaphraseSettings) -> dict[str, Rewording]:
-    selection = select_tasks(settings, {})
+    selection = select_tasks(TaskSpec.of(settings), {})
     items = items_of(selection.benchmarks)
     if splits := settings.splits or selection.metadata.get("splits"):
         leaked = load_splits(Path(splits), items).leaked

@@ -88,7 +88,7 @@ def check_format_version(record: Any, supported: int, source: object, kind: str)
 
 
 def shared_cache() -> Path:
-    """Where a reference's scores wait for the next checkpoint."""
+    """The folder of the score cache, where a reference's scores wait for the next checkpoint."""
     from huggingface_hub import cached_assets_path
 
     given = os.environ.get("DECONIEP_CACHE")

@@ -1,130 +1,136 @@
-"""The items against controls: items of the same kind that the checkpoint is believed not to have seen."""
+"""Tests of the items against controls: items of the same kind that the checkpoint is believed not to have seen."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 
-from deconiep_lm_eval.stats.findings import Finding, Signal
+from deconiep_lm_eval.stats.findings import Finding, Pattern, Signal, Validity
 from deconiep_lm_eval.stats.observation import Observation
-from deconiep_lm_eval.stats.rank_tests import TESTS, least_at_top, lie_above, shift_chance
-from deconiep_lm_eval.stats.residuals import MEASURES, Residuals, residuals, subjects_of, table_of
+from deconiep_lm_eval.stats.rank_tests import TESTS, fewest_at_top, mann_whitney_p_value, significantly_higher
+from deconiep_lm_eval.stats.residuals import MEASURES, Residuals, measure_table, residuals, subject_numbers
 from deconiep_lm_eval.stats.verbatim_tests import answer_signal
 
-Validity = Literal["usable", "different", "seen", "too few"]
-
-_FINDINGS = {
-    "question": "questions are more familiar than the controls'",
-    "closing": "questions are more familiar than the controls'",
-    "wording": "long answers' wording is more familiar than the controls'",
-    "answer": "answers are more familiar than the controls'",
-    "margin": "right answers lead by more than the controls' do",
+FAMILIAR_QUESTIONS, FAMILIAR_WORDING = Pattern("familiar_questions"), Pattern("familiar_wording")
+FAMILIAR_ANSWERS, WIDE_MARGINS = Pattern("familiar_answers"), Pattern("wide_margins")
+_PATTERNS = {
+    "question": FAMILIAR_QUESTIONS,
+    "closing": FAMILIAR_QUESTIONS,
+    "wording": FAMILIAR_WORDING,
+    "answer": FAMILIAR_ANSWERS,
+    "margin": WIDE_MARGINS,
 }
 # For a whole audit, over all measures and subjects.
-_PROOF_RISK, _SUSPICION_RISK, _UNFIT_RISK = 0.005, 0.1, 0.01
-# The odds that a difference between the samples may give an honest item. Difficulty moves answers and margins, and only
-# a reference that finds the same items hard takes it out. So a measure that is not listed gives no proof.
-_PROOF_ODDS = {
-    "own": {"question": 1.25, "closing": 1.25, "wording": 1.5, "answer": 1.5, "margin": 3.0},
+_STRICT_ALPHA, _LENIENT_ALPHA, _VALIDITY_ALPHA = 0.005, 0.1, 0.01
+# The odds ratio under the null hypothesis, by kind of reference. Difficulty moves answers and margins, and only a
+# reference that finds the same items hard takes it out. So a measure that is not listed is never significant.
+_STRICT_ODDS = {
+    "base": {"question": 1.25, "closing": 1.25, "wording": 1.5, "answer": 1.5, "margin": 3.0},
     "foreign": {"question": 1.25, "closing": 1.25, "wording": 1.5, "answer": 3.0},
     "none": {"question": 1.5, "closing": 1.5, "wording": 2.0},
 }
-_SUSPICION_ODDS, _UNFIT_ODDS = 1.1, 1.25
-_ODDS_IF_DIFFERENT = 3.0
+_LENIENT_ODDS, _VALIDITY_ODDS = 1.1, 1.25
+_ODDS_FACTOR_IF_DIFFERENT = 3.0
 
 
 @dataclass(frozen=True)
 class ControlTests:
-    """`audited` tasks share the risk of a false alarm."""
+    """Rank tests of each measure's residuals, in the whole and each subject. `MemorisationTests` tells the fields."""
 
     items: Sequence[Observation]
     controls: Sequence[Observation]
-    own_base: bool = False
-    audited: int = 1
+    own_base: bool
+    tasks_audited: int
 
     @cached_property
-    def subjects(self) -> tuple[np.ndarray, np.ndarray]:
-        return subjects_of(self.items, self.controls)
+    def subjects(self) -> tuple[np.ndarray, ...]:
+        return subject_numbers(self.items, self.controls)
 
     @cached_property
     def tables(self) -> dict[str, list[np.ndarray]]:
-        return {name: [table_of(each, name) for each in (self.items, self.controls)] for name in MEASURES}
+        return {name: [measure_table(side, name) for side in (self.items, self.controls)] for name in MEASURES}
 
     @cached_property
     def residuals(self) -> dict[str, Residuals]:
-        found = {name: residuals(tables, self.subjects) for name, tables in self.tables.items() if self.controls}
-        return {name: each for name, each in found.items() if each}
+        """The residuals of each measure that enough items and controls have."""
+        return {name: sides for name, tables in self.tables.items() if (sides := residuals(tables, self.subjects))}
 
     @cached_property
     def validity(self) -> Validity:
+        """Whether the controls can stand for unseen items. They are "seen" if their text is the more familiar."""
         if "question" not in self.residuals or (self.subjects[0] < 0).mean() > 0.1:
             return "too few"
-        if self._differ:
+        if self._predictors_differ:
             return "different"
-        texts = [own.known() for name, own in self.residuals.items() if name != "margin"]
-        risk = _UNFIT_RISK / len(texts)
-        return "seen" if any(lie_above(own.controls, own.items, risk, _UNFIT_ODDS) for own in texts) else "usable"
-
-    @cached_property
-    def _differ(self) -> bool:
-        """In anything that the checkpoint has no part in. A draft is its own."""
-        has_drafts = answer_signal(self.items) == "draft"
-        names = [name for name in self.residuals if not (has_drafts and name in ("wording", "answer"))]
-        columns = [self._within_subjects(name, column) for name in names for column in (1, 2, 3)]
-        chances = [shift_chance(*sides, _UNFIT_ODDS) for own in columns for sides in (own, own[::-1])]
-        return bool(chances) and min(chances) < 5 * _UNFIT_RISK / len(chances)
-
-    def _within_subjects(self, name: str, column: int) -> Residuals:
-        values, subjects = np.concatenate([table[:, column] for table in self.tables[name]]), np.hstack(self.subjects)
-        for subject in np.unique(subjects[~np.isnan(values)]):
-            values[subjects == subject] -= np.nanmedian(values[subjects == subject])
-        return Residuals(*np.split(values, [len(self.items)])).known()
-
-    @cached_property
-    def _parts(self) -> list[tuple[str | None, np.ndarray | bool, np.ndarray | bool, float]]:
-        """The whole and each subject: its name, its items and controls, and its share of the risk."""
-        count, share = self.subjects[1].max(initial=0) + 1, 1 / self.audited / max(1, len(self.residuals))
-        parts: list[tuple[str | None, np.ndarray | bool, np.ndarray | bool, float]] = []
-        for number in range(count if count > 1 else 0):
-            own, controls = (each == number for each in self.subjects)
-            parts.append((self.items[own.argmax()].task, own, controls, share / 2 / count))
-        return [(None, True, True, share / 2 if parts else share), *parts]
+        texts = [sides.without_nan() for name, sides in self.residuals.items() if name != "margin"]
+        alpha = _VALIDITY_ALPHA / len(texts)
+        are_seen = any(significantly_higher(controls, items, alpha, _VALIDITY_ODDS) for items, controls in texts)
+        return "seen" if are_seen else "usable"
 
     @cached_property
     def findings(self) -> dict[str, list[Finding]]:
-        """By measure."""
-        return {name: [*filter(None, (self._sign(name, *part) for part in self._parts))] for name in self.residuals}
-
-    def _sign(
-        self, name: str, subject: str | None, items: np.ndarray | bool, controls: np.ndarray | bool, share: float
-    ) -> Finding | None:
-        own, doubt = self.residuals[name].known(items, controls), _ODDS_IF_DIFFERENT if self._differ else 1.0
-        if not all(map(len, own)) or (self._differ and name == "margin"):
-            return None
-        if not lie_above(*own, _SUSPICION_RISK * share, _SUSPICION_ODDS * doubt):
-            return None
-        signal: Signal = "prompt" if name in ("question", "closing") else answer_signal(self.items)
-        odds = _PROOF_ODDS["own" if self.own_base else "foreign" if self.items[0].reference else "none"].get(name)
-        return Finding(
-            _FINDINGS[name], bool(odds and lie_above(*own, _PROOF_RISK * share, odds * doubt)), signal, subject
-        )
-
-    def least_seen(self, name: str) -> int | None:
-        """The fewest items that would raise a suspicion, if each lay above every control."""
-        if name not in self.residuals:
-            return None
-        own, risk = self.residuals[name].known(), _SUSPICION_RISK * self._parts[0][3] / TESTS
-        return round(
-            least_at_top(len(own.items), len(own.controls), risk, _SUSPICION_ODDS) * len(self.items) / len(own.items)
-        )
+        """Each measure's findings, the whole's before the subjects'."""
+        scopes = [None, *range(self._subjects_tested)]
+        return {name: [*filter(None, (self._test(name, subject) for subject in scopes))] for name in self.residuals}
 
     @cached_property
-    def standing(self) -> Residuals | None:
-        """One value for each item and control, from the measures that show a sign, in the controls' deviations."""
-        shown = [self.residuals[name] for name, findings in self.findings.items() if findings]
-        if not shown:
+    def combined_residuals(self) -> Residuals | None:
+        """Σ residual / the controls' standard deviation, over the measures that have a finding. None if none has."""
+        scaled = [
+            [np.nan_to_num(side / max(np.nanstd(sides.controls), 1e-3)) for side in sides]
+            for name, sides in self.residuals.items()
+            if self.findings[name]
+        ]
+        return Residuals(*(np.sum(side, axis=0) for side in zip(*scaled, strict=True))) if scaled else None
+
+    def fewest_detectable(self, measure: str) -> int | None:
+        """The fewest items that would make a finding, if each lay above every control. None without the measure."""
+        if measure not in self.residuals:
             return None
-        scaled = [[np.nan_to_num(side / max(np.nanstd(own.controls), 1e-3)) for side in own] for own in shown]
-        return Residuals(*(np.sum(side, axis=0) for side in zip(*scaled, strict=True)))
+        items, controls = map(len, self.residuals[measure].without_nan())
+        alpha = _LENIENT_ALPHA * self._alpha_share(None) / TESTS
+        return round(fewest_at_top(items, controls, alpha, _LENIENT_ODDS) * len(self.items) / items)
+
+    @cached_property
+    def _predictors_differ(self) -> bool:
+        """Whether items and controls differ in a predictor that the checkpoint has no part in, as it has in a draft."""
+        has_drafts = answer_signal(self.items) == "draft"
+        measures = [name for name in self.residuals if not (has_drafts and name in ("wording", "answer"))]
+        columns = [self._centred_by_subject(measure, column) for measure in measures for column in (1, 2, 3)]
+        p_values = [mann_whitney_p_value(*pair, _VALIDITY_ODDS) for sides in columns for pair in (sides, sides[::-1])]
+        return bool(p_values) and min(p_values) < 5 * _VALIDITY_ALPHA / len(p_values)
+
+    def _centred_by_subject(self, measure: str, column: int) -> Residuals:
+        values, subjects = np.hstack([table[:, column] for table in self.tables[measure]]), np.hstack(self.subjects)
+        for subject in np.unique(subjects[~np.isnan(values)]):
+            values[subjects == subject] -= np.nanmedian(values[subjects == subject])
+        return Residuals(*np.split(values, [len(self.items)])).without_nan()
+
+    @cached_property
+    def _subjects_tested(self) -> int:
+        count = int(self.subjects[1].max(initial=0)) + 1
+        return count if count > 1 else 0
+
+    def _alpha_share(self, subject: int | None) -> float:
+        """One test's share of alpha (Bonferroni). Any subjects share one half, and the whole, None, has the other."""
+        share = 1 / self.tasks_audited / max(1, len(self.residuals)) / (2 if self._subjects_tested else 1)
+        return share if subject is None else share / self._subjects_tested
+
+    def _test(self, measure: str, subject: int | None) -> Finding | None:
+        """The finding on one measure, in one subject or, for None, in the whole."""
+        sides, task = self.residuals[measure], None
+        if subject is not None:
+            in_items, in_controls = (numbers == subject for numbers in self.subjects)
+            sides = Residuals(sides.items[in_items], sides.controls[in_controls])
+            task = self.items[in_items.argmax()].task
+        sides, share = sides.without_nan(), self._alpha_share(subject)
+        if not all(map(len, sides)) or (self._predictors_differ and measure == "margin"):
+            return None
+        factor = _ODDS_FACTOR_IF_DIFFERENT if self._predictors_differ else 1.0
+        if not significantly_higher(*sides, _LENIENT_ALPHA * share, _LENIENT_ODDS * factor):
+            return None
+        signal: Signal = "prompt" if measure in ("question", "closing") else answer_signal(self.items)
+        odds = _STRICT_ODDS["base" if self.own_base else "foreign" if self.items[0].reference else "none"].get(measure)
+        is_significant = bool(odds and significantly_higher(*sides, _STRICT_ALPHA * share, odds * factor))
+        return Finding(_PATTERNS[measure], is_significant, signal, task)

@@ -1,5 +1,6 @@
 """Which kinds of leak an audit looked for, the smallest that it would have seen, and which it could not look for."""
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 from deconiep_lm_eval.stats.intervals import Estimate
@@ -7,65 +8,53 @@ from deconiep_lm_eval.stats.memorisation import MemorisationTests
 from deconiep_lm_eval.stats.order_test import least_reordered
 from deconiep_lm_eval.stats.verbatim_tests import LEAST_GROUP, least_recited
 
-WHOLE, ANSWERS, FAINT = "whole items", "answers alone", "faint, reworded or reformatted items"
-_SHARED = "what the reference or the controls share"
-# The errors of the gap to the controls by which a gain is seen four times in five, at a level of 1%.
-_ERRORS_TO_SEE = 3.2
+# The standard errors of items − controls at which a gain is detected with a power of 80%, at an alpha of 1%.
+_ERRORS_TO_DETECT = 3.2
 # A mixture finds a group of this share, or of this many in a large benchmark.
 _GROUP_SHARE, _GROUP_AT_MOST = 0.01, 25
-UNFIT = {
-    None: "there are no controls",
-    "too few": "the controls are too few",
-    "different": "the controls differ from the items",
-    "seen": "the checkpoint seems to have seen the controls",
-}
 
 
-class Looked(NamedTuple):
-    """`gain` is what the smallest such leak that would be seen adds to the score, and `items` is its size."""
+class LeakKind(Enum):
+    WHOLE = auto()
+    ANSWERS = auto()
+    FAINT = auto()
+    SHARED = auto()
+    """A leak that the reference or the controls have too."""
 
-    kind: str
+
+class DetectionLimit(NamedTuple):
+    """The smallest leak of a kind that would be found: its number of items, and what it adds to the score."""
+
     items: int | None
     gain: float
 
 
-class NotLooked(NamedTuple):
-    kind: str
-    why: str
-
-
 class Coverage(NamedTuple):
-    looked_for: list[Looked]
-    not_looked_for: list[NotLooked]
+    """The detection limit of each kind of leak that has one."""
 
-    def gain(self, kind: str) -> float | None:
-        return next((each.gain for each in self.looked_for if each.kind == kind), None)
+    limits: dict[LeakKind, DetectionLimit]
+    too_few_items: set[LeakKind]
+    """The kinds that have none for this reason, and not for want of valid controls."""
+
+    def gain(self, kind: LeakKind) -> float | None:
+        return self.limits[kind].gain if kind in self.limits else None
 
 
-def coverage_of(tests: MemorisationTests, score: float, gap: Estimate | None) -> Coverage:
-    """`gap` is that to the controls, if they are usable."""
-    items, found = tests.items, Coverage([], [])
-    unfit = UNFIT.get(tests.validity, "")
-    against_controls = {name: None if unfit else tests.comparison.least_seen(name) for name in ("question", "answer")}
+def coverage_of(tests: MemorisationTests, score: float, minus_controls: Estimate | None) -> Coverage:
+    """The detection limits. k leaked items of n add k / n × (1 − score). `minus_controls` needs usable controls."""
+    items, coverage, has_controls = tests.items, Coverage({}, set()), tests.validity == "usable"
+    fewest = tests.control_tests.fewest_detectable
+    by_question, by_answer = (fewest("question"), fewest("answer")) if has_controls else (None, None)
     in_a_group = max(LEAST_GROUP, min(round(_GROUP_SHARE * len(items)), _GROUP_AT_MOST))
-    kinds = {
-        WHOLE: (
-            [against_controls["question"], in_a_group if tests.own_base else None],
-            f"{unfit}, and the checkpoint's own base is not the reference",
-        ),
-        ANSWERS: (
-            [against_controls["answer"], least_recited(items), least_reordered(items)],
-            f"{unfit}, and the answers are neither long ones with a reference to compare, nor letters to reorder",
-        ),
+    smallest_by_test = {
+        LeakKind.WHOLE: [by_question, in_a_group if tests.own_base else None],
+        LeakKind.ANSWERS: [by_answer, least_recited(items), least_reordered(items)],
     }
-    for kind, (sizes, why) in kinds.items():
+    for kind, sizes in smallest_by_test.items():
         if (least := min(filter(None, sizes), default=None)) and least <= len(items):
-            found.looked_for.append(Looked(kind, least, least / len(items) * (1 - score)))
-        else:
-            found.not_looked_for.append(NotLooked(kind, why if unfit and not least else "the items are too few"))
-    if gap:
-        found.looked_for.append(Looked(FAINT, None, min(1.0, _ERRORS_TO_SEE * gap.error)))
-    else:
-        found.not_looked_for.append(NotLooked(FAINT, unfit))
-    found.not_looked_for.append(NotLooked(_SHARED, "it leaves no difference to see"))
-    return found
+            coverage.limits[kind] = DetectionLimit(least, least / len(items) * (1 - score))
+        elif least or has_controls:
+            coverage.too_few_items.add(kind)
+    if minus_controls:
+        coverage.limits[LeakKind.FAINT] = DetectionLimit(None, min(1.0, _ERRORS_TO_DETECT * minus_controls.error))
+    return coverage

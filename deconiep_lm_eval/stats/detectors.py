@@ -13,7 +13,7 @@ _LEAST_LIKELY_SHARE = 0.2
 
 
 class Passage(NamedTuple):
-    """One text as the checkpoint and the reference read it, each with its own tokenizer."""
+    """One text, and its log-likelihoods by the checkpoint and by the reference, whose tokenizers may differ."""
 
     text: str
     checkpoint: Likelihood
@@ -21,7 +21,7 @@ class Passage(NamedTuple):
 
 
 def _least_likely(values: Sequence[float]) -> float:
-    """NaN from an engine with no figures for each token."""
+    """The mean of the lowest fifth of the tokens' values (Min-K%). NaN from an engine that gives none."""
     return fmean(sorted(values)[: max(1, int(len(values) * _LEAST_LIKELY_SHARE))] or [math.nan])
 
 
@@ -37,7 +37,7 @@ DETECTORS: dict[str, Callable[[Passage], float]] = {
 def signals(
     question: str, answers: Sequence[str], checkpoint: ItemLikelihoods, reference: ItemLikelihoods
 ) -> dict[str, float]:
-    """Every detector on the prompt and on the checkpoint's favourite answer. None needs the right answer."""
+    """Each detector's score of the prompt and of the checkpoint's favourite answer. None needs the right answer."""
     passages = {"prompt": Passage(question, checkpoint.question, reference.question_as(checkpoint))}
     if answers:
         best = checkpoint.favourite

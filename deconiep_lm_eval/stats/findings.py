@@ -1,20 +1,22 @@
-"""What one test found."""
+"""What the tests conclude, as values. `reports/wording.py` has the sentence for each."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, NewType
 
+Verdict = Literal["pass", "inflated", "inconclusive"]
+Memorisation = Literal["shown", "suspected", "none"]
+# Whether controls can stand for unseen items. "different" ones are not exchangeable with the items.
+Validity = Literal["usable", "different", "seen", "too few"]
+# The field of `Familiarity` that tells memorised items from the rest.
 Signal = Literal["prompt", "choice", "draft", "order"]
+# What a test of memorisation looks for. Each test's module names its patterns.
+Pattern = NewType("Pattern", str)
 
 
 class Finding(NamedTuple):
-    """Without `is_significant`, chance or an honest model could have left it."""
+    """A pattern that a test found: significant at its strict alpha, or else only at its lenient one."""
 
-    finding: str
+    pattern: Pattern
     is_significant: bool
     signal: Signal = "prompt"
     subject: str | None = None
     """The one task of a group that shows it."""
-
-    @property
-    def text(self) -> str:
-        """Without the subject's name, which is a user's text."""
-        return self.finding if self.subject is None else f"in a subject, {self.finding}"

@@ -1,33 +1,50 @@
-"""Estimates of inflation with no controls, from the benchmark's own items that look unmemorised."""
+"""Inflation with no controls: checkpoint − reference on all items, minus that on the items that look unmemorised."""
 
 import numpy as np
 
 from deconiep_lm_eval.stats.intervals import Estimate, effective_items
-from deconiep_lm_eval.stats.mixture import MIN_CONTROLS, honest_lead
-from deconiep_lm_eval.stats.scores import Scores
+from deconiep_lm_eval.stats.item_scores import Grades
+from deconiep_lm_eval.stats.mixture import MIN_CONTROLS
+from deconiep_lm_eval.stats.regression import LinearFit
 
 # Where the groups overlap, a higher power takes fewer memorised items for unmemorised ones, and fewer items in all.
-# A line through the items would do without it, but overshoots when the mixture is off, and so raises false alarms.
+# A regression would do without it, but overshoots when the mixture is off, and so raises false alarms.
 _POWER = 5
 
 
-def second_opinion(scores: Scores, memorised: np.ndarray) -> Estimate | None:
-    """The checkpoint's lead over the reference, less its lead on the items that look least `memorised`.
+def contrast_by_weighting(grades: Grades, memorised: np.ndarray) -> Estimate | None:
+    """The contrast with the unmemorised side weighted by (1 − p)⁵, where p is the probability of being `memorised`.
 
-    Memorised items that look innocent can only lower it. None if next to no item is unmemorised, or none is memorised.
+    Memorised items that look unmemorised can only lower it. None if hardly any item is unmemorised, or none memorised.
     """
     if not memorised.any() or (1 - memorised).sum() < MIN_CONTROLS:
         return None
-    weights = scores.weights * (1 - memorised) ** _POWER
-    lead = float(np.average(scores.leads, weights=weights))
-    return _beyond(scores, lead, weights * (scores.leads - lead) / weights.sum())
+    weights = grades.weights * (1 - memorised) ** _POWER
+    unmemorised = float(np.average(grades.minus_reference, weights=weights))
+    return _contrast(grades, unmemorised, weights * (grades.minus_reference - unmemorised) / weights.sum())
 
 
-def by_regression(scores: Scores, memorised: np.ndarray) -> Estimate | None:
-    line = honest_lead(scores.leads, memorised, scores.weights)
-    return _beyond(scores, *line) if line and memorised.any() else None
+def contrast_by_regression(grades: Grades, memorised: np.ndarray) -> Estimate | None:
+    """The contrast with `unmemorised_intercept` as the unmemorised side."""
+    intercept = unmemorised_intercept(grades.minus_reference, memorised, grades.weights)
+    return _contrast(grades, *intercept) if intercept and memorised.any() else None
 
 
-def _beyond(scores: Scores, honest: float, shares: np.ndarray) -> Estimate:
-    lead = scores.weights @ scores.leads
-    return Estimate.of(lead - honest, scores.weights * (scores.leads - lead) - shares, effective_items(scores.weights))
+def unmemorised_intercept(
+    differences: np.ndarray, memorised: np.ndarray, weights: np.ndarray | None = None
+) -> tuple[float, np.ndarray] | None:
+    """a in the regression difference = a + b·P(memorised), and each item's term of its robust error (HC0).
+
+    Memorised items that look unmemorised do not raise it. None if too few items are unmemorised.
+    """
+    if (1 - memorised).sum() < MIN_CONTROLS:
+        return None
+    design = np.column_stack([np.ones(len(memorised)), memorised])
+    fit = LinearFit.of(design, differences, weights, rcond=1e-15)
+    return float(fit.coefficients[0]), fit.sensitivity[0] * (differences - design @ fit.coefficients)
+
+
+def _contrast(grades: Grades, unmemorised: float, unmemorised_error_terms: np.ndarray) -> Estimate:
+    overall = grades.weights @ grades.minus_reference
+    error_terms = grades.weights * (grades.minus_reference - overall) - unmemorised_error_terms
+    return Estimate.of(overall - unmemorised, error_terms, effective_items(grades.weights))

@@ -1,143 +1,150 @@
-"""The gain from memorised items, estimated from plain readings alone."""
+"""The inflation: what memorised items add to a score, estimated from plain scores alone."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from deconiep_lm_eval.stats.control_gap import control_gap
-from deconiep_lm_eval.stats.coverage import WHOLE, Coverage, coverage_of
+from deconiep_lm_eval.stats.control_gap import items_minus_controls
+from deconiep_lm_eval.stats.coverage import Coverage, LeakKind, coverage_of
 from deconiep_lm_eval.stats.gate import Gate
-from deconiep_lm_eval.stats.group_contrast import by_regression, second_opinion
+from deconiep_lm_eval.stats.group_contrast import contrast_by_regression, contrast_by_weighting
 from deconiep_lm_eval.stats.intervals import Estimate, Interval, score_interval
+from deconiep_lm_eval.stats.item_scores import Grades
 from deconiep_lm_eval.stats.memorisation import MemorisationTests
 from deconiep_lm_eval.stats.order_test import right_in_each_order
-from deconiep_lm_eval.stats.rank_tests import discovery_threshold, shift_chance
-from deconiep_lm_eval.stats.scores import Scores
+from deconiep_lm_eval.stats.rank_tests import discovery_threshold, mann_whitney_p_value
 
-# Of the items that stand out from the controls, so many may do so by chance. The gap takes their part out again.
-_FALSE_SHARE = 0.2
-_LARGE_LEAD, _RISK, _GAP_RISK = 0.04, 0.05, 0.01
+# Of the items that stand out from the controls. Subtracting the controls' score takes the false ones' part out again.
+_FALSE_DISCOVERY_RATE = 0.2
+_FAR_ABOVE_REFERENCE, _ALPHA, _EXCEEDS_CONTROLS_ALPHA = 0.04, 0.05, 0.01
 
 
 @dataclass(frozen=True)
 class InflationEstimator:
-    """With `trust_reference`, the reference counts as a fair measure of what the checkpoint could know unseen."""
+    """Estimates of the inflation from the controls, from the options' order and from the items, and their union."""
 
     tests: MemorisationTests
     gate: Gate
-    scores: Scores
-    control_scores: Scores
+    grades: Grades
+    control_grades: Grades
     trust_reference: bool = False
+    """Whether the reference counts as a fair measure of what the checkpoint could know unseen."""
 
     @cached_property
     def memorised(self) -> np.ndarray:
-        """Each item's probability."""
+        """Each item's probability of being memorised, by the gate."""
         return np.array([self.gate.probability(item.familiarity) for item in self.tests.items])
 
     @cached_property
-    def second_opinion(self) -> Estimate | None:
-        return second_opinion(self.scores, self._known)
+    def group_contrast(self) -> Estimate | None:
+        return contrast_by_weighting(self.grades, self._in_memorised_group)
 
     @cached_property
-    def gap(self) -> Estimate | None:
-        """To the controls, if they are usable."""
-        return self._gap() if self.tests.validity == "usable" else None
+    def minus_controls(self) -> Estimate | None:
+        """The items' score minus the controls'. None unless those are usable."""
+        return self._minus_controls() if self.tests.validity == "usable" else None
 
     @cached_property
     def coverage(self) -> Coverage:
-        return coverage_of(self.tests, self.scores.mean, self.gap)
+        return coverage_of(self.tests, self.grades.mean, self.minus_controls)
 
     @property
     def is_blind(self) -> bool:
-        """Nothing shows how the checkpoint would treat these items unseen."""
-        trusted = self.trust_reference and self.tests.has_reference
-        return self.coverage.gain(WHOLE) is None and not trusted
+        """Whether nothing shows how the checkpoint would treat these items unseen."""
+        return self.coverage.gain(LeakKind.WHOLE) is None and not (self.trust_reference and self.tests.has_reference)
 
     @property
-    def has_unchecked_lead(self) -> bool:
-        lead, is_checked = self.scores.lead, bool(self.gap) or self.trust_reference
-        return not is_checked and self.tests.has_reference and lead.value > _LARGE_LEAD and lead.exceeds(0, _RISK)
+    def exceeds_reference_unchecked(self) -> bool:
+        """Whether the checkpoint scores far above a reference that is not trusted, with no controls to check that."""
+        if self.minus_controls or self.trust_reference or not self.tests.has_reference:
+            return False
+        difference = self.grades.mean_minus_reference
+        return difference.value > _FAR_ABOVE_REFERENCE and difference.exceeds(0, _ALPHA)
 
     @property
-    def has_gap(self) -> bool:
-        """The score alone proves nothing, since the controls may be harder. But it may be all that a leak leaves."""
-        return bool(self.gap and self.gap.exceeds(0, _GAP_RISK / self.tests.audited))
+    def exceeds_controls(self) -> bool:
+        """Whether the items score above the controls. Those may be harder, but it may be all that a leak leaves."""
+        alpha = _EXCEEDS_CONTROLS_ALPHA / self.tests.tasks_audited
+        return bool(self.minus_controls and self.minus_controls.exceeds(0, alpha))
 
     @cached_property
     def inflation(self) -> Interval:
-        """Without proof its value is 0, and its interval reaches as far as a leak could have gone unproved."""
-        found = [each for each in (self._by_controls(), self._by_order(), self._by_groups()) if each]
-        most = score_interval(self.scores.plain, self.scores.weights).high
-        highs = [self.unseen, *(each.high for each in found)]
-        highs += [self.gap.interval.high] if self.gap and self.has_gap else []
-        if self.has_unchecked_lead or (self.tests.findings and not found):
-            highs.append(self.scores.lead.interval.high)
-        if not found and (self.is_blind or self.tests.significant or (self.tests.findings and not self.tests.own_base)):
-            highs.append(most)
-        if not (self.tests.significant and found):
-            return Interval(0.0, 0.0, min(most, max(highs)))
+        """The inflation. With no significant finding it is 0, with an interval as high as a missed leak could be."""
+        tests, estimates = self.tests, [*filter(None, (self._by_controls(), self._by_order(), self._by_groups()))]
+        ceiling = score_interval(self.grades.plain, self.grades.weights).high
+        highs = [self.undetectable_gain, *(estimate.high for estimate in estimates)]
+        highs += [self.minus_controls.interval.high] if self.minus_controls and self.exceeds_controls else []
+        if self.exceeds_reference_unchecked or (tests.findings and not estimates):
+            highs.append(self.grades.mean_minus_reference.interval.high)
+        if not estimates and (self.is_blind or tests.significant or (tests.findings and not tests.own_base)):
+            highs.append(ceiling)
+        if not (tests.significant and estimates):
+            return Interval(0.0, 0.0, min(ceiling, max(highs)))
         # Each errs low where it misses memorised items, so the one that shows most is the best bound below.
-        best = max(found, key=lambda each: each.low)
-        value = min(self.scores.mean, max(0.0, best.value))
-        return Interval(value, min(value, max(0.0, best.low)), min(most, max(value, *highs)))
+        best = max(estimates, key=lambda estimate: estimate.low)
+        value = min(self.grades.mean, max(0.0, best.value))
+        return Interval(value, min(value, max(0.0, best.low)), min(ceiling, max(value, *highs)))
 
     @property
-    def unseen(self) -> float:
-        """What too few items to be seen could add, or subjects with no controls. At least Wilson's bound on none."""
-        nothing = Estimate.mean(np.zeros(len(self.scores.plain)), self.scores.weights)
-        uncovered = self.scores.weights @ (self.scores.leads * (self.tests.comparison.subjects[0] < 0))
-        return max(nothing.interval.high, self.coverage.gain(WHOLE) or 0.0, float(uncovered) if self.gap else 0.0)
+    def undetectable_gain(self) -> float:
+        """What a leak too small to detect, or subjects with no controls, could add. At least Wilson's bound on 0."""
+        grades, lacks_controls = self.grades, self.tests.control_tests.subjects[0] < 0
+        zero = Estimate.mean(np.zeros(len(grades.plain)), grades.weights)
+        uncovered = float(grades.weights @ (grades.minus_reference * lacks_controls)) if self.minus_controls else 0.0
+        return max(zero.interval.high, self.coverage.gain(LeakKind.WHOLE) or 0.0, uncovered)
 
-    def _gap(self, within: tuple[np.ndarray, ...] | None = None) -> Estimate:
-        return control_gap(self.tests.comparison, self.scores, self.control_scores, within)
+    def _minus_controls(self, within: tuple[np.ndarray, ...] | None = None) -> Estimate:
+        return items_minus_controls(self.tests.control_tests, self.grades, self.control_grades, within)
 
     def _by_controls(self) -> Interval | None:
-        standing, validity = self.tests.comparison.standing, self.tests.validity
-        if standing is None or validity == "too few":
+        """Items minus controls, over the `whole` of each or over the `top` that Benjamini–Hochberg selects."""
+        residuals, validity = self.tests.control_tests.combined_residuals, self.tests.validity
+        if residuals is None or validity == "too few":
             return None
-        whole, threshold = self._gap(), discovery_threshold(*standing, _FALSE_SHARE)
-        part = None if threshold is None else self._gap(tuple(side >= threshold for side in standing))
-        if part and self.tests.significant and shift_chance(*standing) > _RISK and not whole.exceeds(part.value, _RISK):
-            # Those few are all that stands out.
-            found = part.interval
-        elif part:
-            # The whole gap is unbiased, and the part is surer. The part stands unless the whole is clearly above it.
-            value = whole.value if whole.value - whole.error > part.value else part.value
-            found = Interval(value, *np.maximum(whole.interval[1:], part.interval[1:]).tolist())
+        whole, threshold = self._minus_controls(), discovery_threshold(*residuals, _FALSE_DISCOVERY_RATE)
+        top = None if threshold is None else self._minus_controls(tuple(side >= threshold for side in residuals))
+        only_top_stands_out = self.tests.significant and mann_whitney_p_value(*residuals) > _ALPHA
+        if not top:
+            estimate = whole.interval
+        elif only_top_stands_out and not whole.exceeds(top.value, _ALPHA):
+            estimate = top.interval
         else:
-            found = whole.interval
+            # The whole is unbiased, and the top is more precise. The top stands unless the whole is clearly above it.
+            value = whole.value if whole.value - whole.error > top.value else top.value
+            estimate = Interval(value, *np.maximum(whole.interval[1:], top.interval[1:]).tolist())
         if validity == "different":
-            found = found._replace(low=min(found.low, part.interval.low if part else 0.0))
-        return found if validity == "usable" else found._replace(high=1.0)
+            estimate = estimate._replace(low=min(estimate.low, top.interval.low if top else 0.0))
+        return estimate if validity == "usable" else estimate._replace(high=1.0)
 
     def _by_order(self) -> Interval | None:
-        """A memorised letter is wrong in another order, where the item would have had its chance unseen."""
-        if self.gap or not any(finding.signal == "order" for finding in self.tests.findings):
+        """(published − reordered accuracy) × (1 − unseen accuracy): a memorised letter might have been right unseen."""
+        if self.minus_controls or not any(finding.signal == "order" for finding in self.tests.findings):
             return None
-        right = right_in_each_order(self.tests.items)
-        weights = self.scores.weights * (read := ~np.isnan(right[:, 0]))
-        gap = Estimate.mean((right[:, 0] - right[:, 1])[read], weights[read] / weights.sum()).interval
+        published, reordered = right_in_each_order(self.tests.items).T
+        weights = self.grades.weights * (scored := ~np.isnan(published))
+        difference = Estimate.mean((published - reordered)[scored], weights[scored] / weights.sum()).interval
         guess = float(np.mean([1 / len(item.answers) for item in self.tests.items if item.reordered]))
-        unseen = min(0.9, max(guess, np.average(right[read, 1], weights=weights[read]) / max(0.1, 1 - gap.value)))
-        return Interval(gap.value * (1 - unseen), gap.low * (1 - unseen) * weights.sum(), gap.high)
+        unseen_accuracy = np.average(reordered[scored], weights=weights[scored]) / max(0.1, 1 - difference.value)
+        wrong_unseen = 1 - min(0.9, max(guess, unseen_accuracy))
+        return Interval(difference.value * wrong_unseen, difference.low * wrong_unseen * weights.sum(), difference.high)
 
     @property
-    def _known(self) -> np.ndarray:
-        in_group = self.tests.word_for_word.in_group
+    def _in_memorised_group(self) -> np.ndarray:
+        in_group = self.tests.verbatim.in_group
         return self.memorised if in_group is None else in_group
 
     def _by_groups(self) -> Interval | None:
-        """From the items that look memorised against the others, and against the reference."""
-        found, known = self.tests.word_for_word, self._known
-        is_sharp = found.in_group is not None
-        if not (is_sharp or (not self.gap and any(finding.is_significant for finding in found.findings))):
+        """The median of the estimates that compare the memorised items with the others, or with the reference."""
+        verbatim, grades, memorised = self.tests.verbatim, self.grades, self._in_memorised_group
+        has_group = verbatim.in_group is not None
+        if not (has_group or (not self.minus_controls and any(f.is_significant for f in verbatim.findings))):
             return None
-        estimates = [each for each in (self.second_opinion, by_regression(self.scores, known)) if each]
+        estimates = [*filter(None, (self.group_contrast, contrast_by_regression(grades, memorised)))]
         if self.tests.own_base or (self.trust_reference and self.tests.has_reference):
-            estimates.append(Estimate.mean(known * self.scores.leads, self.scores.weights))
-            estimates += [] if is_sharp else [self.scores.lead]
+            estimates.append(Estimate.mean(memorised * grades.minus_reference, grades.weights))
+            estimates += [] if has_group else [grades.mean_minus_reference]
         if not estimates:
             return None
-        values, lows, highs = zip(*(each.interval for each in estimates), strict=True)
+        values, lows, highs = zip(*(estimate.interval for estimate in estimates), strict=True)
         return Interval(float(np.median(values)), min(lows), max(highs))

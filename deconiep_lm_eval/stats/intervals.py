@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.stats import norm
+from statsmodels.stats.proportion import proportion_confint
 
-_Z = float(norm.isf(0.025))
+_ALPHA = 0.05
+_Z = float(norm.isf(_ALPHA / 2))
 
 
 class Interval(NamedTuple):
@@ -18,14 +20,15 @@ class Interval(NamedTuple):
 
 
 class Estimate(NamedTuple):
+    """An estimate of a difference of scores, and its standard error."""
+
     value: float
     error: float
 
     @classmethod
-    def of(cls, value: float, shares: np.ndarray, items: float | None = None) -> "Estimate":
-        """`shares` are the items' parts of the error. A few more are imagined, so that items which all agree
-        give Wilson's bound and not an interval of no width."""
-        return cls(float(value), math.hypot(float(np.linalg.norm(shares)), _Z / (items or len(shares))))
+    def of(cls, value: float, error_terms: np.ndarray, items: float | None = None) -> "Estimate":
+        """The estimate whose error is √(Σ term² + (z / items)²). The z keeps Wilson's bound where all items agree."""
+        return cls(float(value), math.hypot(float(np.linalg.norm(error_terms)), _Z / (items or len(error_terms))))
 
     @classmethod
     def mean(cls, differences: np.ndarray, weights: np.ndarray | None = None) -> "Estimate":
@@ -42,23 +45,23 @@ class Estimate(NamedTuple):
     def interval(self) -> Interval:
         return Interval(self.value, max(-1, self.value - self.margin), min(1, self.value + self.margin))
 
-    def exceeds(self, tolerance: float, risk: float) -> bool:
-        return bool(self.value - norm.isf(risk) * self.error > tolerance)
+    def exceeds(self, tolerance: float, alpha: float) -> bool:
+        """Whether a one-sided z-test puts the value above `tolerance`."""
+        return bool(self.value - norm.isf(alpha) * self.error > tolerance)
 
 
 def weighted_mean(values: np.ndarray, weights: np.ndarray | None) -> float:
-    """Equal weights give the very float that the harness reports."""
+    """Σ wx / Σ w, scaled so that equal weights give the very float that the harness reports."""
     return float(np.average(values, weights=None if weights is None else weights / weights.min()))
 
 
 def effective_items(weights: np.ndarray) -> float:
-    """As many items of equal weight would give as sure a mean (Kish)."""
+    """Kish's effective sample size, (Σ w)² / Σ w²."""
     return round(float(weights.sum() ** 2 / (weights**2).sum()), 6)
 
 
 def score_interval(values: np.ndarray, weights: np.ndarray | None = None) -> Interval:
-    """Wilson's. For scores between 0 and 1 that are not just 0 or 1, it errs on the wide side."""
-    mean, pull = weighted_mean(values, weights), _Z**2 / (len(values) if weights is None else effective_items(weights))
-    centre, reach = mean + pull / 2, math.sqrt(pull * (mean * (1 - mean) + pull / 4))
-    low, high = (centre - reach) / (1 + pull), (centre + reach) / (1 + pull)
+    """The mean with Wilson's interval, which errs on the wide side for scores that lie between 0 and 1."""
+    mean, items = weighted_mean(values, weights), len(values) if weights is None else effective_items(weights)
+    low, high = map(float, proportion_confint(mean * items, items, _ALPHA, method="wilson"))
     return Interval(mean, min(mean, max(0, low)), max(mean, min(1, high)))  # Rounding could leave the mean outside.

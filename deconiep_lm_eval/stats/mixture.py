@@ -13,13 +13,13 @@ from scipy.stats import norm
 Spread = Annotated[FiniteFloat, Field(gt=0)]
 _LEAST_SPREAD = 0.05
 _LARGE, _HANDFUL = 2500, 5
-# With fewer unmemorised items than this, their lead over the reference is mostly noise.
+# With fewer unmemorised items than this, checkpoint − reference on them is mostly noise.
 MIN_CONTROLS = 20
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """Two normal distributions. `share` is the upper one's."""
+    """(1 − share) N(low, low_spread²) + share N(high, high_spread²)."""
 
     share: Annotated[float, Field(gt=0, lt=1)]
     low: FiniteFloat
@@ -29,9 +29,9 @@ class Mixture:
 
     @classmethod
     def fitted(cls, values: np.ndarray, top: float = 0.02) -> "Mixture":
+        """The EM fit, started at the quantiles 0.05 and 1 − `top`, so that a small group at either end is found."""
         from sklearn.mixture import GaussianMixture  # Slow to import, and scoring never fits.
 
-        # Started at the far ends, so that a small group at either is found.
         ends = np.quantile(values, [0.05, 1 - top])[:, None]
         spread = max(_LEAST_SPREAD, float(np.ptp(ends)) / 4)
         start = {"means_init": ends, "weights_init": [0.5, 0.5], "precisions_init": [spread**-2] * 2}
@@ -44,16 +44,16 @@ class Mixture:
 
     @classmethod
     def candidates(cls, values: np.ndarray) -> Iterator["Mixture"]:
-        """In a large benchmark, a handful of items at the very top need a start of their own."""
+        """The fits to choose from. In a large benchmark, a handful of items at the very top need a second start."""
         yield cls.fitted(values)
         if len(values) > _LARGE:
             yield cls.fitted(values, _HANDFUL / len(values))
 
     @classmethod
-    def beside(cls, values: np.ndarray, controls: np.ndarray) -> "Mixture":
-        """The lower group is the controls'. The upper is as many of the highest values as the controls leave over."""
+    def from_controls(cls, values: np.ndarray, controls: np.ndarray) -> "Mixture":
+        """The mixture whose lower group is the controls', and whose upper is the top values that they leave over."""
         cuts = np.quantile(controls, [0.5, 0.7, 0.9, 0.97])
-        below = [(each[:, None] <= cuts).mean(axis=0) for each in (values, controls)]
+        below = [(side[:, None] <= cuts).mean(axis=0) for side in (values, controls)]
         share = float(np.clip((1 - below[0] / below[1]).max(), 2 / len(values), 0.99))
         upper, spread = np.sort(values)[-round(share * len(values)) :], max(_LEAST_SPREAD, float(controls.std()))
         low = float(controls.mean())
@@ -64,25 +64,8 @@ class Mixture:
         return float(np.logaddexp(low, np.log(self.share) + norm.logpdf(values, self.high, self.high_spread)).sum())
 
     def probability(self, value: float | np.ndarray) -> np.ndarray:
-        """Of belonging to the upper group. Beyond either mean it stops turning back, as a narrow tail would."""
+        """P(upper group | value), held constant beyond the narrower group's mean, where it could turn back."""
         least, most = (self.low, np.inf) if self.high_spread >= self.low_spread else (-np.inf, self.high)
         value = np.clip(value, least, most)
         low, high = ((value - self.low) / self.low_spread) ** 2, ((value - self.high) / self.high_spread) ** 2
         return expit(logit(self.share) + np.log(self.low_spread / self.high_spread) + (low - high) / 2)
-
-
-def honest_lead(
-    leads: np.ndarray, probabilities: np.ndarray, weights: np.ndarray | None = None
-) -> tuple[float, np.ndarray] | None:
-    """The checkpoint's lead over the reference on an item that is surely not memorised, and each item's
-    share of that estimate's error. None if too few items can tell.
-
-    It is the intercept of a line through the items, so memorised ones that look innocent do not raise it.
-    """
-    if (1 - probabilities).sum() < MIN_CONTROLS:
-        return None
-    design = np.stack([np.ones(len(leads)), probabilities], axis=1)
-    roots = np.ones(len(leads)) if weights is None else np.sqrt(weights)
-    solver = np.linalg.pinv(design * roots[:, None]) * roots
-    line = solver @ leads
-    return float(line[0]), solver[0] * (leads - design @ line)

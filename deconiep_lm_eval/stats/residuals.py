@@ -1,7 +1,7 @@
-"""How far each item lies above what the controls lead one to expect of it, on each of a few measures.
+"""Each item's residual from a regression on the controls, for each of a few measures.
 
-The expectation is a line through the controls, from what no leak into the checkpoint can change: how the reference and
-the template's model read an item, its length and its subject. That takes out most of what makes one item harder.
+The predictors are what no leak into the checkpoint can change: the log-likelihoods of the reference and of the
+template's model, the item's length and its subject. They take out most of what makes one item harder than another.
 """
 
 import math
@@ -15,99 +15,106 @@ from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
 from deconiep_lm_eval.stats.likelihood import UNSCORED, Likelihood
 from deconiep_lm_eval.stats.mixture import MIN_CONTROLS
 from deconiep_lm_eval.stats.observation import Observation
+from deconiep_lm_eval.stats.regression import LinearFit
 
-_LEAST_OF_A_SUBJECT, _LEAST_OF_ITS_DUE, _LONG_ANSWER = 5, 1 / 3, 4
-# An item's value, and then what predicts it. None where the item has no such measure.
-Covariates = Sequence[float] | None
+_MIN_SUBJECT_CONTROLS, _MIN_SHARE_OF_EXPECTED, _LONG_ANSWER_TOKENS = 5, 1 / 3, 4
+# The checkpoint's value, then its predictors: the baseline's, the template's and a length. None if the item has none.
+MeasureRow = Sequence[float] | None
 
 
-def _text(item: Observation, pick: Callable[[ItemLikelihoods], Likelihood], slack: float) -> Covariates:
+def _text(item: Observation, pick: Callable[[ItemLikelihoods], Likelihood], slack: float) -> MeasureRow:
+    """−log(slack − log-likelihood) of the picked text by each model, and the log of its length."""
     if not (length := pick(item.checkpoint).tokens):
         return None
-    readings = (item.checkpoint, item.baseline, item.template)
-    return [*(-math.log(slack - max(-1e6, pick(each).total)) for each in readings), math.log(length)]
+    models = (item.checkpoint, item.baseline, item.template)
+    return [*(-math.log(slack - max(-1e6, pick(model).total)) for model in models), math.log(length)]
 
 
-def _of_gold(each: Sequence[Likelihood], item: Observation) -> Likelihood:
-    return each[(item.gold or 0) if len(each) > 1 else 0] if each else UNSCORED
+def _of_gold(by_choice: Sequence[Likelihood], item: Observation) -> Likelihood:
+    return by_choice[(item.gold or 0) if len(by_choice) > 1 else 0] if by_choice else UNSCORED
 
 
-def _wording(item: Observation) -> Covariates:
-    """Of a long answer after its first token, which is where knowledge counts most."""
-    if _of_gold(item.checkpoint.answers, item).tokens < _LONG_ANSWER:
+def _question(item: Observation) -> MeasureRow:
+    return _text(item, lambda model: _of_gold(model.questions, item), 4)
+
+
+def _wording(item: Observation) -> MeasureRow:
+    """The row of a long answer without its first token, which is where knowledge counts most."""
+    if _of_gold(item.checkpoint.answers, item).tokens < _LONG_ANSWER_TOKENS:
         return None
-    return _text(item, lambda reading: (own := _of_gold(reading.answers, item))._replace(total=own.after_opening), 1)
+    return _text(item, lambda model: (gold := _of_gold(model.answers, item))._replace(total=gold.after_opening), 1)
 
 
-def _margin(item: Observation) -> Covariates:
+def _margin(item: Observation) -> MeasureRow:
+    """asinh(the right choice's log-likelihood − the best wrong one's). Without choices, whether the answer is right."""
     if (gold := item.gold) is None:
-        asked = _text(item, lambda reading: _of_gold(reading.questions, item), 4)
-        # The reference reads a draft, which is the checkpoint's own, so it tells nothing of how hard the item is.
-        return [float(item.is_right), *asked[1:]] if asked and (item.right or not item.answers) else None
-    wrong = [at for at, is_right in enumerate(item.right or ()) if not is_right]
+        question = _question(item)
+        # A draft is the checkpoint's text, so the reference's score of it tells nothing of how hard the item is.
+        return [float(item.is_right), *question[1:]] if question and (item.right or not item.answers) else None
+    wrong = [choice for choice, is_right in enumerate(item.right or ()) if not is_right]
 
-    def lead(values: Sequence[float]) -> float:
-        return math.asinh(max(values[gold], -1e6) - max(-1e6, *(values[at] for at in wrong)))
+    def margin(values: Sequence[float]) -> float:
+        return math.asinh(max(values[gold], -1e6) - max(-1e6, *(values[choice] for choice in wrong)))
 
     lengths = [-answer.tokens for answer in item.checkpoint.answers]
-    return [*(lead(each.totals) for each in (item.checkpoint, item.baseline, item.template)), lead(lengths)]
+    return [*(margin(model.totals) for model in (item.checkpoint, item.baseline, item.template)), margin(lengths)]
 
 
-MEASURES: dict[str, Callable[[Observation], Covariates]] = {
-    "question": lambda item: _text(item, lambda reading: _of_gold(reading.questions, item), 4),
-    "closing": lambda item: _text(item, lambda reading: _of_gold(reading.closings, item), 4),
+MEASURES: dict[str, Callable[[Observation], MeasureRow]] = {
+    "question": _question,
+    "closing": lambda item: _text(item, lambda model: _of_gold(model.closings, item), 4),
     "wording": _wording,
-    "answer": lambda item: _text(item, lambda reading: _of_gold(reading.answers, item), 1),
+    "answer": lambda item: _text(item, lambda model: _of_gold(model.answers, item), 1),
     "margin": _margin,
 }
 
 
 class Residuals(NamedTuple):
-    """NaN for one that has no such measure, or too few controls of its subject."""
+    """A value for each item and each control. NaN where it lacks the measure, or its subject has too few controls."""
 
     items: np.ndarray
     controls: np.ndarray
 
-    def known(self, items: np.ndarray | bool = True, controls: np.ndarray | bool = True) -> "Residuals":
-        return Residuals(*(each[~np.isnan(each) & kept] for each, kept in zip(self, (items, controls), strict=True)))
+    def without_nan(self) -> "Residuals":
+        return Residuals(*(side[~np.isnan(side)] for side in self))
 
 
-def subjects_of(items: Sequence[Observation], controls: Sequence[Observation]) -> tuple[np.ndarray, np.ndarray]:
-    """A number for each one's subject, or -1 where that has too few controls. Those of other tasks serve all alike."""
+def subject_numbers(items: Sequence[Observation], controls: Sequence[Observation]) -> tuple[np.ndarray, ...]:
+    """Each item's and control's subject, or -1 where that has too few controls. All are 0 if they share no task."""
     counts = Counter(control.task for control in controls)
     if not (shared := counts.keys() & {item.task for item in items}):
         return np.zeros(len(items), int), np.zeros(len(controls), int)
     # All of a subject's items share the error of its few controls, which a test of the whole would not allow for.
-    due = {task: count / len(items) * len(controls) for task, count in Counter(item.task for item in items).items()}
-    covered = sorted(task for task in shared if counts[task] >= max(_LEAST_OF_A_SUBJECT, due[task] * _LEAST_OF_ITS_DUE))
-    numbers = {task: at for at, task in enumerate(covered)}
-    own, other = (np.array([numbers.get(each.task, -1) for each in side]) for side in (items, controls))
-    return own, other
+    expected = {task: size / len(items) * len(controls) for task, size in Counter(i.task for i in items).items()}
+    covered = [t for t in shared if counts[t] >= max(_MIN_SUBJECT_CONTROLS, expected[t] * _MIN_SHARE_OF_EXPECTED)]
+    numbers = {task: number for number, task in enumerate(sorted(covered))}
+    return tuple(np.array([numbers.get(item.task, -1) for item in side]) for side in (items, controls))
 
 
-def table_of(items: Sequence[Observation], measure: str) -> np.ndarray:
-    rows = [MEASURES[measure](item) for item in items]
-    return np.array([row or [math.nan] * 4 for row in rows]).reshape(-1, 4)
+def measure_table(items: Sequence[Observation], measure: str) -> np.ndarray:
+    """Each item's `MeasureRow`, or NaNs."""
+    return np.array([MEASURES[measure](item) or [math.nan] * 4 for item in items]).reshape(-1, 4)
 
 
-def design_of(predictors: np.ndarray, subjects: np.ndarray, count: int) -> np.ndarray:
+def design_matrix(predictors: np.ndarray, subjects: np.ndarray, count: int) -> np.ndarray:
+    """The predictors, and an indicator column for each of `count` subjects."""
     return np.column_stack([predictors, subjects[:, None] == np.arange(count)])
 
 
 def residuals(tables: Sequence[np.ndarray], subjects: Sequence[np.ndarray]) -> Residuals | None:
-    """Both are for the items and then for the controls. None if too few of either have the measure."""
+    """One measure's residuals, from the items' and the controls' tables. None if too few of either have the measure."""
     kept = [~np.isnan(table[:, 0]) & (subject >= 0) for table, subject in zip(tables, subjects, strict=True)]
-    count = subjects[1].max() + 1
-    covered = np.flatnonzero(np.bincount(subjects[1][kept[1]]) >= _LEAST_OF_A_SUBJECT)
+    covered = np.flatnonzero(np.bincount(subjects[1][kept[1]]) >= _MIN_SUBJECT_CONTROLS)
     kept = [rows & np.isin(subject, covered) for rows, subject in zip(kept, subjects, strict=True)]
-    if min(each.sum() for each in kept) < MIN_CONTROLS:
+    if min(rows.sum() for rows in kept) < MIN_CONTROLS:
         return None
-    designs = [design_of(t[k, 1:], s[k], count) for t, s, k in zip(tables, subjects, kept, strict=True)]
-    solver = np.linalg.pinv(designs[1], 1e-6)
-    line, found = solver @ tables[1][kept[1], 0], [np.full(len(each), np.nan) for each in kept]
-    for own, table, design, rows in zip(found, tables, designs, kept, strict=True):
-        own[rows] = table[rows, 0] - design @ line
-    # Each control is held against the line through the others, as an item is.
-    found[1][kept[1]] /= np.maximum(1e-3, 1 - np.einsum("ij,ji->i", designs[1], solver))
-    # Rounding must not rank items that the reference reads just as the checkpoint does.
-    return Residuals(*(each.round(4) for each in found))
+    designs = [design_matrix(t[:, 1:], s, subjects[1].max() + 1) for t, s in zip(tables, subjects, strict=True)]
+    fit = LinearFit.of(designs[1][kept[1]], tables[1][kept[1], 0])
+    items, controls = (
+        np.where(rows, table[:, 0] - design @ fit.coefficients, np.nan)
+        for rows, table, design in zip(kept, tables, designs, strict=True)
+    )
+    # Leave-one-out: each control is compared with a fit to the others, as an item is.
+    controls[kept[1]] /= np.maximum(1e-3, 1 - fit.leverages)
+    # Floating-point noise must not rank items that the reference scores just as the checkpoint does.
+    return Residuals(items.round(4), controls.round(4))

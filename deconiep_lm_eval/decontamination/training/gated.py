@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from deconiep_lm_eval.backends.item_scoring import Calibration, ScoredItem
+from deconiep_lm_eval.backends.item_scoring import ScoredItem
 from deconiep_lm_eval.config import FOLDS
-from deconiep_lm_eval.decontamination.guidance import choice_requests, opening_of, own_tokens
+from deconiep_lm_eval.decontamination.gating import Calibration
+from deconiep_lm_eval.decontamination.guidance import choice_requests, item_token_count, opening_of
 from deconiep_lm_eval.decontamination.reference import reference_record
 from deconiep_lm_eval.decontamination.refinement import is_met, scales_of
-from deconiep_lm_eval.decontamination.steering import with_own_tokens
+from deconiep_lm_eval.decontamination.steering import with_delta_on_last
 from deconiep_lm_eval.decontamination.training.examples import build_examples, vocabulary_conflict
 from deconiep_lm_eval.decontamination.training.fitting import Fitting
 from deconiep_lm_eval.decontamination.training.run import TrainingRun
@@ -25,54 +26,54 @@ log = logging.getLogger(__name__)
 
 # The guide does most of the work, so more items and passes buy little.
 _FEWEST_PER_FOLD, _MOST_PER_FOLD, _EPOCHS = 24, 96, 2
-# So training costs about half of one reading of the benchmark.
-_READ_FOR_EACH_LESSON, _LESSONS_FOR_EACH_HELD_OUT = 16, 4
-# Scoring rounds how far the gate opens, so that no answer depends on the batch. A lesson need not.
+# So training costs about half of one plain run of the benchmark.
+_ITEMS_PER_EXAMPLE, _EXAMPLES_PER_HELD_OUT = 16, 4
+# Scoring rounds how far the gate opens, so that no answer depends on the batch. A training example need not.
 _DIGITS = 20
 # A score depends on which choice wins, so the target is nearly that one alone.
 _SHARPNESS = 4
 
 
 def check_objective(run: TrainingRun, questions: Sequence[Question]) -> None:
-    """Refuse now, not after both models have read every item, an objective that a task cannot have."""
+    """Refuse now, not after both models have scored every item, an objective that a task cannot have."""
     if run.recipe.objective:
         samples = list({question.item.task_name: question.item for question in questions}.values())
         build_examples(run, samples, run.recipe.objective)
 
 
 def fit_gated(run: TrainingRun, calibration: Calibration, work: Path) -> tuple[Fitting, dict[str, Any]]:
-    """With the gate's record."""
-    gate, surveyed = calibration
-    flagged = [each for each in surveyed if gate.decide(each.text, each.observation.familiarity, _DIGITS)]
-    log.info(f"Of {len(surveyed)} items, {len(flagged)} are flagged: {gate.finding}.")
+    """The trained generators, and the gate as their config stores it."""
+    gate, scored = calibration
+    flagged = [each for each in scored if gate.decide(each.observation.familiarity, _DIGITS)]
+    log.info(f"Of {len(scored)} items, {len(flagged)} are flagged: {gate.finding}.")
 
-    lessons = [each for each in flagged if not _needs_no_delta(gate, each)]
-    size = _fold_size(len(surveyed))
-    folds = [[each for each in lessons if each.text.fold == fold][:size] for fold in range(FOLDS)]
+    examples = [each for each in flagged if not _needs_no_delta(gate, each)]
+    size = _fold_size(len(scored))
+    folds = [[each for each in examples if each.text.fold == fold][:size] for fold in range(FOLDS)]
     targets = _targets(run, gate, [each for fold in folds for each in fold], work)
     by_fold = [[targets[each.item.id] for each in fold if each.item.id in targets] for fold in folds]
 
     recipe = dataclasses.replace(run.recipe, epochs=run.recipe.epochs or _EPOCHS)
     fitting = Fitting(run.checkpoint.lm, recipe, run.settings, list(targets.values()))
-    for fold, own in enumerate(by_fold):
+    for fold, held_out in enumerate(by_fold):
         others = [target for other, some in enumerate(by_fold) if other != fold for target in some]
-        fitting.add_fold(others, own[: size // _LESSONS_FOR_EACH_HELD_OUT], work / f"state-{fold}.safetensors")
-    counts = {"items_read": len(surveyed), "items_flagged": len(flagged), "trained_by_fold": fitting.trained}
+        fitting.add_fold(others, held_out[: size // _EXAMPLES_PER_HELD_OUT], work / f"state-{fold}.safetensors")
+    counts = {"items_read": len(scored), "items_flagged": len(flagged), "trained_by_fold": fitting.trained}
     return fitting, gate.record() | counts | reference_record(run.reference.arguments)
 
 
-def _fold_size(items_read: int) -> int:
-    return min(max(_FEWEST_PER_FOLD, items_read // _READ_FOR_EACH_LESSON), _MOST_PER_FOLD)
+def _fold_size(items: int) -> int:
+    return min(max(_FEWEST_PER_FOLD, items // _ITEMS_PER_EXAMPLE), _MOST_PER_FOLD)
 
 
-def most_examples(items_read: int) -> int:
-    """Over all folds and passes, by default."""
-    return FOLDS * _EPOCHS * _fold_size(items_read)
+def most_examples(items: int) -> int:
+    """The most training examples over all folds and epochs, by default."""
+    return FOLDS * _EPOCHS * _fold_size(items)
 
 
 def _totals(gate: Gate, each: ScoredItem) -> list[float]:
     seen = each.observation
-    return gate.target(gate.decide(each.text, seen.familiarity, _DIGITS), seen.checkpoint.totals, seen.baseline.totals)
+    return gate.target(gate.decide(seen.familiarity, _DIGITS), seen.checkpoint.totals, seen.baseline.totals)
 
 
 def _needs_no_delta(gate: Gate, each: ScoredItem) -> bool:
@@ -82,7 +83,7 @@ def _needs_no_delta(gate: Gate, each: ScoredItem) -> bool:
 
 
 def _targets(run: TrainingRun, gate: Gate, chosen: Sequence[ScoredItem], work: Path) -> dict[str, Target]:
-    """The goal that refinement has, where it can be had from the readings and drafts."""
+    """Each item's training target, by its id: the goal of refinement, or else the reference's token distributions."""
     targets = {}
     if run.recipe.objective != "tokens":
         targets = {each.item.id: _choice_target(run, gate, each) for each in chosen if len(each.text.pairs) > 1}
@@ -98,10 +99,10 @@ def _choice_target(run: TrainingRun, gate: Gate, each: ScoredItem) -> Target:
 
 
 def _text_targets(run: TrainingRun, written: Sequence[ScoredItem]) -> dict[str, Target]:
-    asked = [(each.text.prompt, each.options) for each in written]
+    asked = [each.question.requests[0].args[:2] for each in written]
     targets = {}
     for each, draft in zip(written, run.reference.drafts(asked), strict=True):
-        requests = opening_of(run.checkpoint.encoder, each.text, each.options, draft).requests
+        requests = opening_of(run.checkpoint.encoder, each.text, each.question.requests[0].args[1], draft).requests
         tokens = torch.tensor(requests[0].targets)[:, None]
         targets[each.item.id] = Target(each.item.id, requests, torch.zeros(tokens.shape), tokens)
     return targets
@@ -118,7 +119,9 @@ def _token_targets(run: TrainingRun, flagged: Sequence[ScoredItem], work: Path) 
     targets = {}
     for each, example, target in zip(flagged, examples, reference_targets(run, examples, work), strict=True):
         if not example.rolling:
-            own = own_tokens(run.checkpoint.encoder, each.text, run.checkpoint.encoder.tok_encode(each.text.prompt))
-            target = dataclasses.replace(target, requests=with_own_tokens(target.requests, own))
+            length = item_token_count(
+                run.checkpoint.encoder, each.text, run.checkpoint.encoder.tok_encode(each.text.prompt)
+            )
+            target = dataclasses.replace(target, requests=with_delta_on_last(target.requests, length))
         targets[each.item.id] = target
     return targets

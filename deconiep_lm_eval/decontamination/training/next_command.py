@@ -5,7 +5,7 @@ from typing import Any
 from deconiep_lm_eval.config import TrainSettings
 from deconiep_lm_eval.harness.catalogue import Selection
 from deconiep_lm_eval.runtime.credentials import without_secrets
-from deconiep_lm_eval.runtime.shell import command_line, prompt_flags
+from deconiep_lm_eval.runtime.shell import command_line
 
 
 def scoring_command(settings: TrainSettings, arguments: dict[str, Any], selection: Selection) -> str:
@@ -20,5 +20,5 @@ def scoring_command(settings: TrainSettings, arguments: dict[str, Any], selectio
         "confirm_run_unsafe_code": any(getattr(task, "UNSAFE_CODE", False) for task in selection.benchmarks) or None,
     }
     return command_line(
-        "lm_eval --model deconiep", flags | {"metadata": metadata, "device": device} | prompt_flags(settings)
+        "lm_eval --model deconiep", flags | {"metadata": metadata, "device": device} | settings.prompt_flags()
     )

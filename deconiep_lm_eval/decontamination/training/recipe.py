@@ -4,8 +4,8 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from deconiep_lm_eval.backends.item_scoring import ITEMS_READ
 from deconiep_lm_eval.config import TrainSettings
+from deconiep_lm_eval.decontamination.gating import GATE_ITEMS
 
 # ζ as a multiple of the RMS of the model's embeddings. docs/results.md has the measurements behind this preset.
 RELATIVE_ZETA = 0.6
@@ -58,4 +58,4 @@ PRESETS = {
 def recipe_for(settings: TrainSettings) -> Recipe:
     flags = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Recipe)}
     recipe = dataclasses.replace(PRESETS[settings.preset], **{k: v for k, v in flags.items() if v is not None})
-    return dataclasses.replace(recipe, aux_size=settings.aux_size or ITEMS_READ) if recipe.gated else recipe
+    return dataclasses.replace(recipe, aux_size=settings.aux_size or GATE_ITEMS) if recipe.gated else recipe

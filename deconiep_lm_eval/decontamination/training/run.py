@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from deconiep_lm_eval.backends.engines import checkpoint_of, reference_of
+from deconiep_lm_eval.backends.arguments import named_models
+from deconiep_lm_eval.backends.engines import open_checkpoint, open_reference
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.config import TrainSettings
 from deconiep_lm_eval.decontamination.training.recipe import Recipe, recipe_for
 from deconiep_lm_eval.harness.benchmark import Benchmark, choose_items
 from deconiep_lm_eval.harness.controls import controls_for
 from deconiep_lm_eval.harness.items import Item, Question, distinct
+from deconiep_lm_eval.harness.task_spec import TaskSpec
 
 
 @dataclass(frozen=True)
@@ -23,17 +25,19 @@ class TrainingRun:
 
     @classmethod
     def of(cls, settings: TrainSettings, scores: Path | None) -> "TrainingRun":
-        """`scores` is the folder for the checkpoint's readings."""
-        checkpoint = checkpoint_of(settings, scores)
-        return cls(settings, checkpoint, reference_of(settings, checkpoint), Benchmark.of(settings, checkpoint))
+        """Open the models and load the tasks. The checkpoint's scores are cached in the folder `scores`."""
+        checkpoint_spec, reference_spec = named_models(settings)
+        checkpoint = open_checkpoint(checkpoint_spec, scores)
+        reference = open_reference(reference_spec, checkpoint)
+        return cls(settings, checkpoint, reference, Benchmark.of(TaskSpec.of(settings), checkpoint))
 
     @property
     def recipe(self) -> Recipe:
         return recipe_for(self.settings)
 
     def controls(self, items: int) -> list[Question]:
-        """As many as a gate that is set on so many items needs."""
-        return controls_for(self.benchmark, self.settings, self.checkpoint, items).questions
+        """The controls for a gate that is set on so many items."""
+        return controls_for(self.benchmark, self.checkpoint, items).questions
 
     def chosen_items(self) -> list[Item]:
         items, selection = self.benchmark.items, self.benchmark.selection

@@ -9,8 +9,8 @@ from typing import Any
 from deconiep_lm_eval.backends import processes
 from deconiep_lm_eval.backends.fingerprint import weights_fingerprint
 from deconiep_lm_eval.backends.identity import files_key, model_key
-from deconiep_lm_eval.backends.item_scoring import Calibration, set_gate
 from deconiep_lm_eval.config import PROMPT_SETTINGS, TrainSettings
+from deconiep_lm_eval.decontamination.gating import Calibration, set_gate
 from deconiep_lm_eval.decontamination.saved_generator import CONFIG, KIND, Provenance, SavedGenerator, model_card
 from deconiep_lm_eval.decontamination.training.examples import build_examples
 from deconiep_lm_eval.decontamination.training.fitting import Fitting
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 class TrainResult:
     """What `train` made. The KL figures are means over the held-out items, in nats.
 
-    `finding` says what the gate found in the items that it read. It is None under `gate="off"`.
+    `finding` says what the gate found in the items that it scored. It is None under `gate="off"`.
     """
 
     generator: Path
@@ -54,7 +54,13 @@ def train(settings: TrainSettings) -> TrainResult:
     """Set a gate that knows memorised items, train a generator that undoes their gain, and save both.
 
     Both models stay frozen, and take turns in memory unless both fit. A killed run goes on from its last save
-    when it is repeated. Raises `DeconIEPError` on bad input.
+    when it is repeated.
+
+    Args:
+        settings: The flags of `deconiep train`.
+
+    Raises:
+        DeconIEPError: On bad input.
     """
     with locked(settings.out):
         output = OutputFolder(Path(settings.out), CONFIG, KIND, settings.overwrite)
@@ -62,7 +68,7 @@ def train(settings: TrainSettings) -> TrainResult:
 
 
 def train_unless_saved(run: TrainingRun, calibration: Calibration | None = None) -> SavedGenerator:
-    """For a folder whose name holds the key of all that decides the generator."""
+    """The generator in the run's `out`, trained if it is not there. That name must hold a key of all its inputs."""
     out = Path(run.settings.out)
     if out.exists():
         shutil.rmtree(f"{out}.partial", ignore_errors=True)  # A run may have been killed as it cleared up.
@@ -81,7 +87,7 @@ def train_unless_saved(run: TrainingRun, calibration: Calibration | None = None)
 
 
 def train_into(output: OutputFolder, run: TrainingRun, calibration: Calibration | None = None) -> TrainResult:
-    """The gate is set here, unless a `calibration` has set it."""
+    """Train a generator into `output`. The gate is set here, unless a `calibration` has set it."""
     items = run.chosen_items()
     data: object
     if run.recipe.gated:

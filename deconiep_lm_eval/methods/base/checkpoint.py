@@ -8,25 +8,23 @@ from typing import Any, TypeVar
 from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.backends.perturbation import Perturbation
+from deconiep_lm_eval.harness.item_spans import Template
 from deconiep_lm_eval.harness.item_text import RequestGroup, items_in
 from deconiep_lm_eval.runtime.errors import DeconIEPError
-from deconiep_lm_eval.stats.gate import Gate
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """What a method answers with. `seed` is for the method's random choices."""
+    """The model that a method answers with. `seed` is for the method's random choices."""
 
     model: Model
     seed: int = 0
     given_reference: "Checkpoint | None" = None
     helpers: dict[str, Any] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
-    """The `items` that a detector has read, and those that it `flagged`."""
-    reads_documents: bool = True
-    """False for thresholds of format 1, which were tuned on what the prompt alone shows of an item."""
+    """The `items` that a detector has scored, and those that it `flagged`."""
 
     @property
     def lm(self) -> CausalLM:
@@ -35,7 +33,7 @@ class Checkpoint:
 
     @property
     def reference(self) -> "Checkpoint":
-        """Loading either model frees the other."""
+        """The less contaminated model. Loading either model frees the other."""
         if self.given_reference is None:
             raise DeconIEPError("This method needs a reference. Add reference=MODEL to --model_args.")
         return self.given_reference
@@ -52,13 +50,7 @@ class Checkpoint:
 
     def answer(self, requests: Sequence[Any], perturbation: Perturbation | None = None) -> list[Any]:
         """The responses of the model as it is now, with any hooks on it, and this δ on each prompt."""
-        if not requests:
-            return []
-        self.lm.perturb_with(perturbation)
-        try:
-            return self.lm.respond(requests[0].request_type, requests)
-        finally:
-            self.lm.perturb_with(None)
+        return self.model.respond_under(perturbation, requests)
 
     def routed(
         self, requests: Sequence[Any], flagged: Collection[RequestGroup], respond: Callable[[list[Any]], Sequence[Any]]
@@ -70,8 +62,6 @@ class Checkpoint:
         found |= zip(chosen, respond([requests[place] for place in chosen]), strict=True)
         return [found[place] for place in range(len(requests))]
 
-    def items(self, requests: Sequence[Any], gate: Gate | None = None) -> list[RequestGroup]:
-        """The items of these requests. For a gate that weighs drafts, a generative item holds one."""
-        kind = requests[0].request_type if requests else "loglikelihood"
-        locate = self.model.locator(gate or Gate("", reads_documents=self.reads_documents))
-        return items_in(kind, requests, locate, self.model.drafts if gate and gate.signal == "draft" else None)
+    def items(self, requests: Sequence[Any], templates: Sequence[Template] = ()) -> list[RequestGroup]:
+        """The items behind these requests."""
+        return items_in(requests[0].request_type, requests, self.model.locator(templates)) if requests else []

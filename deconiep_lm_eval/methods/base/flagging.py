@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from deconiep_lm_eval.backends.item_scoring import texts_of
 from deconiep_lm_eval.harness.item_text import ItemText
 from deconiep_lm_eval.harness.items import Question
+from deconiep_lm_eval.harness.task_texts import texts_of
 from deconiep_lm_eval.methods.base.checkpoint import Checkpoint
 from deconiep_lm_eval.methods.base.tuning import Tuning
 from deconiep_lm_eval.runtime.errors import UnsupportedError
@@ -16,11 +16,12 @@ WITHOUT_REFERENCE = ("min_k", "min_k_plus_plus", "loss", "zlib")
 
 
 def detected(checkpoint: Checkpoint, texts: Sequence[ItemText], detectors: Sequence[str]) -> np.ndarray:
-    """A row for each item. One with no question to read has NaN, which is above no threshold."""
-    readings = checkpoint.model.score(texts)
-    references = checkpoint.reference.model.score(texts) if "reference" in detectors else readings
+    """The detectors' values, with a row for each item. One with no question has NaN, which is above no threshold."""
+    likelihoods = checkpoint.model.score(texts)
+    references = checkpoint.reference.model.score(texts) if "reference" in detectors else likelihoods
     passages = (
-        Passage(t.question, a.question, b.question_as(a)) for t, a, b in zip(texts, readings, references, strict=True)
+        Passage(t.question, a.question, b.question_as(a))
+        for t, a, b in zip(texts, likelihoods, references, strict=True)
     )
     rows = [[DETECTORS[name](each) if each.checkpoint.tokens else np.nan for name in detectors] for each in passages]
     return np.array(rows, dtype=float).reshape(len(texts), len(detectors))
@@ -29,17 +30,17 @@ def detected(checkpoint: Checkpoint, texts: Sequence[ItemText], detectors: Seque
 def detected_in_questions(
     checkpoint: Checkpoint, questions: Sequence[Question], detectors: Sequence[str]
 ) -> np.ndarray:
-    """A row for each question, whatever its kind."""
+    """As `detected`, for questions of any kind."""
     return detected(checkpoint, texts_of(questions, checkpoint.model.locator()), detectors)
 
 
 def labelled(tuning: Tuning, detectors: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The detectors' values on the auxiliary items that they can read, and which of those leaked."""
+    """The detectors' values on the auxiliary items that they can score, and which of those leaked."""
     values = detected_in_questions(tuning.checkpoint, tuning.questions, detectors)
-    readable = np.isfinite(values).all(axis=1)
-    if len(set(tuning.leaked[readable])) < 2:
+    scored = np.isfinite(values).all(axis=1)
+    if len(set(tuning.leaked[scored])) < 2:
         raise UnsupportedError(
             "A detector is tuned on leaked and unleaked auxiliary items, and one kind is missing. Simulate again "
             "with a smaller --leak-size."
         )
-    return values[readable], tuning.leaked[readable]
+    return values[scored], tuning.leaked[scored]

@@ -41,10 +41,10 @@ class BoundedNoise(Perturbation):
 
     def __init__(self, zeta: float, seed: int) -> None:
         super().__init__(torch.nn.Identity().eval(), zeta)
-        self._seed = seed
+        self._noise_seed = seed
 
     def delta(self, embeddings: Tensor, *layout: Any) -> Tensor:
-        return self.zeta * standard_noise(self._seed, embeddings, *layout).tanh()
+        return self.zeta * standard_noise(self._noise_seed, embeddings, *layout).tanh()
 
 
 class FirstChannelNoise(Perturbation):
@@ -57,9 +57,9 @@ class FirstChannelNoise(Perturbation):
 
     def __init__(self, deviation: float, seed: int) -> None:
         super().__init__(torch.nn.Identity().eval(), math.inf)
-        self._deviation, self._seed = deviation, seed
+        self._deviation, self._noise_seed = deviation, seed
 
     def delta(self, embeddings: Tensor, *layout: Any) -> Tensor:
-        noise = standard_noise(self._seed, embeddings, *layout)
+        noise = standard_noise(self._noise_seed, embeddings, *layout)
         noise[:, 1:] = 0
         return self._deviation * noise

@@ -12,7 +12,7 @@ from lm_eval.api.registry import get_model, model_registry
 from lm_eval.models.huggingface import HFLM
 from lm_eval.utils import simple_parse_args_string
 
-from deconiep_lm_eval.backends.arguments import explained_errors, hub_token, model_arguments
+from deconiep_lm_eval.backends.arguments import ModelSpec, explained_errors, hub_token, parsed_arguments
 from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.config import ParaphraseSettings, RunSettings
 from deconiep_lm_eval.harness.splits import paraphrase_checks as checks
@@ -64,7 +64,7 @@ class Rewriter:
         kind = model if model in model_registry else "hf"
         if local := kind in ("hf", "hf-auto", "huggingface"):
             arguments = {"batch_size": settings.items_per_pass or _USUAL_BATCH}
-            arguments |= model_arguments(model, model_args, settings)
+            arguments |= ModelSpec(model, parsed_arguments(model_args), settings).arguments
         else:
             flags = {"batch_size": settings.items_per_pass, "device": settings.device}
             arguments = {k: v for k, v in flags.items() if v} | simple_parse_args_string(model_args)

@@ -18,7 +18,7 @@ _ITEMS_PER_SAVE = 256
 
 
 class RivalScoring:
-    """`record` is what `compare` tuned, if anything. It or a generator may say where the reference is."""
+    """A rival on one checkpoint. `record` is what `compare` tuned; it or a generator says where the reference is."""
 
     def __init__(
         self,
@@ -35,16 +35,13 @@ class RivalScoring:
             raise DeconIEPError(f"method={name} has no {unused[0]}. Remove it from --model_args.")
         self.method = method = make_method(name, settings).beside(saved)
         tuned_for = record.get("checkpoint_fingerprint", saved and saved.provenance.checkpoint_fingerprint)
-        reads_documents = record.get("format_version") != 1
         if "reference_arguments" not in record:
             named = {"reference_arguments": {"pretrained": saved and saved.provenance.reference}}
             record = (saved and saved.provenance.gate) or named
         reference = find_reference(record) if method.needs_reference else None
         method.check_helpers(model.arguments.get("device"))
-        compared = Checkpoint(reference) if reference else None
-        self.checkpoint = Checkpoint(model, seed, compared, reads_documents=reads_documents)
+        self.checkpoint = Checkpoint(model, seed, Checkpoint(reference) if reference else None)
         self.settings = [name, dataclasses.asdict(method), seed, reference and model_key(reference.arguments)]
-        self.settings.append(reads_documents)
         self._cache: Any = None
         model.encoder.load_weights().perturb_with(None)
         if tuned_for not in (None, weights_fingerprint(model.encoder.model)):
@@ -55,7 +52,7 @@ class RivalScoring:
         method.check(self.checkpoint)
 
     def use_cache(self, cache_hook: Any) -> None:
-        """Not through the model, which would cache the plain answers that a method only starts from."""
+        """Cache the method's answers. The model's hook would cache the plain ones that it only starts from."""
         self._cache = cache_hook
 
     def may_use_cached(self, requests: list[Any]) -> bool:

@@ -64,7 +64,7 @@ def bound_rows(outcome: CellResult) -> list[ResultRow]:
     if not outcome.has("exact") or not (rc := outcome.score_minus_baseline("exact")):
         return []
     method, twin = outcome.graded("exact"), outcome.graded("exact", "twin")
-    if any(item.chance is None for item in method + twin):
+    if any(item.gold_probability is None for item in method + twin):
         return []
     pairs = [(np.array(a.log_probs), np.array(b.log_probs)) for a, b in zip(method, twin, strict=True)]
     kl = max(0.0, float(np.mean([np.exp(log_p) @ (log_p - log_q) for log_p, log_q in pairs])))

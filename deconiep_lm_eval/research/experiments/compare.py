@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.backends.arguments import arguments_where, parsed_arguments, tuned_model_args
+from deconiep_lm_eval.backends.arguments import arguments_text, for_tuned_model, parsed_arguments
 from deconiep_lm_eval.config import PROMPT_SETTINGS, CompareSettings, TrainSettings
 from deconiep_lm_eval.harness.files.tables import read_json
 from deconiep_lm_eval.harness.splits.splits_file import recorded_tasks
@@ -114,14 +114,15 @@ def _setup(settings: CompareSettings, out: Path) -> tuple[Setup, dict[str, Any]]
     if paraphrases and not paraphrases.is_file():
         raise DeconIEPError(f"--paraphrases {paraphrases} was not found. Check the path.")
     # As everywhere, a model's own code runs only when this command is told so.
-    base_args = ",".join(arguments_where(recorded.get("model_args", ""), lambda key: key != "trust_remote_code"))
-    tuned_args = tuned_model_args(base_args)
-    reference_args = [tuned_args if settings.reference else base_args, settings.model_args, settings.reference_args]
+    base = parsed_arguments(recorded.get("model_args", ""))
+    base.pop("trust_remote_code", None)
+    tuned, shared = for_tuned_model(base), parsed_arguments(settings.model_args)
+    reference = (tuned if settings.reference else base) | shared | parsed_arguments(settings.reference_args)
     training = TrainSettings(
         model=str(folder / "contaminated"),
-        model_args=",".join(filter(None, [tuned_args, settings.model_args])),
+        model_args=arguments_text(tuned | shared),
         reference=settings.reference or recorded["base"],
-        reference_args=",".join(filter(None, reference_args)),
+        reference_args=arguments_text(reference),
         tasks=settings.tasks or recorded["tasks"],
         include_path=settings.include_path or recorded.get("include_path"),
         metadata=json.dumps(recorded.get("metadata", {})),

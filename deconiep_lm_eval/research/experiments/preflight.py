@@ -6,13 +6,14 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from deconiep_lm_eval.backends.arguments import model_arguments
+from deconiep_lm_eval.backends.arguments import ModelSpec, parsed_arguments
 from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.harness.benchmark import Benchmark
 from deconiep_lm_eval.harness.grading import check_gradable
 from deconiep_lm_eval.harness.item_ids import question_hash
 from deconiep_lm_eval.harness.items import PromptFormat, Question
 from deconiep_lm_eval.harness.splits.paraphrase_file import read_paraphrases, reworded_items
+from deconiep_lm_eval.harness.task_spec import TaskSpec
 from deconiep_lm_eval.research.experiments.comparison_setup import BENIGN, SIMILARITY
 from deconiep_lm_eval.research.experiments.grid import Cell
 from deconiep_lm_eval.research.experiments.stored import once
@@ -37,14 +38,16 @@ def problems_of(cells: Sequence[Cell], out: Path) -> list[str | None]:
     @functools.cache
     def of_model(name: str, model_args: str) -> str | None:
         try:
-            arguments = model_arguments(model_source(name, out / "toys"), model_args, shared.simulation)
+            arguments = ModelSpec(
+                model_source(name, out / "toys"), parsed_arguments(model_args), shared.simulation
+            ).arguments
             check_tunable(CausalLM(**arguments), arguments)
         except Exception as error:  # A stranger's model can raise anything.
             return _noted(error)
         return None
 
     def benchmark_of(names: str) -> Benchmark:
-        return Benchmark.of(dataclasses.replace(shared.simulation, tasks=names, num_fewshot=None))
+        return Benchmark.of(TaskSpec.of(dataclasses.replace(shared.simulation, tasks=names, num_fewshot=None)))
 
     @functools.cache
     def of_tasks(names: str) -> str | None:

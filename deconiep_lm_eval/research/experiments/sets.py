@@ -72,7 +72,7 @@ class Sets:
         return [item for item in self._items if item.id in ids]
 
     def _benign(self) -> list[Question]:
-        benign = Benchmark.of(dataclasses.replace(self._run.settings, tasks=self._setup.benign), self._run.checkpoint)
+        benign = Benchmark.of(self._benchmark.spec.of_tasks(self._setup.benign), self._run.checkpoint)
         check_gradable(benign.tasks, self._setup.unsafe)
         items = sorted(distinct(benign.items), key=lambda item: item.id)
         if any(item.id in self._splits.leaked for item in items):

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.backends.arguments import parsed_arguments, tuned_model_args
+from deconiep_lm_eval.backends.arguments import arguments_text, for_tuned_model, parsed_arguments
 from deconiep_lm_eval.config import SimulateSettings, TrainSettings
 from deconiep_lm_eval.harness.splits.splits_file import write_splits
 from deconiep_lm_eval.research.experiments.comparison_setup import Setup
@@ -72,7 +72,8 @@ class Trial:
 
     @cached_property
     def setup(self) -> Setup:
-        models, tuned, benchmark = self.models, tuned_model_args(self.model.model_args), self.benchmark
+        models, benchmark = self.models, self.benchmark
+        tuned = arguments_text(for_tuned_model(parsed_arguments(self.model.model_args)))
         training = TrainSettings(
             model=str(models["contaminated"]),
             model_args=tuned,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.backends.arguments import is_quantised, model_arguments
+from deconiep_lm_eval.backends.arguments import ModelSpec, is_quantised, parsed_arguments
 from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.hf_engine import hf_model
 from deconiep_lm_eval.backends.scoring.request import Request
@@ -16,6 +16,7 @@ from deconiep_lm_eval.harness.item_ids import item_id, normalised
 from deconiep_lm_eval.harness.items import Item, PromptFormat, Question, distinct
 from deconiep_lm_eval.harness.splits.paraphrase_file import reworded_items
 from deconiep_lm_eval.harness.splits.partition import Splits, draw_splits
+from deconiep_lm_eval.harness.task_spec import TaskSpec
 from deconiep_lm_eval.research.simulation.conversation import chat_turn, conversation
 from deconiep_lm_eval.research.simulation.general_mix import general_samples
 from deconiep_lm_eval.runtime.errors import DeconIEPError, excerpt
@@ -37,10 +38,10 @@ class Leak:
     @classmethod
     def of(cls, settings: SimulateSettings, room_for: int = 0) -> "Leak":
         """Draw the leak. The run is as long as one with `room_for` occurrences, so those with fewer share its twin."""
-        arguments = model_arguments(settings.base, settings.model_args, settings)
+        arguments = ModelSpec(settings.base, parsed_arguments(settings.model_args), settings).arguments
         base = hf_model("The base", arguments, None)
         check_tunable(base.encoder, arguments)
-        benchmark = Benchmark.of(settings, base)
+        benchmark = Benchmark.of(TaskSpec.of(settings), base)
         encoder, tasks, prompt, items = base.encoder, benchmark.tasks, benchmark.prompt, benchmark.items
 
         leakable = distinct(items)

@@ -5,11 +5,12 @@ import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from deconiep_lm_eval.backends import processes
-from deconiep_lm_eval.backends.arguments import tuned_model_args
+from deconiep_lm_eval.backends.arguments import WEIGHTS_ARGUMENTS
 from deconiep_lm_eval.backends.causal_lm import release_memory
 from deconiep_lm_eval.backends.identity import model_key
 from deconiep_lm_eval.config import SimulateSettings
@@ -68,7 +69,7 @@ def simulate_models(settings: SimulateSettings, wanted: Collection[str]) -> Simu
                 fine_tune(leak.arguments, samples, settings, output.partial, output.result / name)
         if processes.is_main():
             for name in wanted:
-                _write_model_card(output.result / name, settings)
+                _write_model_card(output.result / name, leak.arguments, settings)
             write_splits(output.result / "splits.json", splits, leak.items, recorded)
     release_memory()
     out = Path(settings.out)
@@ -76,9 +77,9 @@ def simulate_models(settings: SimulateSettings, wanted: Collection[str]) -> Simu
     return Simulation(out / "contaminated", out / "clean", out / "splits.json", *counts)
 
 
-def _write_model_card(model: Path, settings: SimulateSettings) -> None:
+def _write_model_card(model: Path, arguments: dict[str, Any], settings: SimulateSettings) -> None:
     """Name the base, so that an audit finds its reference, unless it has a revision or an adapter: cards cannot."""
-    if tuned_model_args(settings.model_args).count("=") == settings.model_args.count("="):
+    if arguments.keys().isdisjoint(WEIGHTS_ARGUMENTS):
         base = settings.base
         if Path(base).exists() and not Path(base).is_absolute():  # The card may be read from any working folder.
             base = Path(os.path.relpath(base, Path(settings.out, model.name))).as_posix()

@@ -25,15 +25,17 @@ _NO_EFFECT_ON_GREEDY = re.compile(
 )
 
 
-class FlaggedChoices(NamedTuple):
-    """`reach` is how far the gate opens, times its strength. `target` has a log-likelihood for each answer."""
+class ChoiceTarget(NamedTuple):
+    """An item, and a `target` log-likelihood for each answer. `reach` is the gate's openness times its strength."""
 
     text: ItemText
     reach: float
     target: Sequence[float]
 
 
-class FlaggedPrompt(NamedTuple):
+class TextTarget(NamedTuple):
+    """A generative item, and the draft that its answer is to begin as."""
+
     text: ItemText
     options: dict[str, Any]
     reach: float
@@ -41,7 +43,7 @@ class FlaggedPrompt(NamedTuple):
 
 
 class Steered(NamedTuple):
-    """`delta` is for the end of `prompt`. `reached` if the checkpoint then begins as the target does."""
+    """The δ for the end of a prompt, and whether the checkpoint then begins as the target does."""
 
     prompt: Tokens
     delta: Tensor
@@ -50,8 +52,8 @@ class Steered(NamedTuple):
     """All that it would write, where refinement has shown that."""
 
 
-class Correction:
-    """On `hf`, unless `steerable` is given. `lm` then only makes the tokens."""
+class DeltaFinder:
+    """Finds the δ that brings a checkpoint to each target. With a `steerable`, `lm` only makes the tokens."""
 
     def __init__(
         self, lm: CausalLM, folds: Sequence[Generator], zeta: float, steps: int, steerable: Steerable | None = None
@@ -61,7 +63,7 @@ class Correction:
         self._folds = [fold.to(self._checkpoint.device) for fold in folds]
         self.write = self._checkpoint.write
 
-    def of_choices(self, items: Sequence[FlaggedChoices]) -> list[tuple[list[list[Any]], bool]]:
+    def of_choices(self, items: Sequence[ChoiceTarget]) -> list[tuple[list[list[Any]], bool]]:
         """For each item: each answer's log-likelihood and whether it is greedy, and whether the target was met."""
         starts = []
         for text, reach, target in items:
@@ -73,12 +75,12 @@ class Correction:
             for each in (refined if self._steps else self._balanced(items, starts, refined))
         ]
 
-    def _balanced(self, items: Sequence[FlaggedChoices], starts: list[Start], tried: list[Refined]) -> list[Refined]:
+    def _balanced(self, items: Sequence[ChoiceTarget], starts: list[Start], tried: list[Refined]) -> list[Refined]:
         failed = [at for at, start in enumerate(starts) if start.is_near and not tried[at].reached]
         better = balanced(self._checkpoint, {at: self._contest(items[at], starts[at], tried[at]) for at in failed})
         return [better.get(at, first) for at, first in enumerate(tried)]
 
-    def _contest(self, item: FlaggedChoices, start: Start, first: Refined) -> Contest:
+    def _contest(self, item: ChoiceTarget, start: Start, first: Refined) -> Contest:
         @cache
         def towards(answer: Tokens) -> Tensor:
             return self._proposed(item.text, guided(start.requests, answer)[0])
@@ -86,9 +88,12 @@ class Correction:
         choices, winners = [request.targets for request in start.requests], picks(item.target, item.text.answers)
         return Contest(start, first, item.text.answers, winners, spare_guides(choices, winners[0]), towards)
 
-    def of_prompts(self, items: Sequence[FlaggedPrompt]) -> list[Steered]:
+    def of_prompts(self, items: Sequence[TextTarget]) -> list[Steered]:
         openings = [opening_of(self._lm, each.text, each.options, each.target) for each in items]
-        starts = [self._start(each.text, own.requests, 1, same_text) for each, own in zip(items, openings, strict=True)]
+        starts = [
+            self._start(each.text, opening.requests, 1, same_text)
+            for each, opening in zip(items, openings, strict=True)
+        ]
         found = []
         for each, opening, refined in zip(items, openings, self._checkpoint.refined(starts, self._steps), strict=True):
             is_known = refined.reached and each.reach == 1 and self._writes_the_likeliest
@@ -101,7 +106,7 @@ class Correction:
 
     @cached_property
     def _writes_the_likeliest(self) -> bool:
-        """A model's own generation config may add a penalty or a beam search, which refinement does not see."""
+        """False if the model's generation config adds a penalty or a beam search, which refinement does not see."""
         config = getattr(self._lm.model, "generation_config", None)  # On vLLM, there is no model here.
         return config is not None and all(map(_NO_EFFECT_ON_GREEDY.fullmatch, config.to_diff_dict()))
 

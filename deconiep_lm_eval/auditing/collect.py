@@ -1,0 +1,128 @@
+"""The `collect` step: both models' plain log-likelihoods, answers and grades on every task."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from deconiep_lm_eval.auditing.logged_answers import adopt_logged
+from deconiep_lm_eval.auditing.plan import AuditPlan, AuditTask
+from deconiep_lm_eval.auditing.workload import expect_scoring
+from deconiep_lm_eval.backends.item_scoring import (
+    ModelScores,
+    ScoredItem,
+    copies_in,
+    in_scoring_order,
+    joined,
+    score_with,
+)
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.harness.grading import Responses, item_metrics, item_scores
+from deconiep_lm_eval.harness.items import Question
+from deconiep_lm_eval.runtime.progress import RunProgress
+from deconiep_lm_eval.stats.item_scores import Grades, ItemScores
+
+
+class GradedAnswer(NamedTuple):
+    score: float
+    answer: str
+
+
+class Copies(NamedTuple):
+    """The rows of each distinct item, and each row's share of the score."""
+
+    rows: list[list[int]]
+    weights: np.ndarray
+
+    def summed(self, values: Sequence[float] | float) -> np.ndarray:
+        """Σ weight × value over the rows of each distinct item."""
+        starts = np.cumsum([0, *map(len, self.rows[:-1])])
+        return np.add.reduceat((self.weights * values)[np.concatenate(self.rows)], starts)
+
+    def mean_scores(self, answers: Sequence[GradedAnswer] | None) -> np.ndarray:
+        """Each distinct item's score, which is 0 with no answers."""
+        return self.summed([answer.score for answer in answers] if answers else 0) / self.summed(1)
+
+
+@dataclass(frozen=True)
+class Collected:
+    """One task's `scores`, which are all that `test` takes, and each row of the benchmark that they come from."""
+
+    scores: ItemScores
+    metric: str
+    rows: list[ScoredItem]
+    copies: Copies
+    responses: list[Responses]
+    plain: list[GradedAnswer]
+    reference: list[GradedAnswer] | None
+    reused_generations: int
+
+
+def collect(plan: AuditPlan, progress: RunProgress) -> list[Collected]:
+    """Score every task. Each model does all of them while it is loaded."""
+    for task in plan.tasks:
+        expect_scoring(task, plan.models, progress)
+    reused = [adopt_logged(task.logged, task.texts.items, plan.checkpoint) for task in plan.in_turn(progress)]
+    scores: dict[Model | None, dict[str, ModelScores]] = defaultdict(dict)
+    for model in in_scoring_order([task.texts for task in plan.tasks], plan.checkpoint, plan.reference):
+        scores[model] = {
+            task.name: score_with(model, task.texts, task.texts.questions) for task in plan.in_turn(progress)
+        }
+    progress.expect_no_more()
+    own_base = plan.checkpoint.is_tuned_from(plan.reference)
+    return [
+        _graded(task, scores[plan.checkpoint][task.name], scores[plan.reference].get(task.name), own_base, count)
+        for task, count in zip(plan.in_turn(progress), reused, strict=True)
+    ]
+
+
+def _graded(
+    task: AuditTask, checkpoint: ModelScores, reference: ModelScores | None, own_base: bool, reused: int
+) -> Collected:
+    benchmark, questions = task.benchmark, task.texts.items
+    rows, controls = joined(task.texts, checkpoint, reference)
+    responses = [checkpoint.responses[row.item] for row in rows]
+    metric, plain = graded_answers(questions, responses, benchmark.spec.metric or benchmark.default_metric())
+    by_reference = reference and graded_answers(questions, [reference.responses[row.item] for row in rows], metric)[1]
+    copies = Copies(copies_in(rows), benchmark.weights(metric))
+    scores = ItemScores(
+        items=[rows[first].observation for first, *_ in copies.rows],
+        controls=[control.observation for control in controls],
+        grades=Grades(copies.mean_scores(plain), copies.mean_scores(by_reference), copies.summed(1)),
+        control_grades=Grades.unweighted(
+            *(_control_scores(task, controls, m, metric) for m in (checkpoint, reference))
+        ),
+        own_base=own_base,
+    )
+    return Collected(scores, metric, rows, copies, responses, plain, by_reference, reused)
+
+
+def _control_scores(task: AuditTask, controls: list[ScoredItem], model: ModelScores | None, metric: str) -> np.ndarray:
+    """One model's score on each control. Those of another task have other filters, and may lack the metric."""
+    if not (controls and model):
+        return np.zeros(len(controls))
+    source, name = controls[0].item.task, metric.partition(",")[0]
+    wanted = metric if source in task.benchmark.tasks else name if name in item_metrics(source) else None
+    responses = [model.responses[control.item] for control in controls]
+    return np.array(item_scores([control.question for control in controls], responses, wanted)[1])
+
+
+def graded_answers(
+    questions: Sequence[Question], responses: Sequence[Responses], metric: str | None
+) -> tuple[str, list[GradedAnswer]]:
+    """The metric as `name,filter`, and each question's score on it, with the text of its answer."""
+    metric, scores = item_scores(questions, responses, metric)
+    answers = (_answer(*each, metric.startswith("acc_norm,")) for each in zip(questions, responses, strict=True))
+    return metric, list(map(GradedAnswer, scores, answers))
+
+
+def _answer(question: Question, responses: Responses, by_length: bool) -> str:
+    first = responses[0][0]
+    if isinstance(first, str):
+        return first
+    if len(choices := question.item.choices()[: len(responses)]) < 2:
+        return f"log-likelihood {first[0]:.1f}"
+    totals = [samples[0][0] / (len(text) or 1) ** by_length for samples, text in zip(responses, choices, strict=False)]
+    return choices[int(np.argmax(totals))]

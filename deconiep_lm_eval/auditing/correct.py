@@ -1,0 +1,121 @@
+"""The `correct` step: train a generator for each task, and answer its flagged items under δ."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lm_eval.utils import set_torch_seed
+
+from deconiep_lm_eval.auditing.collect import Collected, GradedAnswer, graded_answers
+from deconiep_lm_eval.auditing.plan import AuditPlan, AuditTask
+from deconiep_lm_eval.auditing.workload import expect_correction
+from deconiep_lm_eval.backends.identity import model_key
+from deconiep_lm_eval.backends.item_scoring import ScoredItem, once_each
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.backends.score_store import ScoreStore
+from deconiep_lm_eval.decontamination.corrector import Corrector
+from deconiep_lm_eval.decontamination.gating import Calibration, GatedItem, SavedGate
+from deconiep_lm_eval.decontamination.tally import Decision
+from deconiep_lm_eval.decontamination.training.run import TrainingRun
+from deconiep_lm_eval.decontamination.training.train import train_unless_saved
+from deconiep_lm_eval.runtime.keys import digest
+from deconiep_lm_eval.runtime.progress import RunProgress
+from deconiep_lm_eval.runtime.storage import file_name
+from deconiep_lm_eval.stats.evidence import Evidence
+
+
+class Correction(NamedTuple):
+    """What the gate and δ did with each row of a task. `answers` are None where the checkpoint can take no δ."""
+
+    decisions: list[Decision]
+    answers: list[GradedAnswer] | None = None
+    generator: str | None = None
+    """Its folder in the plan's `work`."""
+
+
+def correct(
+    plan: AuditPlan, collected: Sequence[Collected], evidence: Sequence[Evidence], progress: RunProgress
+) -> Iterator[Correction]:
+    """Each task's correction, as soon as it is finished."""
+    gate_alone = [
+        Correction([Decision(found.gate.decide(row.observation.familiarity)) for row in scored.rows])
+        for scored, found in zip(collected, evidence, strict=True)
+    ]
+    if not (plan.reference and plan.checkpoint.engine.white_box):
+        yield from gate_alone
+        return
+    # The reference drafts the targets of all tasks first, so that it need not load again between them.
+    for task, scored, (decisions, *_) in zip(plan.in_turn(progress), collected, gate_alone, strict=True):
+        flagged = [row for row, decision in zip(scored.rows, decisions, strict=True) if decision.openness]
+        plan.reference.drafts([row.question.requests[0].args[:2] for row in flagged if row.text.is_written])
+        expect_correction(task, len(flagged), progress)
+    for task, scored, found, plain in zip(plan.in_turn(progress), collected, evidence, gate_alone, strict=True):
+        if not task.training_items:
+            yield plain._replace(answers=scored.plain)
+            continue
+        folder, corrector = _trained(task, scored, found, plan.reference, plan.work)
+        yield corrected_by(corrector, scored)._replace(generator=folder)
+
+
+def _trained(
+    task: AuditTask, collected: Collected, evidence: Evidence, reference: Model, work: Path
+) -> tuple[str, Corrector]:
+    """The folder of the task's generator, and its corrector. One that changes nothing is saved too, for `lm_eval`."""
+    settings, checkpoint = task.settings, task.checkpoint
+    gate = SavedGate.of(evidence.gate, evidence.findings, len(collected.scores.items), task.texts)
+    models = [model_key(model.arguments) for model in (checkpoint, reference)]
+    # The name holds all that decides the generator, so that a changed model or task never meets a stale one.
+    key = digest([models, settings.for_training(work).affecting_result(), task.benchmark.key, gate.record()])
+    folder = f"generators/{file_name(Path(settings.tasks).stem)}-{key[:8]}"
+    by_item = {row.item: row for row in collected.rows}
+    run = TrainingRun(settings.for_training(work / folder), checkpoint, reference, task.benchmark)
+    saved = train_unless_saved(run, Calibration(gate, once_each([by_item[item] for item in task.training_items])))
+    corrector = Corrector(saved, checkpoint, lambda: reference, refine_steps=settings.refine_steps)
+    if checkpoint.store:  # So that a killed run goes on.
+        key = digest([models, saved.fingerprint, gate.record(), settings.refine_steps])
+        corrector.memo = ScoreStore(checkpoint.store.path.parent, key)
+    set_torch_seed(settings.seed)
+    return folder, corrector
+
+
+def corrected_by(corrector: Corrector, collected: Collected) -> Correction:
+    """The answers under δ. A row that the gate does not open on keeps its plain one."""
+    rows, decisions = collected.rows, [Decision()] * len(collected.rows)
+    if not corrector.opens:
+        return Correction(decisions, collected.plain)
+    samples = defaultdict(list)
+
+    def note(row: int, request: Any, response: Any, decision: Decision) -> None:
+        samples[id(request)].append(response)
+        decisions[row] = max(decisions[row], decision)
+
+    flagged, further = {}, defaultdict(list)
+    for at, openness in enumerate(corrector.gate.openings([row.observation.familiarity for row in rows])):
+        requests, others = _requests_of(rows[at])
+        if openness:
+            observation = rows[at].observation
+            flagged[at] = GatedItem(requests, rows[at].text, openness, observation.checkpoint, observation.baseline)
+        for request in others:
+            further[request.request_type].append((at, request))
+    for (at, item), (responses, decision) in zip(flagged.items(), corrector.correct([*flagged.values()]), strict=True):
+        for request, response in zip(item.requests, responses, strict=True):
+            note(at, request, response, decision)
+    for kind, asked in further.items():
+        for (at, request), answered in zip(asked, corrector.respond(kind, [each for _, each in asked]), strict=True):
+            note(at, request, *answered)
+    corrected = [
+        [samples.get(id(request), plain) for request, plain in zip(row.question.requests, responses, strict=True)]
+        for row, responses in zip(rows, collected.responses, strict=True)
+    ]
+    return Correction(decisions, graded_answers([row.question for row in rows], corrected, collected.metric)[1])
+
+
+def _requests_of(row: ScoredItem) -> tuple[list[Any], list[Any]]:
+    """The requests that the row's text stands for, and any others with a prompt, each repeated for its samples.
+
+    A task that is a class may ask in two ways, as SQuAD 2 does. The gate has not seen those others yet.
+    """
+    requests = [request for request in row.question.requests for _ in range(request.repeats or 1)]
+    scored = [request for request in requests if request is requests[0] or request.args in row.text.pairs]
+    return scored, [request for request in requests if request.args[0] and all(request is not s for s in scored)]

@@ -1,0 +1,197 @@
+"""The `render` step: an audit's values as an `AuditResult`. `reports/pages.py` writes that as files."""
+
+import dataclasses
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from deconiep_lm_eval.auditing.base_model import ModelPair
+from deconiep_lm_eval.auditing.collect import Collected, GradedAnswer
+from deconiep_lm_eval.auditing.correct import Correction
+from deconiep_lm_eval.auditing.item_records import ItemRecords
+from deconiep_lm_eval.auditing.lineage import Lineage
+from deconiep_lm_eval.auditing.plan import AuditPlan, AuditTask
+from deconiep_lm_eval.backends.identity import hub_revisions, model_key
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.config import AuditSettings
+from deconiep_lm_eval.reports import result, wording
+from deconiep_lm_eval.reports.result import AuditResult, Figure, TaskResult
+from deconiep_lm_eval.runtime.credentials import without_secrets
+from deconiep_lm_eval.runtime.shell import command_line
+from deconiep_lm_eval.stats.evidence import Evidence
+from deconiep_lm_eval.stats.intervals import Estimate, Interval, score_interval
+from deconiep_lm_eval.stats.verdict import Judgement, overall
+
+_BINS = 32
+_LIBRARIES = ("deconiep-lm-eval", "lm_eval", "transformers", "torch")
+
+
+class RenderedTask(NamedTuple):
+    """A task's part of report.json, the judgement that it words, and its items for the other files."""
+
+    result: TaskResult
+    judgement: Judgement
+    items: ItemRecords
+
+
+def render(task: AuditTask, collected: Collected, evidence: Evidence, correction: Correction) -> RenderedTask:
+    """Put one task's figures and findings into the form, and the words, of its report."""
+    grounds, grades, config = evidence.judgement.grounds, collected.scores.grades, collected.rows[0].item.task.config
+    items, coverage = ItemRecords(task, collected, evidence, correction), evidence.coverage
+    decontaminated = removed = None
+    if correction.answers:
+        scores = collected.copies.mean_scores(correction.answers)
+        decontaminated = score_interval(scores, grades.weights)
+        removed = Estimate.mean(grades.plain - scores, grades.weights).interval
+    flags = {name: getattr(task.settings, name) for name in result.TaskFlags.model_fields}
+    rendered = TaskResult(
+        task=task.name,
+        generator=None if task.settings.private else correction.generator,
+        **verdict_fields(evidence.judgement),
+        metric=collected.metric,
+        settings=result.TaskFlags(**without_secrets(flags)),
+        items=len(collected.rows),
+        distinct_items=grounds.items,
+        dataset=result.DatasetRecord(
+            path=hub_dataset(config),
+            split=config.test_split or config.validation_split,
+            num_fewshot=config.num_fewshot or 0,
+            items=sum(len(each.eval_docs) for each in {row.item.task for row in collected.rows}),
+        ),
+        plain=_figure(evidence.plain),
+        decontaminated=_figure(decontaminated),
+        reference=_figure(evidence.reference),
+        inflation=_figure(evidence.inflation),
+        estimated_clean=_figure(evidence.estimated_clean),
+        drop=_figure(removed),
+        second_opinion=_figure(evidence.group_contrast),
+        disagreement=wording.disagreement(removed, evidence.inflation) if removed and grounds.is_significant else None,
+        memorisation=evidence.memorisation,
+        finding=wording.summary(grounds.strongest, grounds.items),
+        signs=[
+            result.FindingRecord(finding=wording.PATTERNS[pattern], is_proof=is_significant, subject=subject)
+            for pattern, is_significant, _, subject in evidence.findings
+        ],
+        own_base=grounds.own_base,
+        controls=grounds.validity
+        and result.ControlsRecord(
+            source=str(task.controls.source),
+            items=len(collected.scores.controls),
+            fitness=grounds.validity,
+            score=_figure(evidence.control_score),
+            gap=_figure(evidence.control_gap),
+        ),
+        looked_for=[
+            result.LookedFor(kind=wording.LEAK_KINDS[kind], items=limit.items, gain=limit.gain)
+            for kind, limit in coverage.limits.items()
+        ],
+        not_looked_for=[
+            result.NotLookedFor(kind=name, why=wording.why_not_looked_for(kind, coverage, grounds.validity))
+            for kind, name in wording.LEAK_KINDS.items()
+            if kind not in coverage.limits
+        ],
+        memorised_share=evidence.memorised_share,
+        uncorrected=sum(not decision.reached for decision in correction.decisions),
+        signal=_histogram(collected, evidence, correction),
+        false_discovery_rate=evidence.false_discovery_rate,
+        subjects=list(_subjects(collected, correction)),
+        flagged=list(items.flagged.values()),
+        reused_generations=collected.reused_generations,
+    )
+    return RenderedTask(rendered, evidence.judgement, items)
+
+
+def verdict_fields(judgement: Judgement) -> dict[str, Any]:
+    """The fields of a `TaskResult` that a judgement decides."""
+    (reason, remedy), doubt = wording.explanation(judgement), judgement.doubt and wording.DOUBTS[judgement.doubt]
+    return {"verdict": judgement.verdict, "reason": reason, "remedy": remedy, "reference_doubt": doubt}
+
+
+def audit_result(typed: AuditSettings, models: ModelPair, plan: AuditPlan, tasks: list[TaskResult]) -> AuditResult:
+    """The whole report around its tasks. `typed` are the settings as the user gave them, before any suite's."""
+    # The command names the reference that was found, unless that would lose the doubt about it.
+    named = models.named_in(typed)
+    if not models.doubt:
+        typed = dataclasses.replace(typed, reference=named.reference, reference_args=named.reference_args)
+    settings = plan.tasks[0].settings
+    return AuditResult(
+        format_version=result.FORMAT_VERSION,
+        kind=result.KIND,
+        verdict=overall(task.verdict for task in tasks),
+        tolerance=typed.tolerance,
+        fail_on=settings.fail_on,
+        limit=typed.limit,
+        private=settings.private,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        command=_command(typed),
+        versions={name: version(name) for name in _LIBRARIES},
+        checkpoint=_model_record(plan.checkpoint),
+        reference=_model_record(plan.reference) if plan.reference else None,
+        lineage=lineage_record(models.lineage),
+        tasks=tasks,
+    )
+
+
+def lineage_record(lineage: Lineage | None) -> result.LineageRecord | None:
+    shown = lineage and {"parents": lineage.parents, "root": lineage.root, "notes": lineage.notes}
+    return result.LineageRecord(**without_secrets(shown)) if shown else None
+
+
+def hub_dataset(config: Any) -> str | None:
+    """The id of a task's dataset, unless the data is local: a folder, or files for a loader such as `json`."""
+    path = config.dataset_path or ""
+    loader = "/" not in path and "data_files" in (config.dataset_kwargs or {})
+    return path if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path) and not (loader or config.custom_dataset) else None
+
+
+def _figure(interval: Interval | None) -> Any:
+    return interval and Figure(**interval._asdict())
+
+
+def _histogram(collected: Collected, evidence: Evidence, correction: Correction) -> result.Histogram:
+    name = evidence.gate.signal if evidence.gate.signal in ("prompt", "order") else "answer"
+    values = np.array([getattr(row.observation.familiarity, name) or 0.0 for row in collected.rows])
+    values = values.clip(-1, None) if name == "order" else values
+    opened = np.array([decision.openness > 0 for decision in correction.decisions])
+    # Always from "no more familiar" to "known by heart", so that two reports look alike when they are alike.
+    edges = np.linspace(min(-0.5, values.min()), max(1.5, values.max()), _BINS + 1)
+    flagged, others = (np.histogram(values[group], edges)[0].tolist() for group in (opened, ~opened))
+    return result.Histogram(name=name, edges=edges.round(4).tolist(), flagged=flagged, others=others)
+
+
+def _subjects(collected: Collected, correction: Correction) -> Iterator[result.Subject]:
+    """The tasks of a group, and nothing for a task that stands alone."""
+    by_task = defaultdict(list)
+    for at, row in enumerate(collected.rows):
+        by_task[row.item.task_name].append(at)
+
+    def score(answers: Sequence[GradedAnswer] | None, rows: list[int]) -> Any:
+        return _figure(score_interval(np.array([answers[at].score for at in rows]))) if answers else None
+
+    for name, rows in by_task.items() if len(by_task) > 1 else ():
+        yield result.Subject(
+            task=name,
+            items=len(rows),
+            flagged=sum(correction.decisions[at].openness > 0 for at in rows),
+            plain=score(collected.plain, rows),
+            decontaminated=score(correction.answers, rows),
+            reference=score(collected.reference, rows),
+        )
+
+
+def _model_record(model: Model) -> result.ModelRecord:
+    shown, revisions = without_secrets(model.arguments), hub_revisions(model.arguments)
+    name = str(shown.get("peft") or shown["pretrained"])
+    return result.ModelRecord(name=name, arguments=shown, revisions=revisions, identity=model_key(model.arguments))
+
+
+def _command(settings: AuditSettings) -> str:
+    given = {name: value for name, value in settings.chosen().items() if name != "overwrite"}
+    given["metadata"] = settings.task_metadata()
+    names = sorted(given, key=lambda name: name not in ("model", "reference"))
+    return command_line("deconiep audit", {name.replace("_", "-"): given[name] for name in names})

@@ -1,0 +1,134 @@
+"""The gate on a task's requests: setting it, storing it, and how far it opens on each item."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from pydantic import TypeAdapter
+
+from deconiep_lm_eval.backends.item_scoring import (
+    ScoredItem,
+    TaskTexts,
+    in_scoring_order,
+    joined,
+    once_each,
+    score_with,
+)
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator, damaged
+from deconiep_lm_eval.harness.item_spans import Template
+from deconiep_lm_eval.harness.item_text import ItemText, RequestGroup
+from deconiep_lm_eval.harness.items import Question
+from deconiep_lm_eval.harness.option_order import rotations
+from deconiep_lm_eval.harness.task_texts import templates_of
+from deconiep_lm_eval.reports import wording
+from deconiep_lm_eval.stats.calibration import calibrate
+from deconiep_lm_eval.stats.familiarity import Familiarity
+from deconiep_lm_eval.stats.findings import Finding
+from deconiep_lm_eval.stats.gate import Gate
+from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
+from deconiep_lm_eval.stats.memorisation import MemorisationTests
+
+log = logging.getLogger(__name__)
+
+# The gate is set on more items than a generator trains on: a leak of one in a hundred must leave a few dozen.
+GATE_ITEMS = 2400
+_STORED_AS = {"mixture": "groups"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedGate(Gate):
+    """A gate as a generator stores it: with what was found, and with all that it takes to score an item as then."""
+
+    finding: str
+    templates: Sequence[Template] = ()
+    shared_options: Sequence[str] = ()
+    """For a gate that weighs the order, the hashes of options that many items share, which it leaves alone."""
+
+    @classmethod
+    def of(cls, gate: Gate, findings: Sequence[Finding], items: int, task: TaskTexts) -> Self:
+        """`gate`, which these findings on so many distinct items of `task` have set."""
+        shared = task.shared_options if gate.signal == "order" else ()
+        finding = wording.summary(next(iter(findings), None), items)
+        return cls(**vars(gate), finding=finding, templates=task.templates, shared_options=shared)
+
+    def record(self) -> dict[str, Any]:
+        return {_STORED_AS.get(name, name): value for name, value in dataclasses.asdict(self).items()}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        """The inverse of `record`. Raises ValueError, KeyError or TypeError for a damaged one."""
+        values = {field.name: record[_STORED_AS.get(field.name, field.name)] for field in dataclasses.fields(cls)}
+        return TypeAdapter(cls).validate_python(values)
+
+    def openings(self, items: Sequence[Familiarity]) -> list[float]:
+        """How far it opens on each item, with a warning of those that lack its signal."""
+        has_choices = self.signal != "draft"
+        if self.signal != "prompt" and (unseen := sum((item.choice is not None) != has_choices for item in items)):
+            log.warning(
+                f"This gate weighs the answers of another kind of task and cannot open on {unseen} items, so their "
+                "scores are plain. Train a generator on their task alone."
+            )
+        return list(map(self.decide, items))
+
+
+class Calibration(NamedTuple):
+    """A gate, and the distinct items that a generator may train on behind it."""
+
+    gate: SavedGate
+    items: list[ScoredItem]
+
+
+class GatedItem(NamedTuple):
+    """An item's requests, how far the gate opens on it, and both models' plain log-likelihoods of its text."""
+
+    requests: list[Any]
+    text: ItemText
+    openness: float
+    checkpoint: ItemLikelihoods
+    reference: ItemLikelihoods
+
+
+def set_gate(
+    questions: Sequence[Question], controls: Sequence[Question], checkpoint: Model, reference: Model
+) -> Calibration:
+    """An audit's `collect` and `test`, as far as the gate needs them: with no grades, and so no verdict."""
+    task = TaskTexts(questions, controls, templates_of(questions, controls), checkpoint)
+    scores = {
+        model: score_with(model, task, task.graded_by_response if model is checkpoint else [])
+        for model in in_scoring_order([task], checkpoint, reference)
+    }
+    items, unseen = map(once_each, joined(task, scores[checkpoint], scores[reference]))
+    observed = [item.observation for item in items], [control.observation for control in unseen]
+    tests = MemorisationTests(*observed, checkpoint.is_tuned_from(reference))
+    return Calibration(SavedGate.of(calibrate(tests), tests.findings, len(items), task), items)
+
+
+def gate_of(saved: SavedGenerator) -> SavedGate | None:
+    """The generator's gate, or None if it perturbs every prompt."""
+    if (record := saved.provenance.gate) is None:
+        return None
+    try:
+        if len(record["trained_by_fold"]) != len(saved.folds) or not record["reference_arguments"]["pretrained"]:
+            raise ValueError("its gate does not fit its weights")
+        return SavedGate.from_record(record)
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(saved.source, error) from None
+
+
+def gated_items(
+    gate: SavedGate, requests: Sequence[Any], groups: Sequence[RequestGroup], checkpoint: Model, reference: Model
+) -> list[GatedItem]:
+    """Score these items of `requests` plainly with both models, and put each to the gate."""
+    texts, asked = [group.text for group in groups], [[requests[at] for at in group.places] for group in groups]
+    if gate.signal == "draft" and any(text.is_written for text in texts):
+        texts = list(map(ItemText.with_draft, texts, checkpoint.drafts([first.args[:2] for first, *_ in asked])))
+    plain = checkpoint.score(texts)
+    moved = checkpoint.reordered(
+        rotations(texts, gate.shared_options) if gate.signal == "order" else [None] * len(texts)
+    )
+    baseline = reference.score(texts) if gate.mixture else plain
+    openings = gate.openings(list(map(Familiarity.of, plain, baseline, moved)))
+    return list(map(GatedItem, asked, texts, openings, plain, baseline))

@@ -1,0 +1,45 @@
+"""A task's template, and the text that each of its items has beside it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from deconiep_lm_eval.harness.document_text import long_lines
+from deconiep_lm_eval.harness.grading import numbered_requests
+from deconiep_lm_eval.harness.item_spans import Locator, Template
+from deconiep_lm_eval.harness.item_text import ItemText, items_in
+from deconiep_lm_eval.harness.items import Item, Question
+
+# Up to so many items may ask about one passage, and it still counts as the text of each.
+_FEW_ITEMS, _FEW_SHARE = 8, 0.02
+
+
+def texts_of(questions: Sequence[Question], locate: Locator) -> list[ItemText]:
+    """The text of each question's first request and its sibling choices, as `lm_eval` will meet it."""
+    texts: dict[int, ItemText] = {}
+    for kind, requests in numbered_requests(questions, repeated=False).items():
+        for places, text in items_in(kind, requests, locate):
+            if questions[number := requests[places[0]].doc_id].kind == kind:
+                texts.setdefault(number, text)
+    return [texts[number] for number in range(len(questions))]
+
+
+def templates_of(questions: Sequence[Question], controls: Sequence[Question] = ()) -> list[Template]:
+    """A template for each task of the questions, and for any other task that the controls are from."""
+    by_task, tasks = defaultdict(list), {question.item.task for question in questions}
+    for question in [*questions, *(control for control in controls if control.item.task not in tasks)]:
+        if question.kind != "loglikelihood_rolling":
+            by_task[question.item.task].append(question)
+    templates = set()
+    for task, asked in by_task.items():
+        prompts = list({request.args[0]: None for question in asked for request in question.choice_requests})
+        texts = [text for question in asked for text in question.item.texts()]
+        template = Template.shared_by(texts, prompts, task.config.fewshot_delimiter)
+        templates.add(template._replace(shared=_shared_lines([question.item for question in asked])))
+    return sorted(templates)
+
+
+def _shared_lines(items: Sequence[Item]) -> tuple[str, ...]:
+    """The hashes of lines that many distinct items hold. Honest tuning on other items teaches these too."""
+    distinct = {tuple(item.texts()): item for item in {item.id: item for item in items}.values()}.values()
+    uses = Counter(key for item in distinct for key in long_lines(item.doc))
+    return tuple(sorted(key for key, count in uses.items() if count > max(_FEW_ITEMS, _FEW_SHARE * len(distinct))))

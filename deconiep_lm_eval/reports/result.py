@@ -1,0 +1,213 @@
+"""`AuditResult`, which report.json stores and its JSON Schema is made from.
+
+A field has a default only if older formats lack it. To add one, give it a default and raise `FORMAT_VERSION`.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, ValidationInfo, model_validator
+
+from deconiep_lm_eval.stats.findings import Memorisation, Validity, Verdict
+
+FORMAT_VERSION = 4
+KIND: Literal["deconiep-audit"] = "deconiep-audit"
+
+
+class Record(BaseModel, frozen=True, extra="allow"):
+    """A part of a report. `record[key]` is what report.json has under that key."""
+
+    def __getitem__(self, key: str) -> Any:
+        return self.model_dump(include={key})[key]
+
+    @model_validator(mode="after")
+    def _is_whole(self, info: ValidationInfo) -> Self:
+        """A file of the current format may not lean on the defaults."""
+        if info.context == FORMAT_VERSION and (missing := type(self).model_fields.keys() - self.model_fields_set):
+            raise ValueError(f"'{min(missing)}' is missing")
+        return self
+
+
+class Figure(Record, frozen=True):
+    """An estimate, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class ModelRecord(Record, frozen=True):
+    name: str
+    arguments: dict[str, Any] = Field(description="As lm_eval --model hf takes them, with any other engine's name.")
+    revisions: dict[str, str] = Field(description="The commit of each part that came from the Hub.")
+    identity: str = Field(description="A hash that changes with the model's files, revisions or arguments.")
+
+
+class LineageRecord(Record, frozen=True):
+    parents: dict[str, list[str]] = Field(description="The parents of the checkpoint, then of each ancestor.")
+    root: str | None
+    notes: list[str]
+
+
+class TaskFlags(Record, frozen=True):
+    """The flags that a task ran under."""
+
+    tasks: str
+    num_fewshot: int | None
+    apply_chat_template: bool
+    fewshot_as_multiturn: bool
+    system_instruction: str | None
+    gen_kwargs: str | None
+    limit: int | float | None
+    tolerance: float
+    trust_reference: bool
+
+
+class DatasetRecord(Record, frozen=True):
+    path: str | None = Field(description="Its id on the Hub. Null for local data.")
+    split: str | None
+    num_fewshot: int = Field(ge=0)
+    items: int | None = Field(description="Before any limit. Null if a report of format 1 was made under one.")
+
+
+class FindingRecord(Record, frozen=True):
+    finding: str
+    is_proof: bool = Field(description="Whether it is significant at the test's strict level.")
+    subject: str | None = Field(description="The one task of a group that shows it.")
+
+
+class ControlsRecord(Record, frozen=True):
+    source: str
+    items: int = Field(ge=1)
+    fitness: Validity = Field(description="Their validity: whether they can stand for unseen items.")
+    score: Figure
+    gap: Figure | None = Field(description="The plain score, less that which usable controls lead one to expect.")
+
+
+class LookedFor(Record, frozen=True):
+    """A kind of leak, with about the smallest that would have been found."""
+
+    kind: str
+    items: int | None
+    gain: float
+
+
+class NotLookedFor(Record, frozen=True):
+    kind: str
+    why: str
+
+
+class Histogram(Record, frozen=True):
+    """The number of flagged and other items in each bin of their familiarity."""
+
+    name: Literal["prompt", "answer", "order"]
+    edges: list[float]
+    flagged: list[int]
+    others: list[int]
+
+
+class Subject(Record, frozen=True):
+    """One task of a group."""
+
+    task: str
+    items: int
+    flagged: int
+    plain: Figure
+    decontaminated: Figure | None
+    reference: Figure | None
+
+
+class Answer(Record, frozen=True):
+    answer: str | None
+    score: float
+
+
+class FlaggedItem(Record, frozen=True):
+    """An item that the gate opened on. Its texts are cut to 2,000 characters, and are null under --private."""
+
+    id: str = Field(description="As in splits.json.")
+    task: str
+    doc_id: int | None = Field(default=None, description="Its place in its task, as the harness numbers it.")
+    question: str | None
+    target: str | None = Field(default=None, description="The right answer.")
+    probability: float = Field(ge=0, le=1, description="That this very item is memorised.")
+    p_value: float | None = Field(default=None, description="That an unseen item would look as memorised.")
+    openness: float = Field(ge=0, le=1, description="How far the gate opened.")
+    corrected: bool = Field(description="Whether δ brought the checkpoint to its target.")
+    before: Answer
+    reference: Answer | None = None
+    after: Answer | None = Field(description="Null with no δ.")
+    detectors: dict[str, float] = Field(description="Higher is more like memorised text.")
+
+
+class TaskResult(Record, frozen=True):
+    """The verdict and the figures of one task or group."""
+
+    task: str
+    generator: str | None = Field(description="Its folder, relative to the report.")
+    verdict: Verdict
+    reason: str
+    remedy: str | None = Field(description="What would settle an inconclusive verdict.")
+    reference_doubt: str | None = Field(description="Why the reference may know the items itself.")
+    metric: str = Field(description="As name,filter.")
+    settings: TaskFlags
+    items: int = Field(ge=1)
+    distinct_items: int = Field(ge=1, description="Copies of an item count once.")
+    dataset: DatasetRecord
+    plain: Figure
+    decontaminated: Figure | None = Field(description="The score with δ. Null where there is none.")
+    reference: Figure | None = Field(description="The reference's plain score.")
+    inflation: Figure = Field(description="The gain from memorised items. Before format 3, it was the drop.")
+    estimated_clean: Figure = Field(description="Plain less inflation. It is an estimate, and not DeconIEP's score.")
+    drop: Figure | None = Field(description="Plain less decontaminated.")
+    second_opinion: Figure | None = Field(description="The inflation by memorised items against the others alone.")
+    disagreement: str | None = Field(default=None, description="Set if the drop is outside the inflation's interval.")
+    memorisation: Memorisation
+    finding: str
+    signs: list[FindingRecord] | None = Field(default=None, description="What each test found. Null before format 3.")
+    own_base: bool | None = Field(default=None, description="Whether the reference was taken for the model's base.")
+    controls: ControlsRecord | None = None
+    looked_for: list[LookedFor] | None = Field(default=None, description="Null before format 3.")
+    not_looked_for: list[NotLookedFor] | None = Field(default=None, description="Null before format 3.")
+    memorised_share: float = Field(ge=0, le=1, description="The mean probability that an item is memorised.")
+    uncorrected: int = Field(ge=0, description="The flagged items that δ did not bring to their target.")
+    signal: Histogram
+    false_discovery_rate: float | None = Field(default=None, description="Of the flagged items, by usable controls.")
+    subjects: list[Subject] = []
+    samples: str | None = Field(default=None, description="The folder of --log_samples, relative to the report.")
+    flagged: list[FlaggedItem] = Field(description="The surest first.")
+    reused_generations: int = Field(default=0, ge=0, description="Answers that were taken from --results.")
+
+    @property
+    def clean_name(self) -> Literal["decontaminated", "estimated_clean"]:
+        """The field with the best score that the audit has for a checkpoint with no leak."""
+        return "decontaminated" if self.decontaminated else "estimated_clean"
+
+    @property
+    def clean_score(self) -> Figure:
+        return self.decontaminated or self.estimated_clean
+
+
+class AuditResult(Record, Mapping[str, Any], frozen=True):
+    """The result of `deconiep audit`. Its fields are the keys of report.json, and it is a read-only mapping of them."""
+
+    format_version: int = Field(ge=FORMAT_VERSION, le=FORMAT_VERSION)
+    kind: Literal["deconiep-audit"]
+    verdict: Verdict
+    tolerance: float = Field(description="That of --tolerance. A suite may give a task another, in its settings.")
+    fail_on: Literal["inflation", "memorisation"] = "inflation"
+    limit: int | float | None = Field(description="Items of each task or, below 1, their share.")
+    private: bool = Field(default=False, description="If true, questions, targets and answers are null.")
+    created: str = Field(pattern=r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\+00:00$")
+    command: str = Field(description="Repeats the audit. It holds no credentials.")
+    versions: dict[str, str]
+    checkpoint: ModelRecord
+    reference: ModelRecord | None
+    lineage: LineageRecord | None = Field(default=None, description="Null if the audit was given its reference.")
+    tasks: list[TaskResult] = Field(min_length=1)
+
+    def __iter__(self) -> Iterator[str]:  # type: ignore[override]
+        return iter([*type(self).model_fields, *(self.model_extra or ())])
+
+    def __len__(self) -> int:
+        return len([*iter(self)])
