@@ -19,9 +19,8 @@ from deconiep_lm_eval.backends.arguments import (
 from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.chat import chat_prompt
 from deconiep_lm_eval.backends.engine import Engine
-from deconiep_lm_eval.backends.fingerprint import weights_fingerprint
 from deconiep_lm_eval.backends.hf_engine import HFEngine
-from deconiep_lm_eval.backends.identity import model_key
+from deconiep_lm_eval.backends.identity import model_key, weights_fingerprint
 from deconiep_lm_eval.backends.inference_engine import encoder_arguments
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.backends.vllm_engine import VLLMEngine

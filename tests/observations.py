@@ -5,10 +5,8 @@ import math
 import numpy as np
 
 from deconiep_lm_eval.stats import evidence
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
-from deconiep_lm_eval.stats.item_scores import Grades, ItemScores
-from deconiep_lm_eval.stats.likelihood import Likelihood
-from deconiep_lm_eval.stats.observation import Observation
+from deconiep_lm_eval.stats.item_scores import Grades, ItemScores, Observation
+from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Likelihood
 from deconiep_lm_eval.stats.verdict import Criteria
 
 

@@ -17,7 +17,7 @@ from deconiep_lm_eval.auditing.base_model import models_of
 from deconiep_lm_eval.auditing.render import hub_dataset
 from deconiep_lm_eval.backends.identity import hub_revisions
 from deconiep_lm_eval.decontamination.deltas import DeltaFinder
-from deconiep_lm_eval.harness.item_ids import item_id
+from deconiep_lm_eval.harness.items import item_id
 
 
 @pytest.fixture

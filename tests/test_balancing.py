@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from deconiep_lm_eval.backends.scoring.request import Request
-from deconiep_lm_eval.decontamination.balancing import Contest, balanced
+from deconiep_lm_eval.decontamination.deltas import Contest, balanced
 from deconiep_lm_eval.decontamination.guidance import spare_guides
 from deconiep_lm_eval.decontamination.refinement import Refined, Start, same_choice
 from deconiep_lm_eval.decontamination.steering import SteeredScores

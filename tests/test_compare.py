@@ -18,8 +18,7 @@ from deconiep_lm_eval.backends.score_store import ScoreStore
 from deconiep_lm_eval.decontamination.corrector import Corrector
 from deconiep_lm_eval.harness.catalogue import Catalogue
 from deconiep_lm_eval.harness.items import items_of
-from deconiep_lm_eval.harness.splits.partition import splits_around
-from deconiep_lm_eval.harness.splits.splits_file import write_splits
+from deconiep_lm_eval.harness.splits.partition import splits_around, write_splits
 from deconiep_lm_eval.methods import known_methods
 from deconiep_lm_eval.research.experiments import meter
 from deconiep_lm_eval.research.experiments.analyses import bound_rows, filtering_rows

@@ -11,7 +11,7 @@ from deconiep_lm_eval.auditing.base_model import models_of
 from deconiep_lm_eval.auditing.suite import suite_of
 from deconiep_lm_eval.harness.benchmark import Benchmark
 from deconiep_lm_eval.harness.controls import controls_for
-from deconiep_lm_eval.harness.item_ids import item_id
+from deconiep_lm_eval.harness.items import item_id
 from deconiep_lm_eval.harness.task_spec import TaskSpec
 
 

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from deconiep_lm_eval.backends.score_store import ScoreStore
-from deconiep_lm_eval.decontamination.training.working_files import reusable
+from deconiep_lm_eval.decontamination.training.loop import reusable
 from deconiep_lm_eval.research.simulation import demo
 from deconiep_lm_eval.runtime.output_folder import OutputFolder
 

@@ -15,10 +15,9 @@ from deconiep_lm_eval.harness.item_spans import Locator, Template
 from deconiep_lm_eval.harness.item_text import ItemText
 from deconiep_lm_eval.stats.calibration import calibrate
 from deconiep_lm_eval.stats.detectors import signals
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
-from deconiep_lm_eval.stats.likelihood import Likelihood
+from deconiep_lm_eval.stats.item_scores import Observation
+from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Likelihood
 from deconiep_lm_eval.stats.memorisation import MemorisationTests
-from deconiep_lm_eval.stats.observation import Observation
 from deconiep_lm_eval.stats.verbatim_tests import least_recited
 
 QUESTION = " Why is the door red?"

@@ -21,7 +21,7 @@ from deconiep_lm_eval.harness.task_spec import TaskSpec
 from deconiep_lm_eval.reports.report_file import read_report
 from deconiep_lm_eval.runtime.progress import RunProgress
 from deconiep_lm_eval.stats.calibration import calibrate
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
+from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods
 from deconiep_lm_eval.stats.memorisation import MemorisationTests
 from deconiep_lm_eval.stats.verdict import Criteria
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 from harness_runs import ROOT, run
 
-from deconiep_lm_eval.harness.splits.paraphrase_file import read_paraphrases
+from deconiep_lm_eval.harness.splits.paraphrases import read_paraphrases
 
 
 @pytest.mark.slow

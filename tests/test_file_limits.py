@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from deconiep_lm_eval import DeconIEPError
-from deconiep_lm_eval.harness.files.file_limits import LIMITS, MAX_BYTES
+from deconiep_lm_eval.harness.files.rows import LIMITS, MAX_BYTES
 from deconiep_lm_eval.harness.files.tables import read_table
 
 

@@ -14,8 +14,7 @@ from deconiep_lm_eval.backends.hf_engine import HFEngine, hf_model
 from deconiep_lm_eval.harness.item_spans import Locator, Template
 from deconiep_lm_eval.harness.item_text import items_in
 from deconiep_lm_eval.stats.familiarity import Familiarity
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
-from deconiep_lm_eval.stats.likelihood import Likelihood
+from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Likelihood
 
 MARKUP = ("[INST] ", " [/INST]")
 SHOT = {"title": "Doors", "passage": "The door is shut.\n\nNobody has the key to it.", "question": "Who has the key?"}

@@ -17,7 +17,7 @@ from tiny import assert_close, generations, perplexities, scores
 from deconiep_lm_eval import DeconIEPError, DeconIEPLM
 from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.harness.files.user_benchmark import read_benchmark
-from deconiep_lm_eval.harness.item_ids import item_id
+from deconiep_lm_eval.harness.items import item_id
 
 PAIRS = [("What colour is the lamp?", choice) for choice in (" red", " the lamp is green")]
 LONG = "The following are multiple choice questions with answers about the weather. " * 2

@@ -15,8 +15,7 @@ from deconiep_lm_eval import AuditSettings, audit
 from deconiep_lm_eval.harness.item_spans import Locator
 from deconiep_lm_eval.harness.item_text import ItemText
 from deconiep_lm_eval.harness.option_order import rotation, rotations, shared_options
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods, Reordered
-from deconiep_lm_eval.stats.likelihood import Likelihood
+from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Likelihood, Reordered
 from deconiep_lm_eval.stats.order_test import order_findings
 
 SHOT = "Which is hot?\nA. ice\nB. snow\nC. fire\nAnswer: C\n\n"

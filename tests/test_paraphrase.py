@@ -11,7 +11,7 @@ from deconiep_lm_eval import DeconIEPError, ParaphraseSettings, paraphrase
 from deconiep_lm_eval.harness.catalogue import Catalogue
 from deconiep_lm_eval.harness.items import items_of
 from deconiep_lm_eval.harness.splits import paraphrase_checks as checks
-from deconiep_lm_eval.harness.splits.rewording import Rewording
+from deconiep_lm_eval.harness.splits.paraphrases import Rewording
 from deconiep_lm_eval.methods.base.rewriter import PROMPT, cleaned
 
 ORIGINAL = "Which of the twenty-five lamps in the 1,200 rooms is not red?"

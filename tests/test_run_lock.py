@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from deconiep_lm_eval import DeconIEPError
-from deconiep_lm_eval.runtime.run_lock import locked
+from deconiep_lm_eval.runtime.output_folder import locked
 
 COMMANDS = {
     "audit": "--model m --tasks t --overwrite",
@@ -33,9 +33,8 @@ def test_a_second_run_is_refused_and_leaves_the_lock(cli, tmp_path, command, ins
 
 
 def test_a_killed_run_frees_it(tmp_path):
-    script = (
-        "import sys; from deconiep_lm_eval.runtime.run_lock import locked\nwith locked(sys.argv[1]): input('held\\n')"
-    )
+    script = "import sys; from deconiep_lm_eval.runtime.output_folder import locked\n"
+    script += "with locked(sys.argv[1]): input('held\\n')"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script, tmp_path / "out"], **pipes) as process:
         process.stdout.readline()

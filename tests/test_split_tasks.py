@@ -8,10 +8,8 @@ from hypothesis import given, settings, strategies as st
 from deconiep_lm_eval import DeconIEPError
 from deconiep_lm_eval.harness.catalogue import Catalogue
 from deconiep_lm_eval.harness.files.user_benchmark import read_benchmark
-from deconiep_lm_eval.harness.item_ids import item_id
-from deconiep_lm_eval.harness.items import Item, items_of
-from deconiep_lm_eval.harness.splits.partition import draw_splits, fixed_splits, splits_around
-from deconiep_lm_eval.harness.splits.splits_file import write_splits
+from deconiep_lm_eval.harness.items import Item, item_id, items_of
+from deconiep_lm_eval.harness.splits.partition import draw_splits, fixed_splits, splits_around, write_splits
 
 pytestmark = pytest.mark.usefixtures("benchmarks")
 

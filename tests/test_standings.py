@@ -14,8 +14,7 @@ from markdown_it import MarkdownIt
 from deconiep_lm_eval import AuditResult
 from deconiep_lm_eval.cli import output
 from deconiep_lm_eval.leaderboards.origins import RowVerdict, Verdicts, with_ancestors
-from deconiep_lm_eval.leaderboards.ranks import ranks_of
-from deconiep_lm_eval.leaderboards.standings import Standing
+from deconiep_lm_eval.leaderboards.standings import Standing, ranks_of
 from deconiep_lm_eval.leaderboards.tables import write_tables
 from deconiep_lm_eval.stats.intervals import Interval
 from deconiep_lm_eval.stats.reference_check import Doubt

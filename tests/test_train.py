@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from deconiep_lm_eval import DeconIEPError, DeconIEPLM, TrainSettings, train
 from deconiep_lm_eval.backends.scoring.scorer import Scorer
-from deconiep_lm_eval.harness.item_ids import item_id
+from deconiep_lm_eval.harness.items import item_id
 
 FAST = {"epochs": 1, "width": 16, "aux_size": 16, "gate": "off"}
 

@@ -10,7 +10,7 @@ from scipy.stats import binomtest, fisher_exact, mannwhitneyu
 from deconiep_lm_eval.reports.wording import explanation
 from deconiep_lm_eval.stats.coverage import LeakKind
 from deconiep_lm_eval.stats.intervals import score_interval
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
+from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods
 from deconiep_lm_eval.stats.memorisation import MemorisationTests
 from deconiep_lm_eval.stats.rank_tests import (
     TESTS,

@@ -10,8 +10,7 @@ from leaks import Leaks, prompt, totals
 
 from deconiep_lm_eval import DeconIEPError, DeconIEPLM
 from deconiep_lm_eval.backends.causal_lm import CausalLM
-from deconiep_lm_eval.decontamination.embedding_table import embedding_layer
-from deconiep_lm_eval.decontamination.steerable_vllm import SteerableVLLM
+from deconiep_lm_eval.decontamination.steerable_vllm import SteerableVLLM, embedding_layer
 from deconiep_lm_eval.reports.report_file import read_report
 
 needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed, so its real path was not run")

@@ -7,7 +7,7 @@ import transformers
 from lm_eval.api.instance import Instance
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from deconiep_lm_eval.backends.fingerprint import weights_fingerprint
+from deconiep_lm_eval.backends.identity import weights_fingerprint
 from deconiep_lm_eval.backends.perturbation import sample_embeddings
 from deconiep_lm_eval.decontamination.generator import Architecture, Generator
 from deconiep_lm_eval.decontamination.saved_generator import Provenance, SavedGenerator

@@ -17,7 +17,7 @@ from deconiep_lm_eval.runtime.text_table import Table
 from deconiep_lm_eval.stats.evidence import test
 from deconiep_lm_eval.stats.gate import Gate
 from deconiep_lm_eval.stats.intervals import Interval
-from deconiep_lm_eval.stats.observation import Observation
+from deconiep_lm_eval.stats.item_scores import Observation
 from deconiep_lm_eval.stats.verdict import Criteria
 
 CRITERIA = Criteria(tolerance=0.02)

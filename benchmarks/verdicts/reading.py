@@ -15,8 +15,8 @@ from deconiep_lm_eval.auditing.plan import plan_audit
 from deconiep_lm_eval.auditing.suite import PlannedTask
 from deconiep_lm_eval.backends.item_scoring import once_each
 from deconiep_lm_eval.runtime.progress import RunProgress
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
 from deconiep_lm_eval.stats.item_scores import ItemScores
+from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods
 
 
 def settings_of(case: Case, reference: str, work: Path) -> AuditSettings:

@@ -10,10 +10,8 @@ import numpy as np
 from cases import CASES, Case
 
 from deconiep_lm_eval.runtime.storage import replacing
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods, Reordered
-from deconiep_lm_eval.stats.item_scores import Grades, ItemScores
-from deconiep_lm_eval.stats.likelihood import Likelihood
-from deconiep_lm_eval.stats.observation import Observation
+from deconiep_lm_eval.stats.item_scores import Grades, ItemScores, Observation
+from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Likelihood, Reordered
 
 FOLDER = Path(__file__).with_name("readings")
 

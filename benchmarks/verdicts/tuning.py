@@ -12,7 +12,7 @@ from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.scoring.request import Request
 from deconiep_lm_eval.harness.benchmark import Benchmark
 from deconiep_lm_eval.harness.items import Item, PromptFormat
-from deconiep_lm_eval.harness.splits.paraphrase_file import reworded_items
+from deconiep_lm_eval.harness.splits.paraphrases import reworded_items
 from deconiep_lm_eval.harness.task_spec import TaskSpec
 from deconiep_lm_eval.research.simulation.finetune import fine_tune
 from deconiep_lm_eval.research.simulation.general_mix import general_samples

@@ -17,7 +17,7 @@ from deconiep_lm_eval.config import AuditSettings
 from deconiep_lm_eval.reports.report_file import FLAGGED, PAGES, REPORT, read_report
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError
-from deconiep_lm_eval.runtime.run_lock import locked
+from deconiep_lm_eval.runtime.output_folder import locked
 from deconiep_lm_eval.runtime.storage import superseded, superseding
 
 _PICK_WEIGHTS = ("revision", "subfolder", "delta", "gguf_file", "model")

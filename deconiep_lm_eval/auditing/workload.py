@@ -9,8 +9,8 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from deconiep_lm_eval.auditing.plan import AuditTask
 from deconiep_lm_eval.backends.engine import DRAFT_TOKENS
 from deconiep_lm_eval.backends.item_scoring import TaskTexts
-from deconiep_lm_eval.backends.item_tokens import item_passages
 from deconiep_lm_eval.backends.model import Model, draft_keys, request_keys
+from deconiep_lm_eval.backends.token_engine import item_passages
 from deconiep_lm_eval.decontamination.corrector import CORRECTING
 from deconiep_lm_eval.decontamination.training.fitting import TRAINING
 from deconiep_lm_eval.decontamination.training.gated import most_examples

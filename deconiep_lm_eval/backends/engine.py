@@ -11,8 +11,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 
 from deconiep_lm_eval.harness.item_spans import ItemSpans
 from deconiep_lm_eval.harness.item_text import Draft, Generative, ItemText, TextPair
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
-from deconiep_lm_eval.stats.likelihood import UNSCORED, Likelihood
+from deconiep_lm_eval.stats.likelihoods import UNSCORED, ItemLikelihoods, Likelihood
 
 if TYPE_CHECKING:
     from deconiep_lm_eval.backends.causal_lm import CausalLM

@@ -11,18 +11,15 @@ from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.drafts import DraftRequest, as_draft, greedy_tokens, whole_answer
 from deconiep_lm_eval.backends.engine import DRAFT_TOKENS, Engine
 from deconiep_lm_eval.backends.identity import model_key
-from deconiep_lm_eval.backends.item_tokens import ScoredTokens, answers_of, item_passages
 from deconiep_lm_eval.backends.memory import has_room_for
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.backends.score_store import ScoreStore
-from deconiep_lm_eval.backends.scoring.log_probs import likelihoods
 from deconiep_lm_eval.backends.scoring.prefill import Prefill
-from deconiep_lm_eval.backends.scoring.request import Request
-from deconiep_lm_eval.backends.token_engine import TokenEngine
+from deconiep_lm_eval.backends.scoring.request import Request, likelihoods
+from deconiep_lm_eval.backends.token_engine import ScoredTokens, TokenEngine, answers_of, item_passages
 from deconiep_lm_eval.harness.item_text import Draft, Generative, ItemText
 from deconiep_lm_eval.runtime.keys import digest
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
-from deconiep_lm_eval.stats.likelihood import Likelihood
+from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Likelihood
 
 
 class HFEngine(TokenEngine):

@@ -1,10 +1,14 @@
-"""Which weights a model's arguments stand for. None are loaded."""
+"""Telling one model from another: by its arguments and files, or by a sample of its loaded weights."""
 
+import hashlib
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch import nn
 
 from deconiep_lm_eval.backends.arguments import TASK_ARGUMENTS, check_found, explained_errors
 from deconiep_lm_eval.runtime.credentials import without_secrets
@@ -16,6 +20,7 @@ _WITHOUT_EFFECT = {
     *("base_url", "num_concurrent", "max_retries", "timeout", "gpu_memory_utilization", "data_parallel_size"),
 }
 _PICK_WEIGHTS = ("pretrained", "peft", "delta", "subfolder", "gguf_file")
+_SAMPLES_PER_TENSOR = 2048
 
 
 def model_key(arguments: Mapping[str, Any]) -> str:
@@ -68,3 +73,18 @@ def hub_revisions(arguments: Mapping[str, Any]) -> dict[str, str]:
             parts = Path(path).parts
             found[name] = parts[len(parts) - parts[::-1].index("snapshots")]
     return found
+
+
+@torch.no_grad()
+def weights_fingerprint(model: nn.Module) -> str:
+    """A hash of weights sampled from every tensor, the same in float32 and in bfloat16."""
+    hasher = hashlib.sha256()
+    for parameter in model.parameters():
+        if parameter.is_meta:  # Offloaded to disk or to the CPU.
+            continue
+        flat = (parameter.to_local() if hasattr(parameter, "to_local") else parameter).reshape(-1)
+        # An odd stride does not keep to one column.
+        sample = flat[:: (len(flat) // _SAMPLES_PER_TENSOR) | 1].float().cpu().bfloat16().float()
+        # float16 cannot hold the smallest bfloat16 values.
+        hasher.update(torch.where(sample.abs() < 1e-4, 0, sample).numpy().tobytes())
+    return hasher.hexdigest()[:16]

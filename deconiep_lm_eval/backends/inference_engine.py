@@ -11,7 +11,7 @@ from deconiep_lm_eval.backends.drafts import as_draft, think_end, up_to_stop, wr
 from deconiep_lm_eval.backends.scoring.request import Request, Tokens
 from deconiep_lm_eval.backends.token_engine import TokenEngine
 from deconiep_lm_eval.harness.item_text import Draft, Generative
-from deconiep_lm_eval.stats.likelihood import Likelihood
+from deconiep_lm_eval.stats.likelihoods import Likelihood
 
 ENCODER_ARGUMENTS = (*PROMPT_ARGUMENTS, "pretrained", "tokenizer", "revision", "trust_remote_code", "token")
 # For each token of a sequence but the first: its log-probability, and whether it is the likeliest.

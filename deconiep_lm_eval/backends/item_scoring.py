@@ -22,8 +22,8 @@ from deconiep_lm_eval.harness.item_text import ItemText
 from deconiep_lm_eval.harness.items import Item, Question
 from deconiep_lm_eval.harness.option_order import Rotation, rotations, shared_options
 from deconiep_lm_eval.harness.task_texts import texts_of
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods, Reordered
-from deconiep_lm_eval.stats.observation import Observation
+from deconiep_lm_eval.stats.item_scores import Observation
+from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Reordered
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -18,7 +18,7 @@ from deconiep_lm_eval.harness.option_order import Rotation
 from deconiep_lm_eval.runtime import progress
 from deconiep_lm_eval.runtime.errors import DeconIEPError, UnsupportedError
 from deconiep_lm_eval.runtime.keys import digest, undated
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods, Reordered
+from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Reordered
 
 if TYPE_CHECKING:
     from deconiep_lm_eval.backends.causal_lm import CausalLM

@@ -12,8 +12,7 @@ from itertools import pairwise
 
 from deconiep_lm_eval.config import FOLDS
 from deconiep_lm_eval.harness.item_text import ItemText
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
-from deconiep_lm_eval.stats.likelihood import UNSCORED, Likelihood
+from deconiep_lm_eval.stats.likelihoods import UNSCORED, ItemLikelihoods, Likelihood
 
 # Scripts with no spaces, and numbers, go by the character.
 _WORD = re.compile(r"[a-zß-ԯ]+|\S")

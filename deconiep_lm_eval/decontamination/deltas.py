@@ -1,7 +1,7 @@
-"""The δ of flagged items: each one's generator gives a start, and refinement does the rest."""
+"""The δ of flagged items: the generator gives a start, and refinement or other guides do the rest."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ from torch import Tensor
 from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.drafts import whole_answer
 from deconiep_lm_eval.backends.scoring.request import Request, Tokens
-from deconiep_lm_eval.decontamination.balancing import Contest, balanced
 from deconiep_lm_eval.decontamination.generator import Generator
 from deconiep_lm_eval.decontamination.guidance import choice_requests, guided, opening_of, spare_guides
 from deconiep_lm_eval.decontamination.refinement import Goal, Refined, Start, goal_for, picks, same_text
@@ -23,6 +22,8 @@ _HEAD_START = 0.5
 _NO_EFFECT_ON_GREEDY = re.compile(
     r"_.*|transformers_version|(bos|eos|pad)_token_id|use_cache|output_.*|max_length|do_sample|temperature|top_[pk]"
 )
+# A bisection, from the guide that holds both choices (0) towards that of `acc` (1) or of `acc_norm` (−1).
+_SHIFTS = (1, 0.5, 0.25)
 
 
 class ChoiceTarget(NamedTuple):
@@ -50,6 +51,30 @@ class Steered(NamedTuple):
     reached: bool
     answer: str | None
     """All that it would write, where refinement has shown that."""
+
+
+class Contest(NamedTuple):
+    """One item's search. `first` is the result of `start`, and `winners` are the target's picks for each metric.
+
+    `towards(answer)` is the δ of a guide that holds only that answer. `spare` has more of them, for `acc`'s winner.
+    """
+
+    start: Start
+    first: Refined
+    answers: Sequence[str]
+    winners: Sequence[int]
+    spare: Sequence[Tokens]
+    towards: Callable[[Tokens], Tensor]
+
+    def start_at(self, balance: float) -> Start:
+        """The start with its δ moved by |balance| towards the winner of `acc` (> 0) or of `acc_norm` (< 0)."""
+        alone = self.towards(self.start.requests[self.winners[balance < 0]].targets)
+        return self.start._replace(delta=self.start.delta.lerp(alone, abs(balance)))
+
+    def agrees(self, tried: Refined) -> list[bool]:
+        """For each metric, whether this try picks the target's choice."""
+        picked = picks(tried.outcome.totals.tolist(), self.answers)
+        return [choice == winner for choice, winner in zip(picked, self.winners, strict=True)]
 
 
 class DeltaFinder:
@@ -129,3 +154,25 @@ class DeltaFinder:
         with torch.inference_mode(False), torch.no_grad():
             guide = embed(request.guide) if request.guide else None
             return self._zeta * self._folds[item.fold](embed(request.prompt[request.plain :]), guide=guide).cpu()
+
+
+def balanced(checkpoint: Steerable, contests: Mapping[int, Contest]) -> dict[int, Refined]:
+    """The best try for each contest. Where none suits both metrics, `acc` comes first."""
+    tries = {key: [contest.first] for key, contest in contests.items()}
+
+    def attempt(starts: Mapping[int, Start]) -> None:
+        for key, tried in zip(starts, checkpoint.refined([*starts.values()], 0), strict=True):
+            tries[key].append(tried)
+
+    def best(key: int) -> Refined:
+        return max(tries[key], key=lambda tried: (tried.reached, contests[key].agrees(tried)))
+
+    balance = {key: 0.0 for key, contest in contests.items() if len(set(contest.winners)) > 1}
+    for shift in _SHIFTS:
+        moved = {key: balance[key] + (-shift if contests[key].agrees(tries[key][-1])[0] else shift) for key in balance}
+        balance = {key: new for key, new in moved.items() if abs(new) <= 1 and not tries[key][-1].reached}
+        attempt({key: contests[key].start_at(value) for key, value in balance.items()})
+    for turn in range(max((len(contest.spare) for contest in contests.values()), default=0)):
+        left = {key: c for key, c in contests.items() if turn < len(c.spare) and not c.agrees(best(key))[0]}
+        attempt({key: c.start._replace(delta=c.towards(c.spare[turn])) for key, c in left.items()})
+    return {key: best(key) for key in contests}

@@ -28,7 +28,7 @@ from deconiep_lm_eval.stats.calibration import calibrate
 from deconiep_lm_eval.stats.familiarity import Familiarity
 from deconiep_lm_eval.stats.findings import Finding
 from deconiep_lm_eval.stats.gate import Gate
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
+from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods
 from deconiep_lm_eval.stats.memorisation import MemorisationTests
 
 log = logging.getLogger(__name__)

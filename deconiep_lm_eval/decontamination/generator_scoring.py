@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from deconiep_lm_eval.backends.fingerprint import weights_fingerprint
-from deconiep_lm_eval.backends.identity import files_key, model_key
+from deconiep_lm_eval.backends.identity import files_key, model_key, weights_fingerprint
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.backends.perturbation import sample_embeddings
 from deconiep_lm_eval.backends.score_store import CachedItems
@@ -18,7 +17,7 @@ from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.decontamination.steerable_vllm import SteerableVLLM
 from deconiep_lm_eval.decontamination.steering import WITHOUT_REFINING
 from deconiep_lm_eval.decontamination.tally import Decision, Tally
-from deconiep_lm_eval.harness.item_ids import item_id
+from deconiep_lm_eval.harness.items import item_id
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 log = logging.getLogger(__name__)

@@ -17,8 +17,7 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from deconiep_lm_eval.config import MIN_ITEMS
 from deconiep_lm_eval.harness.catalogue import Selection, select_tasks
 from deconiep_lm_eval.harness.items import Item, PromptFormat, Question, distinct, items_of
-from deconiep_lm_eval.harness.splits.partition import fixed_splits
-from deconiep_lm_eval.harness.splits.splits_file import load_splits
+from deconiep_lm_eval.harness.splits.partition import fixed_splits, load_splits
 from deconiep_lm_eval.harness.task_spec import TaskSpec
 from deconiep_lm_eval.runtime.errors import DeconIEPError, excerpt, problem_text
 from deconiep_lm_eval.runtime.keys import content_of, digest

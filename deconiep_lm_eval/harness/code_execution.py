@@ -11,7 +11,7 @@ import tempfile
 from math import comb
 from pathlib import Path
 
-from deconiep_lm_eval.harness.item_ids import Doc
+from deconiep_lm_eval.harness.items import Doc
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 CPU_SECONDS = 3

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from deconiep_lm_eval.config import NONE
 from deconiep_lm_eval.harness.benchmark import Benchmark, Prompted
-from deconiep_lm_eval.harness.item_ids import item_id
-from deconiep_lm_eval.harness.items import Item, Question, distinct
+from deconiep_lm_eval.harness.items import Item, Question, distinct, item_id
 from deconiep_lm_eval.runtime.errors import DeconIEPError, problem_text
 from deconiep_lm_eval.runtime.keys import digest
 from deconiep_lm_eval.stats.mixture import MIN_CONTROLS

@@ -9,7 +9,7 @@ import datasets
 from deconiep_lm_eval.harness.files.final_answer import final_answer, reaches
 from deconiep_lm_eval.harness.files.user_benchmark import read_benchmark
 from deconiep_lm_eval.harness.fresh_task import FreshTask
-from deconiep_lm_eval.harness.item_ids import Doc, normalised
+from deconiep_lm_eval.harness.items import Doc, normalised
 from deconiep_lm_eval.harness.lettered import lettered_prompt
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import log_softmax
 
-from deconiep_lm_eval.harness.item_ids import normalised
-from deconiep_lm_eval.harness.items import Question
+from deconiep_lm_eval.harness.items import Question, normalised
 from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean, problem_text
 
 # Takes a request type and requests of that type.

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from deconiep_lm_eval.config import FOLDS
 from deconiep_lm_eval.harness.document_text import DocumentText
-from deconiep_lm_eval.harness.item_ids import normalised, question_hash
 from deconiep_lm_eval.harness.item_spans import MAX_QUESTION_CHARACTERS, ItemSpans, Locator
+from deconiep_lm_eval.harness.items import normalised, question_hash
 from deconiep_lm_eval.runtime.keys import digest, undated
 from deconiep_lm_eval.runtime.prefixes import common_prefix
 

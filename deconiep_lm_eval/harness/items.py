@@ -1,15 +1,57 @@
-"""A benchmark's items, and the requests that the harness builds for them."""
+"""A benchmark's items, their ids, and the requests that the harness builds for them."""
 
-from collections.abc import Callable, Iterable
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
 from lm_eval.evaluator_utils import get_sample_size
 
-from deconiep_lm_eval.harness.item_ids import Doc, item_id, question_field
 from deconiep_lm_eval.runtime.errors import DeconIEPError
-from deconiep_lm_eval.runtime.keys import undated
+from deconiep_lm_eval.runtime.keys import digest, undated
+
+Doc = Mapping[str, Any]
+
+# Fields that differ between copies of one item.
+_BOOKKEEPING = re.compile(r"(.*_)?(id|idx|index|uid|uuid)|subject|split|labels?|answerKey")
+
+
+def normalised(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield normalised(value)
+    elif isinstance(value, int | float):
+        yield str(value)
+    elif isinstance(value, Mapping):
+        for key, inner in value.items():
+            # The index of the right choice moves when the choices do.
+            if not (_BOOKKEEPING.fullmatch(str(key)) or (key == "answer" and isinstance(inner, int))):
+                yield from _texts(inner)
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _texts(inner)
+
+
+def item_id(doc: Doc) -> str:
+    """A hash of the item's texts. Prompt format, letter case, spacing and the choices' order do not count."""
+    return digest(sorted(_texts(doc)))
+
+
+def question_hash(question: str) -> str:
+    return digest(normalised(question))
+
+
+def question_field(doc: Doc, prompt: str) -> str | None:
+    """The field that holds the question: `question`, or else the longest text that the prompt shows."""
+    if isinstance(doc.get("question"), str):
+        return "question"
+    shown = [key for key, value in doc.items() if isinstance(value, str) and value.strip() in prompt]
+    return max(shown, key=lambda key: len(doc[key]), default=None)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import Any
 
-from deconiep_lm_eval.harness.item_ids import Doc, question_hash
+from deconiep_lm_eval.harness.items import Doc, question_hash
 
 
 def lettered_prompt(question: str, choices: Sequence[str]) -> str:

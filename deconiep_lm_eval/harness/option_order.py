@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from deconiep_lm_eval.harness.item_ids import question_hash
 from deconiep_lm_eval.harness.item_text import ItemText
+from deconiep_lm_eval.harness.items import question_hash
 from deconiep_lm_eval.runtime.keys import digest
 
 _LETTER = re.compile(r"\s*\(?([A-Z])[.):]?\s*")

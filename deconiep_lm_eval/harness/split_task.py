@@ -9,10 +9,9 @@ import datasets
 
 from deconiep_lm_eval.harness.catalogue import Catalogue
 from deconiep_lm_eval.harness.fresh_task import FreshTask
-from deconiep_lm_eval.harness.item_ids import Doc
-from deconiep_lm_eval.harness.items import Item, items_of
-from deconiep_lm_eval.harness.splits.paraphrase_file import reworded_items
-from deconiep_lm_eval.harness.splits.splits_file import load_splits, recorded_tasks
+from deconiep_lm_eval.harness.items import Doc, Item, items_of
+from deconiep_lm_eval.harness.splits.paraphrases import reworded_items
+from deconiep_lm_eval.harness.splits.partition import load_splits, recorded_tasks
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.runtime.keys import digest

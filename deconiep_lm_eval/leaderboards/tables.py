@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.leaderboards.ranks import clean_score, plain_score
-from deconiep_lm_eval.leaderboards.standings import Standing, ranked
+from deconiep_lm_eval.leaderboards.standings import Standing, clean_score, plain_score, ranked
 from deconiep_lm_eval.reports.pages import asset, settings_text, write_page
 from deconiep_lm_eval.runtime.storage import replacing
 from deconiep_lm_eval.runtime.text_table import Name

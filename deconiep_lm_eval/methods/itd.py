@@ -16,11 +16,10 @@ from tqdm import tqdm
 from deconiep_lm_eval import Checkpoint, Method, Tuning
 from deconiep_lm_eval.backends.causal_lm import release_memory
 from deconiep_lm_eval.config import RunSettings
-from deconiep_lm_eval.harness.item_ids import question_field
 from deconiep_lm_eval.harness.item_text import RequestGroup
-from deconiep_lm_eval.harness.items import Item
+from deconiep_lm_eval.harness.items import Item, question_field
 from deconiep_lm_eval.harness.splits import paraphrase_checks as checks
-from deconiep_lm_eval.harness.splits.rewording import Rewording
+from deconiep_lm_eval.harness.splits.paraphrases import Rewording
 from deconiep_lm_eval.methods.base.flagging import detected, labelled
 from deconiep_lm_eval.methods.base.rewriter import Rewriter
 from deconiep_lm_eval.runtime.errors import DeconIEPError, problem_text

@@ -12,17 +12,15 @@ from tqdm import tqdm
 
 from deconiep_lm_eval.config import ParaphraseSettings
 from deconiep_lm_eval.harness.catalogue import select_tasks
-from deconiep_lm_eval.harness.item_ids import question_hash
-from deconiep_lm_eval.harness.items import items_of
+from deconiep_lm_eval.harness.items import items_of, question_hash
 from deconiep_lm_eval.harness.splits.paraphrase_checks import REASONS
-from deconiep_lm_eval.harness.splits.paraphrase_file import FORMAT_VERSION, read_paraphrases
-from deconiep_lm_eval.harness.splits.rewording import Rewording
-from deconiep_lm_eval.harness.splits.splits_file import load_splits
+from deconiep_lm_eval.harness.splits.paraphrases import FORMAT_VERSION, Rewording, read_paraphrases
+from deconiep_lm_eval.harness.splits.partition import load_splits
 from deconiep_lm_eval.harness.task_spec import TaskSpec
 from deconiep_lm_eval.methods.base.rewriter import PROMPT, Rewriter, model_description
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.runtime.keys import digest
-from deconiep_lm_eval.runtime.run_lock import locked
+from deconiep_lm_eval.runtime.output_folder import locked
 from deconiep_lm_eval.runtime.storage import check_format_version
 
 log = logging.getLogger(__name__)

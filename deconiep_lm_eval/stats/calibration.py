@@ -6,12 +6,12 @@ from statistics import fmean
 
 import numpy as np
 
+from deconiep_lm_eval.stats.estimators import unmemorised_intercept
 from deconiep_lm_eval.stats.findings import Signal
 from deconiep_lm_eval.stats.gate import OPENING, Gate
-from deconiep_lm_eval.stats.group_contrast import unmemorised_intercept
+from deconiep_lm_eval.stats.item_scores import Observation
 from deconiep_lm_eval.stats.memorisation import MemorisationTests
 from deconiep_lm_eval.stats.mixture import MIN_CONTROLS, Mixture
-from deconiep_lm_eval.stats.observation import Observation
 from deconiep_lm_eval.stats.rank_tests import discovery_threshold
 from deconiep_lm_eval.stats.verbatim_tests import NEARLY_ALL, RECITED, SOME, TOGETHER
 

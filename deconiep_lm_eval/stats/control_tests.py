@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from deconiep_lm_eval.stats.findings import Finding, Pattern, Signal, Validity
-from deconiep_lm_eval.stats.observation import Observation
+from deconiep_lm_eval.stats.item_scores import Observation
 from deconiep_lm_eval.stats.rank_tests import TESTS, fewest_at_top, mann_whitney_p_value, significantly_higher
 from deconiep_lm_eval.stats.residuals import MEASURES, Residuals, measure_table, residuals, subject_numbers
 from deconiep_lm_eval.stats.verbatim_tests import answer_signal

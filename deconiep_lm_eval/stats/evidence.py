@@ -12,9 +12,8 @@ from deconiep_lm_eval.stats.findings import Finding, Memorisation
 from deconiep_lm_eval.stats.gate import Gate
 from deconiep_lm_eval.stats.inflation import InflationEstimator
 from deconiep_lm_eval.stats.intervals import Interval, score_interval, weighted_mean
-from deconiep_lm_eval.stats.item_scores import ItemScores
+from deconiep_lm_eval.stats.item_scores import ItemScores, Observation
 from deconiep_lm_eval.stats.memorisation import MemorisationTests
-from deconiep_lm_eval.stats.observation import Observation
 from deconiep_lm_eval.stats.rank_tests import conformal_p_values
 from deconiep_lm_eval.stats.reference_check import reference_doubt
 from deconiep_lm_eval.stats.verdict import Criteria, Grounds, Judgement, judge

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from scipy.special import log_softmax
 
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods, Reordered
-from deconiep_lm_eval.stats.likelihood import Likelihood
+from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Likelihood, Reordered
 
 # Nats added to both losses, so that a few easy tokens are never much evidence.
 _SLACK = 4.0

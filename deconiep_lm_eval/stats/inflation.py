@@ -5,10 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from deconiep_lm_eval.stats.control_gap import items_minus_controls
 from deconiep_lm_eval.stats.coverage import Coverage, LeakKind, coverage_of
+from deconiep_lm_eval.stats.estimators import contrast_by_regression, contrast_by_weighting, items_minus_controls
 from deconiep_lm_eval.stats.gate import Gate
-from deconiep_lm_eval.stats.group_contrast import contrast_by_regression, contrast_by_weighting
 from deconiep_lm_eval.stats.intervals import Estimate, Interval, score_interval
 from deconiep_lm_eval.stats.item_scores import Grades
 from deconiep_lm_eval.stats.memorisation import MemorisationTests

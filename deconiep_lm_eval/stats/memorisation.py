@@ -7,7 +7,7 @@ from itertools import chain
 
 from deconiep_lm_eval.stats.control_tests import ControlTests
 from deconiep_lm_eval.stats.findings import Finding, Memorisation, Validity
-from deconiep_lm_eval.stats.observation import Observation
+from deconiep_lm_eval.stats.item_scores import Observation
 from deconiep_lm_eval.stats.order_test import order_findings, order_matters
 from deconiep_lm_eval.stats.verbatim_tests import VerbatimResult, run_verbatim_tests
 

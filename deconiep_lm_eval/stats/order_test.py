@@ -8,8 +8,8 @@ from scipy.special import log_softmax
 from scipy.stats import binom
 
 from deconiep_lm_eval.stats.findings import Finding, Pattern
+from deconiep_lm_eval.stats.item_scores import Observation
 from deconiep_lm_eval.stats.mixture import MIN_CONTROLS
-from deconiep_lm_eval.stats.observation import Observation
 
 ORDER = Pattern("published_order")
 _STRICT_ALPHA, _LENIENT_ALPHA = 1e-3, 1e-2

@@ -8,9 +8,9 @@ from statistics import fmean
 import numpy as np
 from scipy.stats import fisher_exact
 
+from deconiep_lm_eval.stats.item_scores import Observation
 from deconiep_lm_eval.stats.memorisation import MemorisationTests
 from deconiep_lm_eval.stats.mixture import MIN_CONTROLS, Mixture
-from deconiep_lm_eval.stats.observation import Observation
 from deconiep_lm_eval.stats.verbatim_tests import run_verbatim_tests
 
 # Nats for each token. Questions that a model has not seen seldom cost it so little.

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deconiep_lm_eval.stats.item_likelihoods import ItemLikelihoods
-from deconiep_lm_eval.stats.likelihood import UNSCORED, Likelihood
+from deconiep_lm_eval.stats.item_scores import Observation
+from deconiep_lm_eval.stats.likelihoods import UNSCORED, ItemLikelihoods, Likelihood
 from deconiep_lm_eval.stats.mixture import MIN_CONTROLS
-from deconiep_lm_eval.stats.observation import Observation
 from deconiep_lm_eval.stats.regression import LinearFit
 
 _MIN_SUBJECT_CONTROLS, _MIN_SHARE_OF_EXPECTED, _LONG_ANSWER_TOKENS = 5, 1 / 3, 4

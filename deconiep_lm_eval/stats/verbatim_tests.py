@@ -14,8 +14,8 @@ from scipy.stats import binom, norm, rankdata
 from deconiep_lm_eval.config import MIN_ITEMS
 from deconiep_lm_eval.stats.familiarity import familiarity
 from deconiep_lm_eval.stats.findings import Finding, Pattern, Signal
+from deconiep_lm_eval.stats.item_scores import Observation
 from deconiep_lm_eval.stats.mixture import MIN_CONTROLS, Mixture
-from deconiep_lm_eval.stats.observation import Observation
 
 NEARLY_ALL, SOME = Pattern("nearly_all_verbatim"), Pattern("some_verbatim")
 RECITED, TOGETHER = Pattern("recited_answers"), Pattern("familiar_together")

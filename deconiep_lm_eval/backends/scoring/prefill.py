@@ -13,7 +13,7 @@ from deconiep_lm_eval.backends.scoring.generation_cache import cache_of
 from deconiep_lm_eval.backends.scoring.request import KeysAndValues, Readout, Request, Tokens
 from deconiep_lm_eval.backends.scoring.scorer import Scorer
 from deconiep_lm_eval.backends.scoring.tree import PrefixTree, score_tree
-from deconiep_lm_eval.stats.likelihood import Likelihood
+from deconiep_lm_eval.stats.likelihoods import Likelihood
 
 Scoring = Callable[[Iterable[Readout], Sequence[Request]], Iterable[tuple[int, Likelihood]]]
 

@@ -1,9 +1,13 @@
-"""What is scored, and what a forward pass gives back."""
+"""A request as tokens, the logits that answer it, and the log-likelihood that they give."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from deconiep_lm_eval.stats.likelihoods import Likelihood
 
 Tokens = tuple[int, ...]
 KeysAndValues = list[tuple[Tensor, Tensor]]
@@ -47,3 +51,35 @@ class Readout(NamedTuple):
     request: Tensor
     offset: Tensor
     token: Tensor
+
+
+def likelihoods(
+    readouts: Iterable[Readout], requests: Sequence[Request], softmax_dtype: torch.dtype | None, standardise: bool
+) -> Iterator[tuple[int, Likelihood]]:
+    """Yield each request's index and likelihood, as soon as all its targets are scored."""
+    unfinished: dict[int, list[tuple[float, float, bool]]] = defaultdict(list)
+    for readout in readouts:
+        log_probs = readout.logits.log_softmax(-1, dtype=softmax_dtype)
+        values = log_probs[readout.row, readout.token]
+        greedy = log_probs.argmax(-1)[readout.row] == readout.token
+        z_scores = _standardised(values, log_probs, readout.row) if standardise else values
+        targets = list(zip(*(column.tolist() for column in (readout.request, values, z_scores, greedy)), strict=True))
+        del readout, log_probs  # Not to be held during the next pass.
+        for index, value, z_score, is_greedy in targets:
+            unfinished[index].append((value, z_score, is_greedy))
+            if len(unfinished[index]) == len(requests[index].targets):
+                parts, standardised, matches = map(list, zip(*unfinished.pop(index), strict=True))
+                # Rounded as `hf` rounds it: in bfloat16, ties between choices move accuracy.
+                total = float(torch.tensor(parts, dtype=values.dtype).sum())
+                yield index, Likelihood(total, all(matches), len(parts), parts[0], parts, standardised * standardise)
+
+
+def _standardised(values: Tensor, log_probs: Tensor, row: Tensor) -> Tensor:
+    """(log p(token) − mean) / deviation of log p under the model's next-token distribution, as in Min-K%++."""
+    moments = []
+    for part in log_probs.split(16):  # A few rows at a time stay in the processor's cache.
+        logs = part.float().clamp_min(-80)
+        weighted = logs.exp() * logs
+        moments.append(torch.stack([weighted.sum(-1), (weighted * logs).sum(-1)]))
+    mean, square = torch.cat(moments, dim=1)[:, row]
+    return (values - mean) / (square - mean.square()).clamp_min(1e-8).sqrt()

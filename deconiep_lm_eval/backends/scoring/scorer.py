@@ -12,11 +12,10 @@ from deconiep_lm_eval.backends.perturbation import Perturbation
 from deconiep_lm_eval.backends.scoring import exactness
 from deconiep_lm_eval.backends.scoring.forward import Forward
 from deconiep_lm_eval.backends.scoring.gradients import check_gradients
-from deconiep_lm_eval.backends.scoring.log_probs import likelihoods
-from deconiep_lm_eval.backends.scoring.request import Readout, Request
+from deconiep_lm_eval.backends.scoring.request import Readout, Request, likelihoods
 from deconiep_lm_eval.backends.scoring.rows import score_rows
 from deconiep_lm_eval.backends.scoring.tree import PrefixTree, score_tree
-from deconiep_lm_eval.stats.likelihood import Likelihood
+from deconiep_lm_eval.stats.likelihoods import Likelihood
 
 log = logging.getLogger(__name__)
 

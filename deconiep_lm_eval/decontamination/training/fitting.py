@@ -18,7 +18,7 @@ from deconiep_lm_eval.decontamination.generator import Architecture, Generator
 from deconiep_lm_eval.decontamination.training.loop import DivergedError, Optimisation, fit
 from deconiep_lm_eval.decontamination.training.memory import checkpoint_layers, in_passes, pass_budget
 from deconiep_lm_eval.decontamination.training.objective import summed_terms
-from deconiep_lm_eval.decontamination.training.recipe import RELATIVE_ZETA, Recipe
+from deconiep_lm_eval.decontamination.training.run import RELATIVE_ZETA, Recipe
 from deconiep_lm_eval.decontamination.training.targets import Target, objective_of
 
 TRAINING = "Training the generator"

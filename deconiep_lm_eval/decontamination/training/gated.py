@@ -15,10 +15,14 @@ from deconiep_lm_eval.decontamination.guidance import choice_requests, item_toke
 from deconiep_lm_eval.decontamination.reference import reference_record
 from deconiep_lm_eval.decontamination.refinement import is_met, scales_of
 from deconiep_lm_eval.decontamination.steering import with_delta_on_last
-from deconiep_lm_eval.decontamination.training.examples import build_examples, vocabulary_conflict
 from deconiep_lm_eval.decontamination.training.fitting import Fitting
 from deconiep_lm_eval.decontamination.training.run import TrainingRun
-from deconiep_lm_eval.decontamination.training.targets import Target, reference_targets
+from deconiep_lm_eval.decontamination.training.targets import (
+    Target,
+    build_examples,
+    reference_targets,
+    vocabulary_conflict,
+)
 from deconiep_lm_eval.harness.items import Question
 from deconiep_lm_eval.stats.gate import Gate
 

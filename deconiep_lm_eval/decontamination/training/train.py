@@ -1,4 +1,4 @@
-"""`deconiep train`: from settings to a saved generator."""
+"""`deconiep train`: from settings to a saved generator, and the command that scores with it."""
 
 import logging
 import shutil
@@ -7,21 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from deconiep_lm_eval.backends import processes
-from deconiep_lm_eval.backends.fingerprint import weights_fingerprint
-from deconiep_lm_eval.backends.identity import files_key, model_key
+from deconiep_lm_eval.backends.identity import files_key, model_key, weights_fingerprint
 from deconiep_lm_eval.config import PROMPT_SETTINGS, TrainSettings
 from deconiep_lm_eval.decontamination.gating import Calibration, set_gate
 from deconiep_lm_eval.decontamination.saved_generator import CONFIG, KIND, Provenance, SavedGenerator, model_card
-from deconiep_lm_eval.decontamination.training.examples import build_examples
 from deconiep_lm_eval.decontamination.training.fitting import Fitting
 from deconiep_lm_eval.decontamination.training.gated import check_objective, fit_gated
 from deconiep_lm_eval.decontamination.training.loop import resumable
-from deconiep_lm_eval.decontamination.training.next_command import scoring_command
 from deconiep_lm_eval.decontamination.training.run import TrainingRun
-from deconiep_lm_eval.decontamination.training.targets import reference_targets
+from deconiep_lm_eval.decontamination.training.targets import build_examples, reference_targets
+from deconiep_lm_eval.harness.catalogue import Selection
+from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError
-from deconiep_lm_eval.runtime.output_folder import OutputFolder
-from deconiep_lm_eval.runtime.run_lock import locked
+from deconiep_lm_eval.runtime.output_folder import OutputFolder, locked
+from deconiep_lm_eval.runtime.shell import command_line
 
 log = logging.getLogger(__name__)
 
@@ -137,3 +136,19 @@ def _saved(run: TrainingRun, fitting: Fitting, gate: dict[str, Any], folder: Pat
     if processes.is_main():
         SavedGenerator(fitting.folds, provenance, model_card(provenance, command)).save_pretrained(folder)
     return result
+
+
+def scoring_command(settings: TrainSettings, arguments: dict[str, Any], selection: Selection) -> str:
+    model = {"pretrained": settings.model, "generator": str(settings.out)} | without_secrets(arguments)
+    device = model.pop("device")
+    metadata = without_secrets(selection.metadata) | ({"splits": str(settings.splits)} if settings.splits else {})
+    on_splits = selection.split_tasks and (selection.names_a_split or "splits" in metadata | model)
+    as_pairs = ",".join(f"{key}={value}" for key, value in model.items())
+    flags = {
+        "model_args": as_pairs if as_pairs.count(",") < len(model) else model,
+        "tasks": ",".join(selection.split_tasks if on_splits else selection.names),
+        "confirm_run_unsafe_code": any(getattr(task, "UNSAFE_CODE", False) for task in selection.benchmarks) or None,
+    }
+    return command_line(
+        "lm_eval --model deconiep", flags | {"metadata": metadata, "device": device} | settings.prompt_flags()
+    )

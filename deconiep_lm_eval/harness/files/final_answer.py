@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-from deconiep_lm_eval.harness.item_ids import normalised
+from deconiep_lm_eval.harness.items import normalised
 
 _BOXED = r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})+)\}"
 _NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d*\.\d+|\d+)"

@@ -7,8 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.harness.files.file_limits import check_limit
-from deconiep_lm_eval.harness.files.rows import Row, cell_text, column_name, column_names, is_filled
+from deconiep_lm_eval.harness.files.rows import Row, cell_text, check_limit, column_name, column_names, is_filled
 from deconiep_lm_eval.runtime.errors import DeconIEPError, excerpt
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.compute
 import pyarrow.parquet
 
-from deconiep_lm_eval.harness.files.file_limits import MAX_BYTES, check_file, check_limit
+from deconiep_lm_eval.harness.files.rows import MAX_BYTES, check_file, check_limit
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 

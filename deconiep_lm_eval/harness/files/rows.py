@@ -1,15 +1,18 @@
-"""A row of a user's table, whatever the type of its file."""
+"""The rows of a user's table, and the limits on its size."""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 _DEEPEST_FIELD = 4
+MAX_BYTES = 256 * 2**20
+LIMITS = {"bytes": MAX_BYTES, "bytes unpacked": MAX_BYTES, "rows": 500_000, "columns": 1_000, "values": 20_000_000}
 
 
 @dataclass(frozen=True)
@@ -75,3 +78,16 @@ def nested_cells(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if name.count(".") < _DEEPEST_FIELD:
         for key, inner in fields_of(value).items():
             yield from nested_cells(f"{name}.{column_name(key)}", inner)
+
+
+def check_limit(path: Path | str, size: int, unit: str) -> None:
+    if size > LIMITS[unit]:
+        raise DeconIEPError(
+            f"{path} is over the limit of {LIMITS[unit]:,} {unit}. Split it, or make it a harness task."
+        )
+
+
+def check_file(path: Path) -> None:
+    if not path.is_file():
+        raise DeconIEPError(f"The file {path} was not found. Check the path, which is relative to {Path.cwd()}.")
+    check_limit(path, path.stat().st_size, "bytes")

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.harness.files.file_limits import check_limit
 from deconiep_lm_eval.harness.files.headers import Header
-from deconiep_lm_eval.harness.files.rows import Row, column_names, is_filled, nested_cells
+from deconiep_lm_eval.harness.files.rows import Row, check_limit, column_names, is_filled, nested_cells
 from deconiep_lm_eval.harness.files.text_files import delimited_rows, json_records, read_json, read_lines
 from deconiep_lm_eval.runtime.errors import DeconIEPError, excerpt
 

@@ -10,9 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.harness.files.file_limits import LIMITS, check_file, check_limit
 from deconiep_lm_eval.harness.files.headers import HEADER_WITHIN, Header, NumberedLine
-from deconiep_lm_eval.harness.files.rows import Row
+from deconiep_lm_eval.harness.files.rows import LIMITS, Row, check_file, check_limit
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 

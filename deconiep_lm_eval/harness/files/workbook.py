@@ -18,10 +18,9 @@ from openpyxl.utils import coordinate_to_tuple, range_boundaries
 from openpyxl.utils.escape import unescape
 from openpyxl.xml.functions import iterparse
 
-from deconiep_lm_eval.harness.files.file_limits import check_file, check_limit
 from deconiep_lm_eval.harness.files.headers import HEADER_WITHIN, Header, NumberedLine
 from deconiep_lm_eval.harness.files.number_formats import UnknownFormatError, shown_date, shown_number
-from deconiep_lm_eval.harness.files.rows import Row, Unreadable, is_filled
+from deconiep_lm_eval.harness.files.rows import Row, Unreadable, check_file, check_limit, is_filled
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 log = logging.getLogger(__name__)

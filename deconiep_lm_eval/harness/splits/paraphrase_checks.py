@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from itertools import pairwise
 
-from deconiep_lm_eval.harness.item_ids import normalised
+from deconiep_lm_eval.harness.items import normalised
 
 EMPTY = "is empty"
 TOO_CLOSE = "keeps most word pairs"

@@ -5,8 +5,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from deconiep_lm_eval.backends.fingerprint import weights_fingerprint
-from deconiep_lm_eval.backends.identity import model_key
+from deconiep_lm_eval.backends.identity import model_key, weights_fingerprint
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.methods import make_method, method_class

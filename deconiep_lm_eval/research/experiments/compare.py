@@ -11,7 +11,7 @@ from typing import Any
 from deconiep_lm_eval.backends.arguments import arguments_text, for_tuned_model, parsed_arguments
 from deconiep_lm_eval.config import PROMPT_SETTINGS, CompareSettings, TrainSettings
 from deconiep_lm_eval.harness.files.tables import read_json
-from deconiep_lm_eval.harness.splits.splits_file import recorded_tasks
+from deconiep_lm_eval.harness.splits.partition import recorded_tasks
 from deconiep_lm_eval.methods import known_methods, make_method, method_class
 from deconiep_lm_eval.methods.base.method import Method
 from deconiep_lm_eval.research.experiments.comparison import TUNED, Comparison

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from deconiep_lm_eval.backends.causal_lm import release_memory
-from deconiep_lm_eval.backends.fingerprint import weights_fingerprint
 from deconiep_lm_eval.backends.hf_engine import hf_model
-from deconiep_lm_eval.backends.identity import model_key
+from deconiep_lm_eval.backends.identity import model_key, weights_fingerprint
 from deconiep_lm_eval.backends.model import take_turns
 from deconiep_lm_eval.decontamination.reference import reference_record
 from deconiep_lm_eval.decontamination.training.run import TrainingRun
 from deconiep_lm_eval.harness.grading import graded_with
-from deconiep_lm_eval.harness.splits.splits_file import write_splits
+from deconiep_lm_eval.harness.splits.partition import write_splits
 from deconiep_lm_eval.methods import make_method
 from deconiep_lm_eval.methods.base.checkpoint import Checkpoint
 from deconiep_lm_eval.methods.base.method import Method

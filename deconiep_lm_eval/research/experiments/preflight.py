@@ -10,9 +10,8 @@ from deconiep_lm_eval.backends.arguments import ModelSpec, parsed_arguments
 from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.harness.benchmark import Benchmark
 from deconiep_lm_eval.harness.grading import check_gradable
-from deconiep_lm_eval.harness.item_ids import question_hash
-from deconiep_lm_eval.harness.items import PromptFormat, Question
-from deconiep_lm_eval.harness.splits.paraphrase_file import read_paraphrases, reworded_items
+from deconiep_lm_eval.harness.items import PromptFormat, Question, question_hash
+from deconiep_lm_eval.harness.splits.paraphrases import read_paraphrases, reworded_items
 from deconiep_lm_eval.harness.task_spec import TaskSpec
 from deconiep_lm_eval.research.experiments.comparison_setup import BENIGN, SIMILARITY
 from deconiep_lm_eval.research.experiments.grid import Cell

@@ -12,9 +12,8 @@ from deconiep_lm_eval.harness.benchmark import Benchmark
 from deconiep_lm_eval.harness.grading import check_gradable
 from deconiep_lm_eval.harness.items import Item, Question, distinct
 from deconiep_lm_eval.harness.split_task import without_shot
-from deconiep_lm_eval.harness.splits.paraphrase_file import reworded_items
-from deconiep_lm_eval.harness.splits.partition import Splits, splits_around
-from deconiep_lm_eval.harness.splits.splits_file import load_splits
+from deconiep_lm_eval.harness.splits.paraphrases import reworded_items
+from deconiep_lm_eval.harness.splits.partition import Splits, load_splits, splits_around
 from deconiep_lm_eval.research.experiments.comparison_setup import BENIGN, Setup
 from deconiep_lm_eval.runtime.errors import DeconIEPError, UnsupportedError
 

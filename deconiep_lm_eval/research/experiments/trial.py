@@ -8,7 +8,7 @@ from typing import Any
 
 from deconiep_lm_eval.backends.arguments import arguments_text, for_tuned_model, parsed_arguments
 from deconiep_lm_eval.config import SimulateSettings, TrainSettings
-from deconiep_lm_eval.harness.splits.splits_file import write_splits
+from deconiep_lm_eval.harness.splits.partition import write_splits
 from deconiep_lm_eval.research.experiments.comparison_setup import Setup
 from deconiep_lm_eval.research.experiments.config import BenchmarkEntry, Config, ModelEntry
 from deconiep_lm_eval.research.experiments.stored import claimed, lock_for, set_fields, work_folder

@@ -13,13 +13,13 @@ from lm_eval.tasks import TaskManager
 from deconiep_lm_eval.backends.arguments import available_device
 from deconiep_lm_eval.backends.causal_lm import release_memory
 from deconiep_lm_eval.config import SimulateSettings, TrainSettings
+from deconiep_lm_eval.decontamination.training.loop import reusable
 from deconiep_lm_eval.decontamination.training.train import train
-from deconiep_lm_eval.decontamination.training.working_files import reusable
 from deconiep_lm_eval.harness.files.tables import read_json
 from deconiep_lm_eval.research.simulation.simulate import simulate
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.runtime.keys import content_of, digest
-from deconiep_lm_eval.runtime.run_lock import locked
+from deconiep_lm_eval.runtime.output_folder import locked
 from deconiep_lm_eval.runtime.storage import write_json
 from deconiep_lm_eval.stats.intervals import score_interval
 

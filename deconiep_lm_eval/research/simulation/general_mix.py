@@ -8,7 +8,7 @@ from pathlib import Path
 import datasets
 
 from deconiep_lm_eval.harness.files.tables import is_table, read_table
-from deconiep_lm_eval.harness.item_ids import Doc, normalised
+from deconiep_lm_eval.harness.items import Doc, normalised
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 log = logging.getLogger(__name__)

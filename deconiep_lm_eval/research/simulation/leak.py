@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
 
 from deconiep_lm_eval.backends.arguments import ModelSpec, is_quantised, parsed_arguments
@@ -12,12 +13,10 @@ from deconiep_lm_eval.backends.hf_engine import hf_model
 from deconiep_lm_eval.backends.scoring.request import Request
 from deconiep_lm_eval.config import SimulateSettings
 from deconiep_lm_eval.harness.benchmark import Benchmark
-from deconiep_lm_eval.harness.item_ids import item_id, normalised
-from deconiep_lm_eval.harness.items import Item, PromptFormat, Question, distinct
-from deconiep_lm_eval.harness.splits.paraphrase_file import reworded_items
+from deconiep_lm_eval.harness.items import Item, PromptFormat, Question, distinct, item_id, normalised
+from deconiep_lm_eval.harness.splits.paraphrases import reworded_items
 from deconiep_lm_eval.harness.splits.partition import Splits, draw_splits
 from deconiep_lm_eval.harness.task_spec import TaskSpec
-from deconiep_lm_eval.research.simulation.conversation import chat_turn, conversation
 from deconiep_lm_eval.research.simulation.general_mix import general_samples
 from deconiep_lm_eval.runtime.errors import DeconIEPError, excerpt
 
@@ -155,3 +154,25 @@ def general_sample(instruction: str, response: str, prompt: PromptFormat, encode
     limit = min(_GENERAL_TOKENS, encoder.max_length)
     answer = encoder.tok_encode(response, add_special_tokens=False)[: limit // 2]
     return _sample(encoder.tok_encode(context), answer, limit, whole)
+
+
+def conversation(item: Item) -> tuple[str, str]:
+    """The user's turn and the right reply. Choices are shown with letters, whatever format the task scores."""
+    if item.task.OUTPUT_TYPE == "loglikelihood_rolling":
+        raise DeconIEPError(f"{item.task_name} has texts and no answers, so it makes no conversation. Use --leak full.")
+    if not (options := item.choices()):
+        return item.question, item.answer().strip()
+    if (gold := item.gold_index()) is None or len(options) > len(ascii_uppercase):
+        raise DeconIEPError(
+            f"{excerpt(item.question)} of {item.task_name} has no right choice, or more choices than there are "
+            "letters, so it makes no conversation. Use --leak full."
+        )
+    if all(len(option.strip(" ()")) == 1 for option in options):  # The task's prompt shows what they stand for.
+        return item.texts()[0], options[gold].strip()
+    shown = [f"{letter}. {option.strip()}" for letter, option in zip(ascii_uppercase, options, strict=False)]
+    return "\n".join([item.question, *shown]), shown[gold]
+
+
+def chat_turn(user: str, template: Callable[..., str] | None) -> str:
+    """The prompt up to the assistant's reply. A base model may have no `template`."""
+    return template([{"role": "user", "content": user}]) if template else f"User: {user}\nAssistant:\n"

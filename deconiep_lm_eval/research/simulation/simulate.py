@@ -15,11 +15,10 @@ from deconiep_lm_eval.backends.causal_lm import release_memory
 from deconiep_lm_eval.backends.identity import model_key
 from deconiep_lm_eval.config import SimulateSettings
 from deconiep_lm_eval.decontamination.training.loop import resumable
-from deconiep_lm_eval.harness.splits.splits_file import KIND, write_splits
+from deconiep_lm_eval.harness.splits.partition import KIND, write_splits
 from deconiep_lm_eval.research.simulation.finetune import fine_tune
 from deconiep_lm_eval.research.simulation.leak import Leak
-from deconiep_lm_eval.runtime.output_folder import OutputFolder
-from deconiep_lm_eval.runtime.run_lock import locked
+from deconiep_lm_eval.runtime.output_folder import OutputFolder, locked
 from deconiep_lm_eval.runtime.storage import write_text
 
 log = logging.getLogger(__name__)
