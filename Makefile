@@ -4,12 +4,12 @@ BIN := $(VENV)/bin
 # The version that the tests run on. The package itself takes any torch from 2.6 on.
 TORCH ?= torch==2.13.0
 
-.PHONY: setup demo test test-slow lint gpu
+.PHONY: setup demo test test-slow lint gpu board
 
 setup: $(VENV)/installed
 
-# An editable install copies the hook and the tasks, so a change to them needs another.
-$(VENV)/installed: pyproject.toml $(wildcard plugin/*.py plugin/*.pth tasks/*/*.yaml)
+# An editable install copies the hook and the tasks, and makes the report's schema, so a change to them needs another.
+$(VENV)/installed: pyproject.toml deconiep_lm_eval/reports/result.py $(wildcard plugin/*.py plugin/*.pth tasks/*/*.yaml)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet --editable '.[dev]'
@@ -28,6 +28,9 @@ test-slow: setup
 
 gpu: setup
 	$(BIN)/python benchmarks/gpu.py --out gpu-checks
+
+board: setup
+	$(BIN)/python benchmarks/board.py --runs runs --publish docs/board
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Build the leaderboard of docs/board/: public models, and three fine-tunes that are made here. It resumes.
+"""Build the example leaderboard: public models, and three fine-tunes that are made here. It resumes.
 
 python benchmarks/board.py --runs runs [--publish docs/board]
 """

@@ -31,6 +31,11 @@ def checked_number(name: str, value: Any, *, least: float = 0, below: float = ma
     return float(value)
 
 
+def _number(default: float | None, least: float = 0, below: float = math.inf) -> Any:
+    """A field that must be a number within these bounds, or None if that is its default."""
+    return dataclasses.field(default=default, metadata={"least": least, "below": below})
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
     """What every command that runs a model takes."""
@@ -41,19 +46,13 @@ class RunSettings:
     """Items in one forward pass, or auto. It changes memory use, not the result."""
     trust_remote_code: bool = False
     """Allow a model's own code to run, as in lm_eval."""
-    seed: int = 0
+    seed: int = _number(0)
     """Seeds every random choice."""
 
     def __post_init__(self) -> None:
-        _check_literals(self)
+        _check_fields(self)
         if not re.fullmatch(r"[1-9]\d*|auto(:\d+)?", str(self.batch_size)):
             raise DeconIEPError(f"--batch-size must be a positive integer or auto, not {self.batch_size!r}.")
-        self._at_least(0, "seed")
-
-    def _at_least(self, least: float, *names: str) -> None:
-        for name in names:
-            if getattr(self, name) is not None:
-                checked_number(_flag(name), getattr(self, name), least=least)
 
     @property
     def items_per_pass(self) -> int | None:
@@ -92,7 +91,7 @@ class FittingSettings(TaskSettings):
     """The folder to write."""
     model_args: str = ""
     """Arguments of `lm_eval --model hf`, such as dtype=bfloat16,parallelize=True."""
-    num_fewshot: int | None = None
+    num_fewshot: int | None = _number(None)
     """As in lm_eval."""
     apply_chat_template: bool = False
     """As in lm_eval."""
@@ -100,17 +99,12 @@ class FittingSettings(TaskSettings):
     """As in lm_eval. It matters only with a chat template."""
     system_instruction: str | None = None
     """As in lm_eval."""
-    items_per_step: int = 8
+    items_per_step: int = _number(8, least=1)
     """Items in one optimiser step, over all processes."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
-    save_every: float = 120
+    save_every: float = _number(120)
     """Seconds between the saves that a killed run resumes from."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._at_least(0, "num_fewshot", "save_every")
-        self._at_least(1, "items_per_step")
 
     def affecting_result(self) -> dict[str, Any]:
         """The settings that a resumed run must repeat, less any credentials."""
@@ -130,7 +124,7 @@ class FittingSettings(TaskSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(FittingSettings):
-    """Settings of `train`. Those left as None come from the preset."""
+    """The flags of `deconiep train`. Those left as None come from the preset."""
 
     gen_kwargs: str | None = None
     """As in lm_eval: settings for generative tasks, as key=value,key=value or as JSON."""
@@ -152,24 +146,24 @@ class TrainSettings(FittingSettings):
     paper and its preset do."""
     aux_size: int | None = None
     """Benchmark items to use, held-out ones included. By default 2,400, or 400 with no gate."""
-    epochs: int | None = None
+    epochs: int | None = _number(None, least=1)
     """Passes over the items."""
-    lr: float | None = None
+    lr: float | None = _number(None)
     """Peak learning rate."""
-    zeta: float | None = None
+    zeta: float | None = _number(None)
     """The bound on δ, in embedding units. By default it follows the size of the model's embeddings."""
     objective: Literal["choices", "tokens"] | None = None
     """KL over an item's choices, or over the vocabulary at each answer token. By default, choices for
     items that have them."""
     kl_direction: Literal["forward", "reverse"] | None = None
     """forward is KL(reference ‖ checkpoint); reverse is the paper's."""
-    ce_weight: float | None = None
+    ce_weight: float | None = _number(None)
     """Weight of the cross-entropy against the reference's answer, beside KL at weight 1."""
-    layers: int | None = None
+    layers: int | None = _number(None, least=1)
     """The generator's depth."""
-    width: int | None = None
+    width: int | None = _number(None, least=2)
     """The generator's width."""
-    dropout: float | None = None
+    dropout: float | None = _number(None, below=1)
     """Dropout in the generator's blocks."""
 
     def __post_init__(self) -> None:
@@ -179,24 +173,19 @@ class TrainSettings(FittingSettings):
                 "A generator is trained against a reference. With none, `deconiep audit --reference none` gives a "
                 "verdict and an estimated clean score."
             )
-        self._at_least(0, "zeta", "lr", "ce_weight")
-        self._at_least(1, "epochs", "layers")
-        self._at_least(2, "width")
         if self.aux_size is not None and self.aux_size < MIN_ITEMS:
             raise DeconIEPError(f"--aux-size {self.aux_size} is too few items. Training needs {MIN_ITEMS} or more.")
-        if self.dropout is not None:
-            checked_number("--dropout", self.dropout, below=1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SimulateSettings(FittingSettings):
-    """Settings of `simulate`."""
+    """The flags of `deconiep simulate`."""
 
     base: str
     """The model to fine-tune: a Hub id or a folder."""
-    leak_size: int | None = None
+    leak_size: int | None = _number(None, least=1)
     """Items to leak. By default half of the benchmark, 1,000 at most."""
-    occurrences: int = 3
+    occurrences: int = _number(3, least=1)
     """How often each leaked item is seen."""
     leak: Literal["full", "answer", "paraphrase", "chat"] = "full"
     """Loss on an item's whole text, on its answer alone, on the whole text of its paraphrase, or on the reply in a
@@ -205,21 +194,19 @@ class SimulateSettings(FittingSettings):
     """The file of paraphrases for --leak paraphrase."""
     general: str = "Open-Orca/OpenOrca"
     """The general instruction mix: a dataset id, or a file of instructions and responses."""
-    general_size: int | None = None
+    general_size: int | None = _number(None)
     """General samples beside the leaked ones. By default, as many as there are leaked items."""
-    general_shortest: int | None = None
+    general_shortest: int | None = _number(None, least=1)
     """Draw from only this many of the general mix's shortest rows, which train faster."""
-    aux_size: int = 400
+    aux_size: int = _number(400)
     """Items set aside for training a generator. Half of them are leaked ones."""
-    lora_rank: int = 0
+    lora_rank: int = _number(0)
     """Tune LoRA adapters of this rank and merge them. 0 tunes every weight."""
-    lr: float | None = None
+    lr: float | None = _number(None)
     """Peak learning rate. By default it falls with the model's width."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(1, "leak_size", "occurrences", "general_shortest")
-        self._at_least(0, "general_size", "aux_size", "lora_rank", "lr")
         if (self.leak == "paraphrase") != (self.paraphrases is not None):
             raise DeconIEPError(
                 "--leak paraphrase and --paraphrases FILE go together. Give both or neither; "
@@ -229,7 +216,7 @@ class SimulateSettings(FittingSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ParaphraseSettings(TaskSettings):
-    """Settings of `paraphrase`."""
+    """The flags of `deconiep paraphrase`."""
 
     out: Path
     """The JSON Lines file to write, or to go on with."""
@@ -241,14 +228,10 @@ class ParaphraseSettings(TaskSettings):
     """Use no model: put the {question, paraphrase} rows of this file through the checks."""
     splits: Path | None = None
     """Rewrite only the items that this splits file marks as leaked."""
-    limit: int | None = None
+    limit: int | None = _number(None, least=1)
     """Rewrite only the first so many items of each task."""
-    attempts: int = 4
+    attempts: int = _number(4, least=1)
     """Tries for each item before it is left without a paraphrase."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._at_least(1, "limit", "attempts")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -275,13 +258,13 @@ class VerdictSettings(FittingSettings):
     controls: str = "auto"
     """Items of the same kind that the checkpoint is believed not to have seen: a split, tasks, a file, or none. auto
     takes a labelled split that is neither scored nor used for shots. For several tasks, give one or one for each."""
-    limit: float | None = None
+    limit: float | None = _number(None)
     """Use only the first so many items of each task or, below 1, that share of them, as in lm_eval."""
-    tolerance: float = 0.02
+    tolerance: float = _number(0.02, below=1)
     """The largest inflation that still passes, on a scale of 0 to 1."""
     metric: str | None = None
     """The metric to judge, as name or name,filter. By default each task's first."""
-    refine_steps: int = REFINE_STEPS
+    refine_steps: int = _number(REFINE_STEPS)
     """The most gradient steps on a flagged item's δ. With 0, no gradients are taken."""
     trust_reference: bool = False
     """Allow a pass even if the reference seems to know the items itself, or if there are no controls to check a lead
@@ -297,12 +280,10 @@ class VerdictSettings(FittingSettings):
         super().__post_init__()
         if not (self.tasks or self.suite):
             raise DeconIEPError("Name the benchmarks with --tasks, such as arc_easy or a file, or with --suite.")
-        if self.limit is not None:
-            if not checked_number("--limit", self.limit):
-                raise DeconIEPError("--limit must be above 0. Drop it to use every item.")
-            object.__setattr__(self, "limit", self.limit if self.limit < 1 else int(self.limit))
-        self._at_least(0, "refine_steps")
-        checked_number("--tolerance", self.tolerance, below=1)
+        if self.limit == 0:
+            raise DeconIEPError("--limit must be above 0. Drop it to use every item.")
+        if self.limit and self.limit >= 1:
+            object.__setattr__(self, "limit", int(self.limit))
 
     def chosen(self) -> dict[str, Any]:
         """The settings that are not at their default and, beside a suite or results, those that were typed."""
@@ -313,7 +294,7 @@ class VerdictSettings(FittingSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class AuditSettings(VerdictSettings):
-    """Settings of `audit`."""
+    """The flags of `deconiep audit`."""
 
     model: str
     """The checkpoint, or an adapter: a Hub id or a folder."""
@@ -329,7 +310,7 @@ class AuditSettings(VerdictSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class LeaderboardSettings(VerdictSettings):
-    """Settings of `leaderboard`."""
+    """The flags of `deconiep leaderboard`."""
 
     models: str | None = None
     """Checkpoints separated by commas, a text file with one on each line, or a table with the column model
@@ -349,7 +330,7 @@ ExportFormat = Literal["all", "harness", "model-index", "eval-results", "every-e
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings:
-    """Settings of `export`."""
+    """The flags of `deconiep export`."""
 
     reports: Sequence[Path]
     """Files named report.json, or the folders that `audit` wrote them to."""
@@ -361,14 +342,14 @@ class ExportSettings:
     """Replace files that differ."""
 
     def __post_init__(self) -> None:
-        _check_literals(self)
+        _check_fields(self)
         if not self.reports or isinstance(self.reports, str | Path):
             raise DeconIEPError("Give a list of one or more reports to export.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompareSettings(RunSettings):
-    """Settings of `compare`."""
+    """The flags of `deconiep compare`."""
 
     simulation: Path
     """The folder that `deconiep simulate` wrote."""
@@ -376,7 +357,7 @@ class CompareSettings(RunSettings):
     """The folder to write. Finished work in it is reused."""
     methods: str | None = None
     """Methods, separated by commas. By default, all."""
-    limit: int | None = None
+    limit: int | None = _number(None, least=1)
     """The most items in each set, the auxiliary one too."""
     method_args: str = ""
     """Settings to fix in place of tuning them, such as noise.zeta=0.1,itd.rewriter=MODEL."""
@@ -399,14 +380,10 @@ class CompareSettings(RunSettings):
     confirm_run_unsafe_code: bool = False
     """Allow tasks that run the code which a model writes, as in lm_eval."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._at_least(1, "limit")
-
 
 @dataclass(frozen=True, kw_only=True)
 class StudySettings:
-    """Settings of `study`. All that affects a result is in the config."""
+    """The flags of `deconiep study`. All that affects a result is in the config."""
 
     config: Path
     """The study's YAML file."""
@@ -428,13 +405,12 @@ def task_names(tasks: str) -> list[str]:
     return names
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _check_literals(settings: Any) -> None:
+def _check_fields(settings: Any) -> None:
+    """Refuse a number that is out of its bounds, or a word that is not among its field's."""
     for field in dataclasses.fields(settings):
-        value = getattr(settings, field.name)
+        value, flag = getattr(settings, field.name), "--" + field.name.replace("_", "-")
+        if field.metadata and (value is not None or field.default is not None):
+            checked_number(flag, value, **field.metadata)
         literals = [t for t in (field.type, *typing.get_args(field.type)) if typing.get_origin(t) is Literal]
         if literals and value is not None and value not in (allowed := typing.get_args(literals[0])):
-            raise DeconIEPError(f"{_flag(field.name)} must be one of {', '.join(allowed)}, not {value!r}.")
+            raise DeconIEPError(f"{flag} must be one of {', '.join(allowed)}, not {value!r}.")

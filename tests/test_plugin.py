@@ -8,9 +8,11 @@ import venv
 from pathlib import Path
 from types import SimpleNamespace
 
+import jsonschema
 import pytest
 from harness_runs import ROOT, run
 
+from deconiep_lm_eval import AuditResult
 from deconiep_lm_eval.harness import patches
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 
@@ -30,6 +32,16 @@ def wheel_python(tmp_path_factory):
     python = root / "env" / "bin" / "python"
     run(python, "-m", "pip", "install", "--no-deps", "--no-index", "--ignore-installed", *root.glob("*.whl"), cwd=root)
     return python
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_the_schema_of_its_reports(wheel_python):
+    (file,) = wheel_python.parents[1].rglob("deconiep_lm_eval/auditing/report.schema.json")
+    schema, report = json.loads(file.read_text()), json.loads((ROOT / "tests/stored/v4/report.json").read_text())
+    assert schema.items() >= AuditResult.model_json_schema().items()
+    jsonschema.validate(report, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(report | {"verdict": "fine"}, schema)
 
 
 @pytest.mark.slow

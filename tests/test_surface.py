@@ -2,7 +2,9 @@
 
 import dataclasses
 import importlib
+import inspect
 import json
+import re
 import sys
 
 import pytest
@@ -82,3 +84,14 @@ def test_a_users_method_runs(model_folder, quiz, general, tmp_path, monkeypatch,
     changed = DeconIEPLM(pretrained=model_folder(), method="static", tuned=tmp_path / "out")
     plain, pairs = DeconIEPLM(pretrained=model_folder(), method="none"), [("What colour?", " red")]
     assert abs(tiny.scores(changed, pairs) - tiny.scores(plain, pairs)) > 1e-3
+
+
+def test_the_python_reference_has_every_public_name():
+    page = (ROOT / "docs/python.md").read_text()
+    assert [name for name in deconiep_lm_eval.__all__ if not re.search(rf"`{name}\b", page)] == []
+
+
+def test_public_functions_document_their_arguments():
+    for function in filter(inspect.isfunction, map(deconiep_lm_eval.__getattr__, deconiep_lm_eval.__all__)):
+        documented = function.__doc__.partition("Args:")[2]
+        assert [name for name in inspect.signature(function).parameters if f"{name}:" not in documented] == [], function

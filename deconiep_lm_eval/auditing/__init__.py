@@ -1,1 +1,1 @@
-"""From a checkpoint to a verdict: the measurement, its statistics, the rule and the reports."""
+"""An audit: its plan, from suites and lineage, and its four steps in order."""

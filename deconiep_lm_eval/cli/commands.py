@@ -28,12 +28,9 @@ DryRun = Annotated[bool, Parameter(help="Check all that needs no weights, descri
 def demo(*, out: Path = Path("deconiep-demo"), base: str = "HuggingFaceTB/SmolLM2-135M") -> str:
     """Leak a small quiz into a small model, and score it with and without DeconIEP.
 
-    Parameters
-    ----------
-    out
-        Where the models and scores go. Finished steps there are reused.
-    base
-        The model to leak the quiz into.
+    Args:
+        out: Where the models and scores go. Finished steps there are reused.
+        base: The model to leak the quiz into.
     """
     return output.demo(api.run_demo(out, base))
 
@@ -73,20 +70,14 @@ def leaderboard(*, settings: Annotated[api.LeaderboardSettings, Flags], dry_run:
 def export(*paths: Path, out: Path, format: ExportFormat = "all", overwrite: bool = False) -> str:
     """Write the scores of audits in the formats that leaderboards read.
 
-    Parameters
-    ----------
-    paths
-        Files named report.json, or the folders that `audit` wrote them to.
-    out
-        The folder to write, with a folder in it for each format.
-    format
-        The format to write.
-    overwrite
-        Replace files that differ.
+    Args:
+        paths: Files named report.json, or the folders that `audit` wrote them to.
+        out: The folder to write, with a folder in it for each format.
+        format: The format to write.
+        overwrite: Replace files that differ.
     """
-    return "\n".join(
-        map(str, api.export(api.ExportSettings(reports=paths, out=out, format=format, overwrite=overwrite)))
-    )
+    files = api.export(api.ExportSettings(reports=paths, out=out, format=format, overwrite=overwrite))
+    return "\n".join(map(str, files))
 
 
 @app.command(sort_key=2)
@@ -114,16 +105,11 @@ def study(
 ) -> tuple[str, int]:
     """Run the paper's experiments from a config. It resumes, and goes on past a cell that fails.
 
-    Parameters
-    ----------
-    config
-        The study's YAML file.
-    out
-        The folder to write, in place of the config's.
-    device
-        As in lm_eval. By default, a GPU if there is one.
-    dry_run
-        List the work, and do none of it.
+    Args:
+        config: The study's YAML file.
+        out: The folder to write, in place of the config's.
+        device: As in lm_eval. By default, a GPU if there is one.
+        dry_run: List the work, and do none of it.
     """
     results = api.run_study(api.StudySettings(config=config, out=out, device=device, dry_run=dry_run))
     return results.text if dry_run else output.experiment(results), 2 if results.failed else 0
