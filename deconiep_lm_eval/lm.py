@@ -17,7 +17,6 @@ from deconiep_lm_eval.backends.arguments import (
     with_adapter_as_peft,
 )
 from deconiep_lm_eval.backends.causal_lm import CausalLM
-from deconiep_lm_eval.backends.chat import chat_prompt
 from deconiep_lm_eval.backends.engine import Engine
 from deconiep_lm_eval.backends.hf_engine import HFEngine
 from deconiep_lm_eval.backends.identity import model_key, weights_fingerprint
@@ -142,9 +141,6 @@ class DeconIEPLM(CausalLM):
             scope = digest([self._scoring.settings, model_key(self._checkpoint.arguments), model])
             scope_response_cache(cache_hook.dbdict, scope)
             self._scoring.use_cache(cache_hook)
-
-    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        return chat_prompt(self, chat_history, add_generation_prompt)
 
     def barrier(self) -> None:
         super().barrier()

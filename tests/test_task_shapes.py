@@ -18,7 +18,6 @@ from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, LeaderboardSettings, audit, leaderboard
 from deconiep_lm_eval.backends.causal_lm import CausalLM
-from deconiep_lm_eval.backends.chat import chat_prompt
 from deconiep_lm_eval.backends.hf_engine import hf_model
 from deconiep_lm_eval.harness.benchmark import Benchmark
 from deconiep_lm_eval.harness.item_spans import Locator
@@ -196,7 +195,7 @@ def test_stored_work_outlives_the_date_in_a_chat_template(leaks, tmp_path, monke
         monkeypatch.setattr(
             "transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda day=today: day)
         )
-        prompts.append(chat_prompt(CausalLM(str(folder)), [{"role": "user", "content": "Hello"}]))
+        prompts.append(CausalLM(str(folder)).apply_chat_template([{"role": "user", "content": "Hello"}]))
         reports.append(audit(settings)["tasks"])
         monkeypatch.setattr(HFLM, "_create_model", lambda *_, **__: pytest.fail("Weights were loaded again."))
     assert prompts[0].startswith("Today is April 30.") and prompts[1].startswith("Today is May 01.")

@@ -3,6 +3,7 @@
 import copy
 import gc
 import logging
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ from deconiep_lm_eval.backends.scoring.generation import Generation
 from deconiep_lm_eval.backends.scoring.request import Request
 from deconiep_lm_eval.backends.scoring.scorer import Scorer
 from deconiep_lm_eval.runtime.errors import DeconIEPError, UnsupportedError, excerpt
+from deconiep_lm_eval.runtime.keys import DatedPrompt
 from deconiep_lm_eval.runtime.prefixes import common_prefix
 
 log = logging.getLogger(__name__)
@@ -60,6 +62,7 @@ class CausalLM(HFLM):
     """
 
     batch_size_per_gpu: int | str
+    chat_template_args: dict[str, Any]
 
     def __init__(self, pretrained: Any, device: str | None = None, share_prefixes: bool = True, **arguments: Any):
         if isinstance(pretrained, Path):
@@ -244,6 +247,21 @@ class CausalLM(HFLM):
     def _check_not_empty(self, pairs: Sequence[tuple[str, str]]) -> None:
         if ("", "") in pairs:
             self.check_scorable(("", ""), [self.prefix_token_id], [])
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """The chat as `hf` renders it. It is a `DatedPrompt` if the template prints the date."""
+        render = partial(super().apply_chat_template, chat_history, add_generation_prompt)
+        if "strftime_now" not in str(self.tokenizer.chat_template):
+            return str(render())
+        prompt, usual = DatedPrompt(render()), self.chat_template_args
+        # Without the call, the date's format stands in its place.
+        template = re.sub(r"\bstrftime_now\s*\(", "(", self.tokenizer.get_chat_template(usual.get("chat_template")))
+        self.chat_template_args = usual | {"chat_template": template}
+        try:
+            prompt.undated = render()
+        finally:
+            self.chat_template_args = usual
+        return prompt
 
     def encode_pairs(self, pairs: Sequence[tuple[str, str]]) -> list[TokenPair]:
         """Contexts and continuations as `loglikelihood` tokenises them."""

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from deconiep_lm_eval.backends.causal_lm import CausalLM
-from deconiep_lm_eval.backends.chat import chat_prompt
 from deconiep_lm_eval.backends.drafts import DraftRequest, written_tokens
 from deconiep_lm_eval.backends.engine import Engine, draft_room
 from deconiep_lm_eval.backends.scoring.request import Request
@@ -43,7 +42,7 @@ class TokenEngine(Engine):
     def chat_template(self) -> Callable[..., str]:
         if not self.encoder.tokenizer.chat_template:
             raise DeconIEPError(f"'{self.encoder.pretrained}' has no chat template. Drop --apply_chat_template.")
-        return partial(chat_prompt, self.encoder)
+        return self.encoder.apply_chat_template
 
     def markers(self) -> list[str]:
         added = self.encoder.tokenizer.added_tokens_decoder.values()
