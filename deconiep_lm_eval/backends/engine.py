@@ -3,18 +3,16 @@
 import gc
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 
+from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.harness.item_spans import ItemSpans
 from deconiep_lm_eval.harness.item_text import Draft, Generative, ItemText, TextPair
 from deconiep_lm_eval.stats.likelihoods import UNSCORED, ItemLikelihoods, Likelihood
-
-if TYPE_CHECKING:
-    from deconiep_lm_eval.backends.causal_lm import CausalLM
 
 DRAFT_TOKENS = 32
 PROBE = (
@@ -34,9 +32,9 @@ class Engine:
     token ids and returns a log-probability for each subclasses `InferenceEngine` or, failing that, `TokenEngine`.
     """
 
-    encoder: "CausalLM | None" = None
+    encoder: CausalLM | None = None
     """The tokenizer and config, if the engine takes its token ids from us."""
-    white_box: "CausalLM | None" = None
+    white_box: CausalLM | None = None
     """The model itself, if the engine gives gradients and embeddings that take δ."""
     harness_lm: Any = None
     """The harness's `LM`, while it is loaded."""

@@ -14,6 +14,7 @@ from deconiep_lm_eval.backends.hf_engine import hf_model
 from deconiep_lm_eval.backends.identity import model_key
 from deconiep_lm_eval.backends.model import Model, take_turns
 from deconiep_lm_eval.backends.score_store import ScoreStore
+from deconiep_lm_eval.backends.server_engine import ServerEngine
 from deconiep_lm_eval.backends.vllm_engine import VLLMEngine
 from deconiep_lm_eval.runtime.errors import DeconIEPError, UnsupportedError, did_you_mean, problem_text
 from deconiep_lm_eval.runtime.keys import digest
@@ -32,8 +33,6 @@ def open_model(label: str, arguments: dict[str, Any], scores: Path | None, batch
     if name == "vllm":
         engine = VLLMEngine(arguments)
     else:
-        from deconiep_lm_eval.backends.server_engine import ServerEngine
-
         engine = ServerEngine(arguments) if name == "local-completions" else Engine(_maker(name, arguments))
         engine.behaviour = _behaviour(name, engine)
         arguments = {"weights_id": engine.behaviour} | arguments

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
+from deconiep_lm_eval.backends import processes
 from deconiep_lm_eval.backends.arguments import several_processes
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.backends.template_model import template_likelihoods
@@ -180,8 +181,6 @@ def _by_template(tasks: Sequence[str], texts: Sequence[ItemText], items: int) ->
 def _shared_out(cached: Callable[[Sequence[T]], list[R]], work: Sequence[T]) -> list[R]:
     """Under accelerate, each process computes its share into the score cache, and then finds all of it there."""
     if several_processes():
-        from deconiep_lm_eval.backends import processes
-
         cached(processes.my_share(work))
         processes.wait()
     return cached(work)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from lm_eval.utils import set_torch_seed
 
+from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.engine import Engine
 from deconiep_lm_eval.backends.perturbation import Perturbation
 from deconiep_lm_eval.backends.score_store import ScoreStore
@@ -19,9 +20,6 @@ from deconiep_lm_eval.runtime import progress
 from deconiep_lm_eval.runtime.errors import DeconIEPError, UnsupportedError
 from deconiep_lm_eval.runtime.keys import digest, undated
 from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Reordered
-
-if TYPE_CHECKING:
-    from deconiep_lm_eval.backends.causal_lm import CausalLM
 
 T = TypeVar("T")
 
@@ -49,14 +47,14 @@ class Model:
         return self.engine
 
     @property
-    def encoder(self) -> "CausalLM":
+    def encoder(self) -> CausalLM:
         """Its tokenizer and config, with or without the weights."""
         if self.engine.encoder is None:
             raise UnsupportedError(f"{self.label} runs on an engine that does not show its tokens. Use hf.")
         return self.engine.encoder
 
     @property
-    def lm(self) -> "CausalLM":
+    def lm(self) -> CausalLM:
         """The `hf` model with its weights, for δ and gradients."""
         if self.engine.white_box is None:
             raise UnsupportedError(f"{self.label} runs on an engine that takes no δ and gives no gradients. Use hf.")
