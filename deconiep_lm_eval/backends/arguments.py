@@ -85,16 +85,13 @@ def is_quantised(config: Mapping[str, Any], arguments: Mapping[str, Any]) -> boo
     return any(named) or any(map(arguments.get, ("autogptq", "gptqmodel")))
 
 
-def device_arguments(requested: str | None) -> dict[str, Any]:
-    device = available_device(requested)
-    # Most CPUs emulate bfloat16, many times slower.
-    return {"device": device, "dtype": "float32"} if device == "cpu" else {"device": device}
-
-
 def engine_arguments(engine: object, device: str | None) -> dict[str, Any]:
     """The arguments that choose an engine. Those of `hf` name none, but a device. Others place a model themselves."""
-    name = str(engine).strip().lower()
-    return device_arguments(device) if name in HF_NAMES else {"engine": name}
+    if (name := str(engine).strip().lower()) not in HF_NAMES:
+        return {"engine": name}
+    device = available_device(device)
+    # Most CPUs emulate bfloat16, many times slower.
+    return {"device": device, "dtype": "float32"} if device == "cpu" else {"device": device}
 
 
 @dataclass(frozen=True)

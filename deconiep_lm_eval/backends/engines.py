@@ -1,8 +1,6 @@
 """Opening a model on the engine that its arguments name."""
 
 import math
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +31,7 @@ def open_model(label: str, arguments: dict[str, Any], scores: Path | None, batch
     if name == "vllm":
         engine = VLLMEngine(arguments)
     else:
-        engine = ServerEngine(arguments) if name == "local-completions" else Engine(_maker(name, arguments))
+        engine = ServerEngine(arguments) if name == "local-completions" else _harness_engine(name, arguments)
         engine.behaviour = _behaviour(name, engine)
         arguments = {"weights_id": engine.behaviour} | arguments
     return Model(label, arguments, engine, ScoreStore(scores, model_key(arguments)) if scores else None)
@@ -60,7 +58,7 @@ def open_reference(spec: ModelSpec, checkpoint: Model) -> Model:
     return reference
 
 
-def _maker(name: str, arguments: dict[str, Any]) -> Callable[[], Any]:
+def _harness_engine(name: str, arguments: dict[str, Any]) -> Engine:
     try:
         made = get_model(name)
     except ImportError as error:
@@ -71,7 +69,7 @@ def _maker(name: str, arguments: dict[str, Any]) -> Callable[[], Any]:
             f"`lm_eval --model` takes.{did_you_mean(name, model_registry)}"
         ) from None
     options = {key: value for key, value in arguments.items() if key not in ("engine", "weights_id", *TASK_ARGUMENTS)}
-    return partial(made, **options)
+    return Engine(lambda: made(**options))
 
 
 def _behaviour(name: str, engine: Engine) -> str:

@@ -21,17 +21,13 @@ _WITHOUT_EFFECT = {
 }
 _PICK_WEIGHTS = ("pretrained", "peft", "delta", "subfolder", "gguf_file")
 _SAMPLES_PER_TENSOR = 2048
+_version = cache(version)
 
 
 def model_key(arguments: Mapping[str, Any]) -> str:
     """A hash of all that could change a model's scores: its arguments, its files, its commit on the Hub."""
     given = {name: value for name, value in without_secrets(dict(arguments)).items() if name not in _WITHOUT_EFFECT}
-    return digest([_by_content(given), hub_revisions(arguments), *_versions()])
-
-
-@cache
-def _versions() -> list[str]:
-    return [version("transformers"), version("lm_eval")]
+    return digest([_by_content(given), hub_revisions(arguments), _version("transformers"), _version("lm_eval")])
 
 
 def files_key(arguments: Mapping[str, Any]) -> str:
@@ -43,8 +39,8 @@ def files_key(arguments: Mapping[str, Any]) -> str:
 def _by_content(given: dict[str, Any]) -> dict[str, Any]:
     for name in given.keys() & SOURCES:
         if isinstance(source := given[name], str) and Path(source).is_dir():
-            parts = ("", given.get("subfolder"), given.get("gguf_file"))
-            given[name] = [content_of(Path(source, str(part or ""))) for part in dict.fromkeys(p or "" for p in parts)]
+            parts = dict.fromkeys(["", given.get("subfolder") or "", given.get("gguf_file") or ""])
+            given[name] = [content_of(Path(source, str(part))) for part in parts]
     return given
 
 

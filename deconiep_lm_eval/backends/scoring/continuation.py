@@ -22,7 +22,8 @@ class Continuation:
 
     def __init__(self, forward: Forward) -> None:
         self._forward = forward
-        self._shots: tuple[Tokens, Any] = ((), None)
+        self._shots: Tokens = ()
+        self._cache: Any = None
         self._verified = 0
         self._fault: str | None = None
 
@@ -36,11 +37,13 @@ class Continuation:
         return self._fault
 
     def readout(self, requests: Sequence[Request], perturbation: Perturbation | None) -> Readout:
-        first = requests[0]
-        shots = self._cache_of(first.prompt[: first.plain])
+        if (shots := requests[0].prompt[: requests[0].plain]) != self._shots:
+            with torch.no_grad():
+                self._cache = self._forward.filled(DynamicCache(config=self._forward.model.config), shots)
+            self._shots = shots
 
         def past(rows: int) -> Any:
-            cache = copy.deepcopy(shots)  # A pass adds to it.
+            cache = copy.deepcopy(self._cache)  # A pass adds to it.
             cache.batch_repeat_interleave(rows)
             return cache
 
@@ -57,9 +60,3 @@ class Continuation:
         actual = exactness.target_logits([self.readout(requests, None)])
         expected = exactness.target_logits(score_rows(self._forward, None, dict(enumerate(requests)), 1))
         return None if exactness.agree(self._forward, actual, expected) else "its logits change when they are cached"
-
-    @torch.no_grad()
-    def _cache_of(self, tokens: Tokens) -> Any:
-        if tokens != self._shots[0]:
-            self._shots = tokens, self._forward.filled(DynamicCache(config=self._forward.model.config), tokens)
-        return self._shots[1]
