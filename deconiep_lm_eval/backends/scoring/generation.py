@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 from deconiep_lm_eval.backends.perturbation import Perturbation, editing_embeddings
 from deconiep_lm_eval.backends.scoring import exactness
+from deconiep_lm_eval.backends.scoring.forward import without_adapter
 from deconiep_lm_eval.backends.scoring.generation_cache import padded_cache
 from deconiep_lm_eval.backends.scoring.prefill import Prefill
 from deconiep_lm_eval.backends.scoring.request import KeysAndValues, Tokens
@@ -53,7 +54,6 @@ class Generation:
         self._previous: Tokens = ()
         self._prefix: Tokens = ()
         self._prefix_states: KeysAndValues = []
-        self._our_cache_works: bool | None = None
         # Behind a gate the scorer has no δ. Each of these prompts then has a δ for its last tokens.
         self.corrections: tuple[Perturbation, Mapping[Tokens, Tensor]] | None = None
 
@@ -83,7 +83,7 @@ class Generation:
                 cached = self._share_prefix(prompts, delta, shareable)
                 cache = padded_cache(self._prefix_states, prompts, cached)
             elif prefill:
-                hook = prefill.keeping_logits()
+                hook = without_adapter(model).register_forward_hook(prefill.keep_logits)
             options = {**options, self._forward.cache_argument: cache}
         if perturbation and delta is not None:
             hook = editing_embeddings(model, _PromptEdit(perturbation, ids, delta, cached))
@@ -117,12 +117,13 @@ class Generation:
         if max_length > self._scorer.span:
             self._scorer.note_past_span()
             return False
-        if self._our_cache_works is None:
-            reason = exactness.obstacle(self._cache_obstacle)
-            self._our_cache_works = reason is None
-            if reason:
-                self._scorer.note_unshared(f"generation cannot reuse a cache, since {reason}")
         return self._our_cache_works
+
+    @cached_property
+    def _our_cache_works(self) -> bool:
+        if reason := exactness.obstacle(self._cache_obstacle):
+            self._scorer.note_unshared(f"generation cannot reuse a cache, since {reason}")
+        return reason is None
 
     def _cache_obstacle(self) -> str | None:
         model, tokens = self._forward.model, tuple(exactness.sample_tokens(self._forward.model, 8))

@@ -1,14 +1,12 @@
 """A batch of prompts, computed once for three ends: to score their questions, to generate, and to score the answers."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from deconiep_lm_eval.backends.scoring.forward import without_adapter
 from deconiep_lm_eval.backends.scoring.generation_cache import cache_of
 from deconiep_lm_eval.backends.scoring.request import KeysAndValues, Readout, Request, Tokens
 from deconiep_lm_eval.backends.scoring.scorer import Scorer
@@ -62,16 +60,10 @@ class Prefill:
         self._prompts = prompts
         return cache_of((rows(keys), rows(values)) for keys, values in layers)
 
-    @contextmanager
-    def keeping_logits(self) -> Iterator[None]:
-        """Keep each step's logits, before any penalty, from the generation that goes on from `cache`."""
-
-        def keep(_: Any, __: Any, output: Any) -> None:
-            if len(self._steps) < self._answer_tokens:
-                self._steps.append(output.logits[:, -1])
-
-        with without_adapter(self._scorer.forward.model).register_forward_hook(keep):
-            yield
+    def keep_logits(self, _: Any, __: Any, output: Any) -> None:
+        """A forward hook for the generation that goes on from `cache`: keep each step's logits, before any penalty."""
+        if len(self._steps) < self._answer_tokens:
+            self._steps.append(output.logits[:, -1])
 
     def score_answers(self, answers: Sequence[Sequence[Request]], generated: Sequence[Sequence[int]]) -> None:
         """Score, from the kept logits, each prompt's answer (one at most) if its tokens are those generated."""

@@ -7,7 +7,6 @@ the longest request and not on how many there are.
 
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import DynamicCache
 
-from deconiep_lm_eval.backends.perturbation import Memory, Perturbation
+from deconiep_lm_eval.backends.perturbation import Edit, Memory, Perturbation
 from deconiep_lm_eval.backends.scoring.forward import Forward
 from deconiep_lm_eval.backends.scoring.request import KeysAndValues, Readout, Request
 from deconiep_lm_eval.runtime.prefixes import common_prefix
@@ -115,8 +114,8 @@ def score_tree(
         scored, row = (targets[0] - start).unique(return_inverse=True)
         edit = None
         if perturbation:
-            guide = forward.embed(tree.guide[start:stop]) if perturbation.is_guided else None
-            edit = partial(_perturb, perturbation, tree.in_prompt[seen], positions, visible, memory, guide)
+            guide = [forward.embed(tree.guide[start:stop])] if perturbation.is_guided else []
+            edit = _adding_delta(perturbation, tree.in_prompt[seen].bool(), positions, visible, memory, *guide)
 
         # A pass in the middle of a long prompt scores nothing, but a model cannot return no logits.
         columns = scored if len(scored) else torch.zeros(1, dtype=torch.long)
@@ -143,22 +142,17 @@ def score_tree(
         del logits  # Not to be held during the next pass.
 
 
-def _perturb(
-    perturbation: Perturbation,
-    in_prompt: Tensor,
-    positions: Tensor,
-    visible: Tensor,
-    memory: Memory,
-    guide: Tensor | None,
-    _: Tensor,
-    embeddings: Tensor,
-) -> Tensor:
-    device = embeddings.device
-    seen_perturbed, perturbed = in_prompt.to(device).bool(), in_prompt[-len(positions) :].to(device).bool()[:, None]
-    # A perturbed token sees only others of its kind. The rest see anything: their δ is dropped.
-    layout = positions.to(device), visible.to(device) & (seen_perturbed | ~perturbed), memory
-    delta = perturbation.delta(embeddings[0], *layout, *([] if guide is None else [guide]))
-    return perturbation.add(embeddings, (delta * perturbed)[None])
+def _adding_delta(
+    perturbation: Perturbation, in_prompt: Tensor, positions: Tensor, visible: Tensor, memory: Memory, *guide: Tensor
+) -> Edit:
+    def edit(_: Tensor, embeddings: Tensor) -> Tensor:
+        device = embeddings.device
+        seen_perturbed, perturbed = in_prompt.to(device), in_prompt[-len(positions) :, None].to(device)
+        # A perturbed token sees only others of its kind. The rest see anything: their δ is dropped.
+        layout = positions.to(device), visible.to(device) & (seen_perturbed | ~perturbed), memory
+        return perturbation.add(embeddings, (perturbation.delta(embeddings[0], *layout, *guide) * perturbed)[None])
+
+    return edit
 
 
 def _keep_columns(cache: Any, memory: Memory, columns: Tensor, width: int) -> None:
