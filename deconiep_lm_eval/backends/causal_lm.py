@@ -56,10 +56,7 @@ class _AbsentWeights:
 
 
 class CausalLM(HFLM):
-    """`hf` for decoder-only models, on whatever device exists, with requests that share their prefixes.
-
-    It starts as a tokenizer and a config. The weights come with `load_weights`.
-    """
+    """`hf` for decoder-only models, with shared prefixes. It is only a tokenizer and a config until `load_weights`."""
 
     batch_size_per_gpu: int | str
     chat_template_args: dict[str, Any]

@@ -164,11 +164,9 @@ def copies_in(rows: Sequence[ScoredItem]) -> list[list[int]]:
 
 
 def _by_template(tasks: Sequence[str], texts: Sequence[ItemText], items: int) -> list[ItemLikelihoods]:
-    """Log-likelihoods under a trigram model of each task's template, which is learned from the first `items` alone.
-
-    Controls of other tasks must be scored as the items are, so then one model serves all.
-    """
+    """Log-likelihoods under a trigram model of each task's template, which is learned from the first `items` alone."""
     places, scored = defaultdict(list), dict[int, ItemLikelihoods]()
+    # Controls of other tasks must be scored as the items are, so then one model serves all.
     by_task = set(tasks[items:]) <= set(tasks[:items])
     for at, task in enumerate(tasks):
         places[task if by_task else None].append(at)

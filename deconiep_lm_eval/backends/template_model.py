@@ -76,11 +76,13 @@ def template_likelihoods(texts: Sequence[ItemText], learn_from: Sequence[ItemTex
         others = sorted({text.identity: text for text in learn_from if text.fold != fold}.items())[:_MOST_ITEMS]
         questions = _Trigrams([_words(text.question)] for _, text in others)
         models.append((questions, _Trigrams([*map(_words, text.answers)] for _, text in others)))
-    scored = []
-    for text in texts:
+
+    def score(text: ItemText) -> ItemLikelihoods:
         (questions, answers), question_words = models[text.fold], _words(text.question)
-        of_questions = [questions.likelihood(_words(*question.parts)) for question in text.questions]
-        of_answers = [answers.likelihood(_words(answer), question_words) for answer in text.answers]
-        of_closings = [questions.likelihood(_words(*question.closing.parts)) for question in text.questions]
-        scored.append(ItemLikelihoods(of_questions, of_answers, of_closings))
-    return scored
+        return ItemLikelihoods(
+            [questions.likelihood(_words(*question.parts)) for question in text.questions],
+            [answers.likelihood(_words(answer), question_words) for answer in text.answers],
+            [questions.likelihood(_words(*question.closing.parts)) for question in text.questions],
+        )
+
+    return list(map(score, texts))

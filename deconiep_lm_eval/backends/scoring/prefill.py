@@ -17,10 +17,7 @@ Scoring = Callable[[Iterable[Readout], Sequence[Request]], Iterable[tuple[int, L
 
 
 class Prefill:
-    """Fills generation's cache while it scores `questions`, which has the requests of each prompt.
-
-    Results gather in `likelihoods`. It lacks any request that does not lie along its prompt, such as a cut one.
-    """
+    """Fills generation's cache while it scores `questions`, which has the requests of each prompt."""
 
     def __init__(
         self, scorer: Scorer, questions: Sequence[Sequence[Request]], scoring: Scoring, answer_tokens: int
@@ -28,6 +25,7 @@ class Prefill:
         self._scorer, self._questions, self._scoring, self._answer_tokens = scorer, questions, scoring, answer_tokens
         self._prompts: Sequence[Tokens] = ()
         self._steps: list[Tensor] = []
+        # It lacks any request that does not lie along its prompt, such as a cut one.
         self.likelihoods: dict[Request, Likelihood] = {}
 
     def cache(self, prompts: Sequence[Tokens], shots: Callable[[int], KeysAndValues]) -> Any:
