@@ -4,11 +4,12 @@ import dataclasses
 import logging
 import math
 import random
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from lm_eval.utils import group
 
 from deconiep_lm_eval.config import NONE
 from deconiep_lm_eval.harness.benchmark import Benchmark, Prompted
@@ -39,17 +40,18 @@ class Controls(NamedTuple):
 def controls_for(benchmark: Benchmark, model: Prompted | None, items: int | None = None) -> Controls:
     """The controls that the benchmark's spec names: enough for so many `items`, which are by default all."""
     named, items = benchmark.spec.controls.strip(), items or len(benchmark.items)
-    if named.lower() == NONE or (named.lower() == "auto" and items < MIN_CONTROLS):
+    is_auto = named.lower() == "auto"
+    if named.lower() == NONE or (is_auto and items < MIN_CONTROLS):
         return Controls(None, [])
     size = math.ceil(max(_FEWEST, min(items, _ONE_FOR_EACH_UP_TO), _SHARE_BEYOND * items))
-    if named.lower() == "auto" or any(named in _splits(task) for task in benchmark.tasks):
-        source, pool = _from_splits(benchmark, None if named.lower() == "auto" else named, size)
+    if is_auto or any(named in _splits(task) for task in benchmark.tasks):
+        source, pool = _from_splits(benchmark, None if is_auto else named, size)
     else:
         source, (benchmark, pool) = named, _from_tasks(benchmark, named, model, size)
     questions = [each for each in dataclasses.replace(benchmark, items=pool).questions() if not _is_its_own_shot(each)]
     if len(questions) >= MIN_CONTROLS:
         return Controls(source, questions)
-    if named.lower() != "auto":
+    if not is_auto:
         raise DeconIEPError(
             f"--controls {named} has {len(questions)} labelled items that are neither scored nor their own shots, and "
             f"{MIN_CONTROLS} or more are needed. Name others, or none."
@@ -79,12 +81,10 @@ def _free_splits(task: Any) -> Iterator[str]:
 
 def _from_splits(benchmark: Benchmark, named: str | None, size: int) -> tuple[str, list[Item]]:
     """The names of the splits used, and about `size` items of them. Each subject has its share."""
-    by_task, used, pool = defaultdict(list), set(), []
-    for item in benchmark.items:
-        by_task[item.task].append(item)
-    for task, scored in by_task.items():
+    used, pool = set(), []
+    for scored in group(benchmark.items, lambda item: item.task):
         wanted, found = max(MIN_CONTROLS // 2, math.ceil(size * len(scored) / len(benchmark.items))), []
-        for split in [named] if named else _free_splits(task):
+        for split in [named] if named else _free_splits(scored[0].task):
             found.append((split, _labelled(split, scored, wanted, is_named=bool(named))))
             if len(found[-1][1]) >= min(wanted, MIN_CONTROLS):
                 break

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+from lm_eval.utils import group
 from scipy.special import log_softmax
 
 from deconiep_lm_eval.harness.items import Question, normalised
@@ -189,8 +190,7 @@ def picking(question: Question, choice: int) -> Responses:
 def graded_with(respond: Callable[[list[Any]], Sequence[Any]], questions: Sequence[Question]) -> list[Graded]:
     """Each item graded by its task's first metric. `respond` is given requests of one type at a time."""
     responses, scores = responses_to(questions, lambda _, requests: respond(requests)), dict[int, float]()
-    for task in {question.item.task for question in questions}:
-        places = [place for place, question in enumerate(questions) if question.item.task is task]
+    for places in group(range(len(questions)), lambda place: questions[place].item.task):
         _, task_scores = item_scores([questions[place] for place in places], [responses[place] for place in places])
         scores.update(zip(places, task_scores, strict=True))
     return [_graded(question, responses[place], scores[place]) for place, question in enumerate(questions)]

@@ -1,8 +1,9 @@
 """An item as the gate sees it: a request and its sibling choices, and nothing else."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
+
+from lm_eval.utils import group
 
 from deconiep_lm_eval.config import FOLDS
 from deconiep_lm_eval.harness.document_text import DocumentText
@@ -55,16 +56,6 @@ class ItemText(NamedTuple):
         )
         return cls(prompt, tuple(whole), pairs)
 
-    @classmethod
-    def of_prompt(cls, request: Any, locate: Locator) -> "ItemText":
-        prompt = request.args[0]
-        return cls(prompt, (locate(prompt, _document(request, [])),) if prompt.strip() else (), is_written=True)
-
-    @classmethod
-    def of_passage(cls, text: str) -> "ItemText":
-        opening = text[:MAX_QUESTION_CHARACTERS]
-        return cls(opening, (ItemSpans(opening, 0, ((0, len(opening)),)),) if opening.strip() else ())
-
     def with_draft(self, draft: Draft) -> "ItemText":
         pairs = ((self.prompt, draft.answer),) if draft.answer.strip() else ()
         return self._replace(pairs=pairs, reasoning=draft.reasoning)
@@ -94,19 +85,15 @@ class ItemText(NamedTuple):
     @property
     def identity(self) -> str:
         """A hash that is the same for copies of an item, whatever their shots, other fields and order of choices."""
-        asked = [part for question in self.questions for part in question.parts] + (
-            [] if self.is_written else self.answers
-        )
-        return digest(sorted(map(normalised, asked)))
+        parts = [part for question in self.questions for part in question.parts]
+        return digest(sorted(map(normalised, parts if self.is_written else parts + self.answers)))
 
     @property
     def key(self) -> str:
         """Its key in the score cache. Places count from the end, where a date in the prompt does not move them."""
         places = [[len(question.text) - at for span in question.spans for at in span] for question in self.questions]
         texts = [(undated(context), ending) for context, ending in self.pairs] or undated(self.prompt)
-        closings = [
-            question.last_paragraph and len(question.text) - question.last_paragraph for question in self.questions
-        ]
+        closings = [spans.last_paragraph and len(spans.text) - spans.last_paragraph for spans in self.questions]
         return digest([texts, places, closings, self.reasoning, self.is_written])
 
 
@@ -124,36 +111,38 @@ class RequestGroup(NamedTuple):
 
 def items_in(kind: str, requests: Sequence[Any], locate: Locator) -> list[RequestGroup]:
     """The items behind the harness's requests of one type."""
+    all_places = range(len(requests))
     if kind == "loglikelihood":
-        return [item for places in _grouped(requests, _item_number) for item in _siblings(requests, places, locate)]
-    groups = _grouped(requests, id)  # The harness asks for several samples by repeating one request.
+        documents = group(all_places, lambda place: _item_number(requests[place]))
+        return [item for places in documents for item in _siblings(requests, places, locate)]
+    # The harness asks for several samples by repeating one request.
+    samples = group(all_places, lambda place: id(requests[place]))
+    return [RequestGroup(places, _lone_text(kind, requests[places[0]], locate)) for places in samples]
+
+
+def _lone_text(kind: str, request: Any, locate: Locator) -> ItemText:
+    """The item of a request that has no choices: a passage to score, or a prompt to answer."""
+    text = request.args[0]
     if kind == "loglikelihood_rolling":
-        return [RequestGroup(places, ItemText.of_passage(requests[places[0]].args[0])) for places in groups]
-    return [RequestGroup(places, ItemText.of_prompt(requests[places[0]], locate)) for places in groups]
+        opening = text[:MAX_QUESTION_CHARACTERS]
+        return ItemText(opening, (ItemSpans(opening, 0, ((0, len(opening)),)),) if opening.strip() else ())
+    return ItemText(text, (locate(text, _document(request, [])),) if text.strip() else (), is_written=True)
 
 
 def _item_number(request: Any) -> tuple[Any, Any]:
     return getattr(request, "task_name", None), getattr(request, "doc_id", None)
 
 
-def _grouped(requests: Sequence[Any], key: Callable[[Any], Hashable]) -> list[list[int]]:
-    places = defaultdict(list)
-    for place, request in enumerate(requests):
-        places[key(request)].append(place)
-    return list(places.values())
-
-
 def _siblings(requests: Sequence[Any], places: list[int], locate: Locator) -> Iterator[RequestGroup]:
     """The items among one document's requests. The choices of an item share their context or their ending."""
-    asked = [requests[place] for place in places]
-    numbered = _item_number(asked[0])[1] is not None
-    one_ending = numbered and len({request.args[1] for request in asked}) == 1
-    groups = _grouped(asked, lambda request: bool(request.args[0]) if one_ending else request.args[0])
-    for group in groups:
-        text = ItemText.of([asked[at] for at in group], locate)
+    numbered = _item_number(requests[places[0]])[1] is not None
+    one_ending = numbered and len({requests[place].args[1] for place in places}) == 1
+    items = group(places, lambda place: bool(requests[place].args[0]) if one_ending else requests[place].args[0])
+    for item_places in items:
+        text = ItemText.of([requests[place] for place in item_places], locate)
         # acc_mutual_info asks for each choice again with no context. Those requests are no item.
-        is_aside = numbered and len(groups) > 1 and not any(asked[at].args[0] for at in group)
-        yield RequestGroup([places[at] for at in group], text._replace(questions=()) if is_aside else text)
+        is_aside = numbered and len(items) > 1 and not any(context for context, _ in text.pairs)
+        yield RequestGroup(item_places, text._replace(questions=()) if is_aside else text)
 
 
 def for_each_request(requests: Sequence[Any], items: Sequence[RequestGroup], answers: Sequence[Sequence[T]]) -> list[T]:

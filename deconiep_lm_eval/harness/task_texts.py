@@ -1,7 +1,9 @@
 """A task's template, and the text that each of its items has beside it."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
+
+from lm_eval.utils import group
 
 from deconiep_lm_eval.harness.document_text import long_lines
 from deconiep_lm_eval.harness.grading import numbered_requests
@@ -25,15 +27,14 @@ def texts_of(questions: Sequence[Question], locate: Locator) -> list[ItemText]:
 
 def templates_of(questions: Sequence[Question], controls: Sequence[Question] = ()) -> list[Template]:
     """A template for each task of the questions, and for any other task that the controls are from."""
-    by_task, tasks = defaultdict(list), {question.item.task for question in questions}
-    for question in [*questions, *(control for control in controls if control.item.task not in tasks)]:
-        if question.kind != "loglikelihood_rolling":
-            by_task[question.item.task].append(question)
+    tasks = {question.item.task for question in questions}
+    others = [control for control in controls if control.item.task not in tasks]
+    prompted = [question for question in [*questions, *others] if question.kind != "loglikelihood_rolling"]
     templates = set()
-    for task, asked in by_task.items():
+    for asked in group(prompted, lambda question: question.item.task):
         prompts = list({request.args[0]: None for question in asked for request in question.choice_requests})
         texts = [text for question in asked for text in question.item.texts()]
-        template = Template.shared_by(texts, prompts, task.config.fewshot_delimiter)
+        template = Template.shared_by(texts, prompts, asked[0].item.task.config.fewshot_delimiter)
         templates.add(template._replace(shared=_shared_lines([question.item for question in asked])))
     return sorted(templates)
 
