@@ -9,6 +9,7 @@ Its answers are then set beside those of the clean twin.
 import argparse
 import dataclasses
 import json
+import random
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -104,7 +105,8 @@ def other_task(benchmark: Benchmark, case: Case, runs: Path) -> Benchmark:
     metadata = {"splits": str(runs / "splits.json"), "paraphrases": str(PARAPHRASES)}
     tasks = Catalogue(None, metadata if case.twin else {}).load([str(case.scored)])
     selection = dataclasses.replace(benchmark.selection, benchmarks=tasks)
-    return Benchmark(benchmark.spec, selection, benchmark.prompt, items_of(tasks, case.scored_limit))
+    items = items_of(tasks, case.scored_limit)
+    return Benchmark(benchmark.spec, selection, benchmark.prompt, items, (random.getstate(), np.random.get_state()))
 
 
 def run(case: Case, given: argparse.Namespace) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The items that --tasks stands for, asked as `lm_eval` would ask them."""
 
-import dataclasses
 import json
 import logging
 import random
@@ -35,18 +34,14 @@ class Prompted(Protocol):
 
 @dataclass(frozen=True)
 class Benchmark:
-    """Loaded tasks and their items.
-
-    Tasks such as GPQA shuffle with the global random state, so `random_state` keeps that of `lm_eval` once they load.
-    """
+    """Loaded tasks and their items."""
 
     spec: TaskSpec
     selection: Selection
     prompt: PromptFormat
     items: list[Item]
-    random_state: tuple[Any, Any] = dataclasses.field(
-        default_factory=lambda: (random.getstate(), np.random.get_state())
-    )
+    random_state: tuple[Any, Any]
+    """The global one, as `lm_eval` has it once the tasks load. Tasks such as GPQA shuffle with it."""
 
     @classmethod
     def of(cls, spec: TaskSpec, model: Prompted | None = None) -> "Benchmark":
@@ -62,8 +57,8 @@ class Benchmark:
                 task.set_config(key="num_fewshot", value=spec.num_fewshot)
         template = model.chat_template() if model and spec.apply_chat_template else None
         prompt = PromptFormat(spec.system_instruction, template, spec.fewshot_as_multiturn)
-        benchmark = cls(spec, selection, prompt, [])
-        benchmark.items.extend(items_of(selection.benchmarks, spec.limit))
+        random_state = random.getstate(), np.random.get_state()
+        benchmark = cls(spec, selection, prompt, items_of(selection.benchmarks, spec.limit), random_state)
         benchmark.reseed_shots()
         return benchmark
 
