@@ -21,8 +21,8 @@ from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean, problem
 
 # The stock task downloads and runs its metric as it loads. Ours has the same items and prompts.
 _OFFLINE_TWINS = {"humaneval": "deconiep_humaneval_all"}
-
-
+# Any other key of a group overrides its members' settings.
+_PLAIN_GROUP_KEYS = {"group", "group_alias", "task", "aggregate_metric_list", "metadata"}
 _STOCK_FOLDER = Path(lm_eval.tasks.__file__).parent
 
 
@@ -73,7 +73,7 @@ class Catalogue:
         members = entry.cfg.get("task", []) if entry.kind.name == "GROUP" else None
         if members is None:
             return [name]
-        if not all(isinstance(member, str) for member in members) or _overrides_members(entry.cfg):
+        if not all(isinstance(member, str) for member in members) or entry.cfg.keys() - _PLAIN_GROUP_KEYS:
             self._add_stock_tasks()
             return [name]  # Only the harness can build this group.
         return [leaf for member in members for leaf in self.leaves(member)]
@@ -108,10 +108,6 @@ class Catalogue:
         return tasks
 
 
-def _overrides_members(group: dict[str, Any]) -> bool:
-    return bool(group.keys() - {"group", "group_alias", "task", "aggregate_metric_list", "metadata"})
-
-
 @dataclass(frozen=True)
 class Selection:
     """What --tasks stands for. A split task stands for its whole benchmark."""
@@ -142,8 +138,6 @@ def select_tasks(spec: TaskSpec, model_arguments: dict[str, Any]) -> Selection:
     benchmarks = list(dict.fromkeys(benchmark or name for name in names for benchmark in split_of[name]))
     groups = [catalogue.split_tasks_of(benchmark) for benchmark in benchmarks]
     split_tasks = [name for group in groups for name in group] if all(groups) else []
-    tasks, aggregations = (
-        catalogue.load(benchmarks),
-        [each for name in benchmarks for each in catalogue.aggregations(name)],
-    )
+    tasks = catalogue.load(benchmarks)
+    aggregations = [each for name in benchmarks for each in catalogue.aggregations(name)]
     return Selection(tasks, names, split_tasks, names_a_split, metadata, aggregations)

@@ -1,7 +1,4 @@
-"""Where a prompt shows the text of its item's document.
-
-A task may trim, recase, cut or reorder a field, so texts are matched by runs of three words and not whole.
-"""
+"""Where a prompt shows the text of its item's document."""
 
 import re
 from bisect import bisect_left
@@ -17,6 +14,7 @@ Gram = tuple[str, ...]
 
 # Scripts with no spaces are matched character by character.
 _WORD = re.compile(r"[^\W_\u0e00-\U0001ffff]+|\S")
+# A task may trim, recase, cut or reorder a field, so texts are matched by runs of words and not whole.
 _RUN = 3
 # So many words in a row are no accident.
 _LONG_RUN = 8
@@ -70,10 +68,7 @@ def _grams(fields: Iterable[Gram]) -> Counter[Gram]:
 
 
 class DocumentText:
-    """Finds a document's text in a prompt.
-
-    `choices` are the item's continuations. Unless the prompt lists all, one that it holds is a shot's answer.
-    """
+    """Finds a document's text in a prompt. `choices` are the item's continuations."""
 
     def __init__(self, doc: Mapping[str, Any], choices: Iterable[str]) -> None:
         self._doc = doc
@@ -137,6 +132,7 @@ class DocumentText:
         What a shot has in common with the item, such as a stem or the same choices, is not new by then.
         """
         joined = _joined(words[cuts[0] :])
+        # Unless the prompt lists all the choices, one that it holds is a shot's answer.
         listed = all(_joined(choice) in joined for choice in self._choices)
         present = {words[run.start : run.stop] for run in runs}
         # A field that is not shown, such as a solution, may still share a phrase with a shot.

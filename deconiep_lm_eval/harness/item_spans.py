@@ -33,9 +33,8 @@ class Template(NamedTuple):
         """The template that these items share: as `texts`, asked alone, and as `prompts`, with shots and markup."""
         if len(set(texts)) < 2:  # Items that differ only in their choices have a prompt that is all template.
             fixed = texts[0].strip() if len(texts) > 1 else ""
-            return cls(
-                "", "".join(prompts[0].rpartition(fixed)[1:]) if fixed and fixed in prompts[0] else "", delimiter
-            )
+            tail = "".join(prompts[0].rpartition(fixed)[1:]) if fixed and fixed in prompts[0] else ""
+            return cls("", tail, delimiter)
         # Whole words only, so that another sample of the items gives the same template.
         head = re.sub(r"\s*\S*\Z", "", common_prefix(texts))
         tail = re.sub(r"\A\S*", "", common_prefix([prompt[::-1] for prompt in prompts])[::-1])

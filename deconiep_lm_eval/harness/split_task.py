@@ -3,13 +3,14 @@
 import copy
 import json
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import datasets
 
 from deconiep_lm_eval.harness.catalogue import Catalogue
 from deconiep_lm_eval.harness.fresh_task import FreshTask
-from deconiep_lm_eval.harness.items import Doc, Item, items_of
+from deconiep_lm_eval.harness.items import Doc, items_of
 from deconiep_lm_eval.harness.splits.paraphrases import reworded_items
 from deconiep_lm_eval.harness.splits.partition import load_splits, recorded_tasks
 from deconiep_lm_eval.runtime.credentials import without_secrets
@@ -61,7 +62,12 @@ class SplitTask(FreshTask):
             )
         splits_path, paraphrases_path = (_path(metadata, key) for key in ("splits", "paraphrases"))
         if split == "semantic" and paraphrases_path is None:
-            raise _no_paraphrases(name, config["benchmark"], metadata)
+            tasks = metadata.get("file", config["benchmark"]) if "file" in name else config["benchmark"]
+            flags = {"tasks": tasks, "splits": metadata.get("splits"), "out": "paraphrases.jsonl"}
+            raise DeconIEPError(
+                f"{name} needs paraphrases. Make them with `{command_line('deconiep paraphrase', flags)}`, "
+                "then add paraphrases=paraphrases.jsonl to --model_args."
+            )
 
         self._sources = _load_sources(config["benchmark"], splits_path, metadata)
         items = items_of(self._sources)
@@ -99,7 +105,7 @@ class SplitTask(FreshTask):
             source.set_fewshot_seed(seed)
 
     def fewshot_context(self, doc: Doc, *args: Any, **kwargs: Any) -> Any:
-        item: Item = self._items[digest(doc)]
+        item = self._items[digest(doc)]
         return without_shot(item.task, self._originals[item.id]).fewshot_context(doc, *args, **kwargs)
 
     def construct_requests(self, doc: Doc, *args: Any, **kwargs: Any) -> Any:
@@ -113,31 +119,18 @@ class SplitTask(FreshTask):
 
 def without_shot(task: Any, original: Doc) -> Any:
     """A copy of the task that never shows a paraphrase's `original` as a shot, where shots are scored items."""
+
+    def sample(n: int, eval_doc: Doc | None = None, **options: Any) -> Any:
+        return task.sampler.sample(n=n, eval_doc=eval_doc and original, **options)
+
     source = copy.copy(task)
     if hasattr(source, "sampler"):
-        source.sampler = _WithoutOriginal(task.sampler, original)
+        source.sampler = SimpleNamespace(sample=sample)
     return source
-
-
-class _WithoutOriginal:
-    def __init__(self, sampler: Any, original: Doc) -> None:
-        self._sampler, self._original = sampler, original
-
-    def sample(self, n: int, eval_doc: Doc | None = None, **options: Any) -> Any:
-        return self._sampler.sample(n=n, eval_doc=eval_doc and self._original, **options)
 
 
 def _path(metadata: dict[str, Any], key: str) -> Path | None:
     return Path(str(metadata[key])).expanduser() if metadata.get(key) is not None else None
-
-
-def _no_paraphrases(name: str, benchmark: str, metadata: dict[str, Any]) -> DeconIEPError:
-    tasks = metadata.get("file", benchmark) if "file" in name else benchmark
-    flags = {"tasks": tasks, "splits": metadata.get("splits"), "out": "paraphrases.jsonl"}
-    return DeconIEPError(
-        f"{name} needs paraphrases. Make them with `{command_line('deconiep paraphrase', flags)}`, "
-        "then add paraphrases=paraphrases.jsonl to --model_args."
-    )
 
 
 def _load_sources(benchmark: str, splits_path: Path | None, metadata: dict[str, Any]) -> list[Any]:

@@ -39,17 +39,11 @@ def content_of(name: Any) -> Any:
         return name
     if os.path.isfile(name):  # noqa: PTH113  (A long text is no error.)
         return file_hash(Path(name))
-    if not is_model_folder(name):
+    if not (os.path.isdir(name) and any(Path(name).glob("*config.json"))):  # noqa: PTH112  (No model's folder.)
         return name
-    files = [
-        file for file in sorted(Path(name).iterdir()) if file.is_file() and not _NOT_THE_MODEL.fullmatch(file.name)
-    ]
+    files = sorted(file for file in Path(name).iterdir() if file.is_file() and not _NOT_THE_MODEL.fullmatch(file.name))
     with ThreadPoolExecutor(8) as threads:
         return dict(zip((file.name for file in files), threads.map(file_hash, files), strict=True))
-
-
-def is_model_folder(name: str | Path) -> bool:
-    return os.path.isdir(name) and any(Path(name).glob("*config.json"))  # noqa: PTH112
 
 
 def file_hash(path: Path) -> str:

@@ -18,19 +18,9 @@ log = logging.getLogger(__name__)
 MAPPING_EXAMPLE = '{"columns": {"question": "prompt", "choices": ["first", "second"], "answer": "key"}}'
 _ROLES = ("question", "context", "choices", "answer", "ignore")
 # In the order of the prompt.
-_CONTEXTS = (
-    "instruction",
-    "instructions",
-    "background",
-    "context",
-    "passage",
-    "paragraph",
-    "article",
-    "story",
-    "premise",
-)
+_CONTEXTS = "instruction|instructions|background|context|passage|paragraph|article|story|premise"
 _ITEM_TEXT = re.compile(
-    rf"(.*[_.])?({'|'.join(_CONTEXTS)}|input|prompt|stem|sentence|hypothesis|document|scenario|dialog|dialogue|"
+    rf"(.*[_.])?({_CONTEXTS}|input|prompt|stem|sentence|hypothesis|document|scenario|dialog|dialogue|"
     r"conversation|excerpt|stimulus|reading|table|image|figure|audio)s?(_?(\d+|text|body))?|text|body|content|code"
 )
 _BOOKKEEPING = re.compile(
@@ -97,7 +87,7 @@ class Roles:
         taken = [*self.used, *(self.ignore or [])]
         free = {name for name in header if not _within(name, taken) and self._adds_to_items(name, rows)}
         choices = _choice_columns(path, header, free) if self.choices is None else self.choices
-        context = [name for name in _CONTEXTS if name in free] if self.context is None else self.context
+        context = [name for name in _CONTEXTS.split("|") if name in free] if self.context is None else self.context
         roles = replace(self, choices=choices, context=context)
         unused = roles._unused(free, header)
         outermost = {name for name in unused if _parent(name) not in unused}

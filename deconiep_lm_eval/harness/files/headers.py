@@ -57,12 +57,10 @@ class Header:
         return None
 
 
-def _rows(
-    label: str, lines: Iterable[NumberedLine], header: Sequence[Any], header_place: str, unit: str
-) -> Iterator[Row]:
+def _rows(label: str, lines: Iterable[NumberedLine], header: Sequence[Any], named_in: str, unit: str) -> Iterator[Row]:
     header = _trimmed(header)
     check_limit(label, len(header), "columns")
-    names, repeated = column_names(header, f"{label}, {header_place}"), [*map(column_name, header)]
+    names, repeated = column_names(header, f"{label}, {named_in}"), [*map(column_name, header)]
     for number, line in lines:
         place, cells = f"{label}, {unit} {number}", _trimmed(line)
         if unit == "line" and len(cells) > len(header):

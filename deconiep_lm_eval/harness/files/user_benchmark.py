@@ -9,6 +9,7 @@ from deconiep_lm_eval.harness.files.column_roles import MAPPING_EXAMPLE, Roles
 from deconiep_lm_eval.harness.files.headers import MissingColumnsError
 from deconiep_lm_eval.harness.files.rows import Row, is_filled
 from deconiep_lm_eval.harness.files.tables import read_table
+from deconiep_lm_eval.harness.items import Doc
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 log = logging.getLogger(__name__)
@@ -17,16 +18,14 @@ _HEADER_EXAMPLE = '{"column_order": ["question", "A", "B", "C", "D", "answer"]}'
 _NESTED_EXAMPLE = '{"columns": {"question": "question.stem", "choices": "question.choices", "answer": "answerKey"}}'
 
 
-def read_benchmark(
-    path: Path, columns: Any = None, answer_as: Any = None, column_order: Any = None
-) -> list[dict[str, Any]]:
+def read_benchmark(path: Path, columns: Any = None, answer_as: Any = None, column_order: Any = None) -> list[Doc]:
     """Documents with `question`, `choices` and the index `answer` or, with no choices, the text `answer`."""
     mapped = Roles.mapped(columns)
     if answer_as not in (None, *ANSWER_FORMS):
         raise DeconIEPError(f"answer_as must be one of {', '.join(ANSWER_FORMS)}, not {answer_as!r}.")
     rows = _item_rows(path, mapped, column_order)
     roles = mapped.completed(path, rows)
-    docs: list[dict[str, Any]] = []
+    docs: list[Doc] = []
     gaps = []
     for row in rows:
         for column in (roles.question, roles.answer):

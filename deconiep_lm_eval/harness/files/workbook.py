@@ -48,10 +48,8 @@ def workbook_rows(path: Path, header: Header) -> Iterator[Row]:
         raise header.missing(path, next(sheets[0].lines())[1] if sheets else ())
     if others := [sheet.source.title for sheet in sheets if sheet not in chosen]:
         log.warning(f"{chosen[0].label} is read, and not {', '.join(others)}. Move any items there.")
-    if chosen[0].hidden_rows:
-        log.warning(
-            f"{chosen[0].label}: {chosen[0].hidden_rows} hidden rows are read too. Delete any that are not items."
-        )
+    if hidden := chosen[0].hidden_rows:
+        log.warning(f"{chosen[0].label}: {hidden} hidden rows are read too. Delete any that are not items.")
     return tables[chosen[0]]
 
 

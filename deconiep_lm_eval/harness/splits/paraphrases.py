@@ -68,12 +68,11 @@ class Rewording:
 
     def faults(self, prose: str | None) -> list[str]:
         if prose is None or self.breaks_code(prose):
-            return [paraphrase_checks.CHANGES_CODE]
-        item = self.item
-        choices, answer = item.choices(), item.answer()
+            return [CHANGES_CODE]
+        choices, answer = self.item.choices(), self.item.answer()
         if choices and all(len(choice) == 1 and choice.isupper() for choice in choices):
             # In a lettered task the texts stand in the document, in the letters' order.
-            texts = _choice_texts(item.doc, len(choices))
+            texts = _choice_texts(self.item.doc, len(choices))
             answer = texts[choices.index(answer)] if texts and answer in choices else ""
             choices = texts
         return paraphrase_checks.faults(self.prose, prose, answer, choices)
@@ -119,10 +118,8 @@ def reworded_items(path: Path, items: Sequence[Item]) -> list[Item]:
             f"{path} has a paraphrase for none of the {len(items)} items. "
             "Make one for this benchmark and these splits with `deconiep paraphrase`."
         )
-    if len(reworded) < len(items):
-        log.warning(
-            f"{len(items) - len(reworded)} of {len(items)} items have no paraphrase in {path} and are left out."
-        )
+    if left_out := len(items) - len(reworded):
+        log.warning(f"{left_out} of {len(items)} items have no paraphrase in {path} and are left out.")
     if fault_counts:
         log.warning(
             f"Some paraphrases in {path} fail our checks but are used as given: "

@@ -176,12 +176,6 @@ def _first_few(names: Iterable[str]) -> str:
     return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
 
 
-def _listed_rows(path: Path) -> list[Row]:
-    if path.suffix.lower() == ".txt":
-        return [Row(f"{path}, line {number}", {"question": line}) for number, line in read_lines(path)]
-    return read_table(path, required=["question"], bare="question")
-
-
 def _from_list(path: Path, items: Sequence[Item]) -> Splits:
     by_question = defaultdict(set)
     for item in items:
