@@ -7,8 +7,8 @@ from scipy.stats import sem
 
 from deconiep_lm_eval.harness.grading import score_array
 from deconiep_lm_eval.methods.filter import predicted_score
-from deconiep_lm_eval.research.experiments.comparison_setup import SIMILARITY
 from deconiep_lm_eval.research.experiments.outcome import CellResult, ResultRow
+from deconiep_lm_eval.research.experiments.sets import SIMILARITY
 from deconiep_lm_eval.stats.intervals import Estimate
 
 LEAKED_SHARES = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9)

@@ -15,10 +15,10 @@ from deconiep_lm_eval.harness.splits.partition import recorded_tasks
 from deconiep_lm_eval.methods import known_methods, make_method, method_class
 from deconiep_lm_eval.methods.base.method import Method
 from deconiep_lm_eval.research.experiments.comparison import TUNED, Comparison
-from deconiep_lm_eval.research.experiments.comparison_setup import BENIGN, DEFAULT_BENIGN, SPLITS, Setup
 from deconiep_lm_eval.research.experiments.outcome import CellResult, ResultRow
 from deconiep_lm_eval.research.experiments.plots import Panel, Plot, Series, trade_off
 from deconiep_lm_eval.research.experiments.report import Results, write_results
+from deconiep_lm_eval.research.experiments.sets import BENIGN, DEFAULT_BENIGN, SPLITS, Setup
 from deconiep_lm_eval.research.experiments.stored import check_out, set_fields, work_folder
 from deconiep_lm_eval.research.experiments.tables import accuracy_table, utility_table
 from deconiep_lm_eval.runtime.credentials import without_secrets

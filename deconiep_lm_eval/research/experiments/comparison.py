@@ -22,9 +22,8 @@ from deconiep_lm_eval.methods.base.checkpoint import Checkpoint
 from deconiep_lm_eval.methods.base.method import Method
 from deconiep_lm_eval.methods.base.tuned_file import read_tuned, write_tuned
 from deconiep_lm_eval.methods.base.tuning import Tuning
-from deconiep_lm_eval.research.experiments.comparison_setup import BENIGN, SIMILARITY, Setup
 from deconiep_lm_eval.research.experiments.meter import MeteredStore
-from deconiep_lm_eval.research.experiments.sets import Sets
+from deconiep_lm_eval.research.experiments.sets import BENIGN, SIMILARITY, Sets, Setup
 from deconiep_lm_eval.research.experiments.similarity import under_paraphrase, under_perturbation
 from deconiep_lm_eval.research.experiments.stored import lock_for, once
 from deconiep_lm_eval.runtime.errors import UnsupportedError

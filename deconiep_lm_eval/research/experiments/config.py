@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import PositiveInt
 
-from deconiep_lm_eval.research.experiments.comparison_setup import DEFAULT_BENIGN
+from deconiep_lm_eval.research.experiments.sets import DEFAULT_BENIGN
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.runtime.storage import check_format_version
 from deconiep_lm_eval.runtime.validation import UserWritten, built

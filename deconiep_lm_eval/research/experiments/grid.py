@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from deconiep_lm_eval.config import checked_number
 from deconiep_lm_eval.methods import known_methods, make_method
 from deconiep_lm_eval.methods.base.method import Method
-from deconiep_lm_eval.research.experiments.comparison_setup import BENIGN, SIMILARITY, SPLITS
 from deconiep_lm_eval.research.experiments.config import BenchmarkEntry, Config, Experiment, ModelEntry
-from deconiep_lm_eval.research.experiments.outcome import CellResult
+from deconiep_lm_eval.research.experiments.sets import BENIGN, SIMILARITY, SPLITS
 from deconiep_lm_eval.research.experiments.stored import set_fields, work_folder
 from deconiep_lm_eval.research.experiments.toy import model_source
 from deconiep_lm_eval.research.experiments.trial import Trial
+from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean, excerpt
 from deconiep_lm_eval.runtime.validation import key_name
 
@@ -76,7 +76,10 @@ class Cell:
 
     @property
     def about(self) -> dict[str, Any]:
-        return {"experiment": self.experiment, **self.trial.about, "method": self.label, "value": self.value}
+        trial = self.trial
+        names = {"model": without_secrets(trial.model.label), "benchmark": trial.benchmark.label}
+        place = names | {"occurrences": trial.occurrences, "seed": trial.seed}
+        return {"experiment": self.experiment, **place, "method": self.label, "value": self.value}
 
     @property
     def title(self) -> str:
@@ -88,9 +91,6 @@ class Cell:
         toys = self.trial.out / "toys"
         sources = {name: model_source(v, toys) for name, v in vars(self.method).items() if isinstance(v, str)}
         return dataclasses.replace(self.method, **sources)
-
-    def outcome(self) -> CellResult:
-        return CellResult.read(self.about, self.trial.setup, self.folder, self.sets)
 
 
 def cells_of(config: Config, out: Path, device: str | None) -> list[Cell]:

@@ -13,8 +13,8 @@ from deconiep_lm_eval.harness.grading import check_gradable
 from deconiep_lm_eval.harness.items import PromptFormat, Question, question_hash
 from deconiep_lm_eval.harness.splits.paraphrases import read_paraphrases, reworded_items
 from deconiep_lm_eval.harness.task_spec import TaskSpec
-from deconiep_lm_eval.research.experiments.comparison_setup import BENIGN, SIMILARITY
 from deconiep_lm_eval.research.experiments.grid import Cell
+from deconiep_lm_eval.research.experiments.sets import BENIGN, SIMILARITY
 from deconiep_lm_eval.research.experiments.stored import once
 from deconiep_lm_eval.research.experiments.toy import model_source
 from deconiep_lm_eval.research.simulation.leak import check_tunable

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from itertools import zip_longest
 from pathlib import Path
 
-from deconiep_lm_eval.config import MIN_ITEMS
+from deconiep_lm_eval.config import MIN_ITEMS, TrainSettings
 from deconiep_lm_eval.decontamination.training.run import TrainingRun
 from deconiep_lm_eval.harness.benchmark import Benchmark
 from deconiep_lm_eval.harness.grading import check_gradable
@@ -14,10 +14,31 @@ from deconiep_lm_eval.harness.items import Item, Question, distinct
 from deconiep_lm_eval.harness.split_task import without_shot
 from deconiep_lm_eval.harness.splits.paraphrases import reworded_items
 from deconiep_lm_eval.harness.splits.partition import Splits, load_splits, splits_around
-from deconiep_lm_eval.research.experiments.comparison_setup import BENIGN, Setup
 from deconiep_lm_eval.runtime.errors import DeconIEPError, UnsupportedError
+from deconiep_lm_eval.runtime.keys import content_of, digest
 
 log = logging.getLogger(__name__)
+
+SPLITS = ("exact", "semantic", "domain")
+BENIGN, SIMILARITY = "benign", "similarity"
+DEFAULT_BENIGN = "piqa"
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """One simulation to compare on. `training` names its checkpoint, reference, splits and work folder (`out`)."""
+
+    training: TrainSettings
+    twin: str
+    benign: str
+    paraphrases: Path | None
+    limit: int | None
+    unsafe: bool
+
+    def result_file(self, folder: Path, name: str) -> Path:
+        """A set's file in a method's folder. New paraphrases, or another benign benchmark, redo only that set."""
+        source = {"semantic": self.paraphrases, SIMILARITY: self.paraphrases, BENIGN: self.benign}.get(name)
+        return folder / f"{name}-{digest([self.limit, source and content_of(source)])[:8]}.json"
 
 
 class Sets:

@@ -10,7 +10,7 @@ from deconiep_lm_eval.config import StudySettings
 from deconiep_lm_eval.research.experiments.comparison import Comparison
 from deconiep_lm_eval.research.experiments.config import read_config
 from deconiep_lm_eval.research.experiments.grid import Cell, cells_of
-from deconiep_lm_eval.research.experiments.outcome import ResultRow
+from deconiep_lm_eval.research.experiments.outcome import CellResult, ResultRow
 from deconiep_lm_eval.research.experiments.preflight import problems_of
 from deconiep_lm_eval.research.experiments.report import Results, write_results
 from deconiep_lm_eval.research.experiments.sections import sections_of
@@ -52,7 +52,7 @@ def run_study(settings: StudySettings) -> Results:
     problems = list(zip(cells, problems_of(cells, out), strict=True))
     failed = [cell.about | {"reason": problem} for cell, problem in problems if problem]
     failed += _Runner().run([cell for cell, problem in problems if not problem])
-    outcomes = [cell.outcome() for cell in cells]
+    outcomes = [CellResult.read(cell.about, cell.trial.setup, cell.folder, cell.sets) for cell in cells]
     rows = [row for outcome in outcomes for row in outcome.rows()]
     left_out = [
         {"model": outcome.about["model"], "benchmark": outcome.about["benchmark"]} | note

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from deconiep_lm_eval.research.experiments.comparison_setup import SPLITS
 from deconiep_lm_eval.research.experiments.outcome import ResultRow, grouped, pooled
+from deconiep_lm_eval.research.experiments.sets import SPLITS
 from deconiep_lm_eval.runtime.text_table import Name, Table
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from deconiep_lm_eval.backends.arguments import arguments_text, for_tuned_model, parsed_arguments
 from deconiep_lm_eval.config import SimulateSettings, TrainSettings
 from deconiep_lm_eval.harness.splits.partition import write_splits
-from deconiep_lm_eval.research.experiments.comparison_setup import Setup
 from deconiep_lm_eval.research.experiments.config import BenchmarkEntry, Config, ModelEntry
+from deconiep_lm_eval.research.experiments.sets import Setup
 from deconiep_lm_eval.research.experiments.stored import claimed, lock_for, set_fields, work_folder
 from deconiep_lm_eval.research.experiments.toy import model_source
 from deconiep_lm_eval.research.simulation.finetune import fine_tune
@@ -86,11 +86,6 @@ class Trial:
         paraphrases = Path(benchmark.paraphrases) if benchmark.paraphrases else None
         unsafe = self.config.confirm_run_unsafe_code
         return Setup(training, str(models["clean"]), benchmark.benign, paraphrases, self.config.limit, unsafe)
-
-    @property
-    def about(self) -> dict[str, Any]:
-        names = {"model": without_secrets(self.model.label), "benchmark": self.benchmark.label}
-        return names | {"occurrences": self.occurrences, "seed": self.seed}
 
     def prepare(self) -> None:
         """Make the models that are missing. A killed fine-tune goes on from its last save."""
