@@ -28,19 +28,14 @@ _PROMPTS_COMPARED = 20
 
 
 def problems_of(cells: Sequence[Cell], out: Path) -> list[str | None]:
-    """For each cell, why its model, tasks, paraphrases or method cannot be loaded, or None if all can.
-
-    Raises `DeconIEPError` if a task has changed since `out` was begun.
-    """
+    """Why each cell's model, tasks, paraphrases or method cannot load, or None. Raises if a task has changed."""
     shared = cells[0].trial
 
     @functools.cache
     def of_model(name: str, model_args: str) -> str | None:
         try:
-            arguments = ModelSpec(
-                model_source(name, out / "toys"), parsed_arguments(model_args), shared.simulation
-            ).arguments
-            check_tunable(CausalLM(**arguments), arguments)
+            spec = ModelSpec(model_source(name, out / "toys"), parsed_arguments(model_args), shared.simulation)
+            check_tunable(CausalLM(**spec.arguments), spec.arguments)
         except Exception as error:  # A stranger's model can raise anything.
             return _noted(error)
         return None
@@ -53,17 +48,13 @@ def problems_of(cells: Sequence[Cell], out: Path) -> list[str | None]:
         try:
             benchmark = benchmark_of(names)
             check_gradable(benchmark.tasks, shared.setup.unsafe)
-            items = benchmark.items
-            first = (Question(item, item.instances(PromptFormat())) for item in items[:_PROMPTS_COMPARED])
+            first = (Question(item, item.instances(PromptFormat())) for item in benchmark.items[:_PROMPTS_COMPARED])
             prompts = [[request.args for request in question.choice_requests] for question in first]
         except Exception as error:
             return _noted(error)
         if not Path(names).is_file():  # A file's content is in the name of its simulation's folder.
-            content, record = (
-                digest([[item.doc for item in items], prompts]),
-                out / "tasks" / f"{file_name(names)}.json",
-            )
-            if once(record, lambda: {"content": content})["content"] != content:
+            content = digest([[item.doc for item in benchmark.items], prompts])
+            if once(out / "tasks" / f"{file_name(names)}.json", lambda: {"content": content})["content"] != content:
                 raise DeconIEPError(
                     f"The items or prompts of {names} have changed since the work in {out} was done. Choose another "
                     "--out, or give the changed task another name."

@@ -51,7 +51,7 @@ def run_study(settings: StudySettings) -> Results:
 
     problems = list(zip(cells, problems_of(cells, out), strict=True))
     failed = [cell.about | {"reason": problem} for cell, problem in problems if problem]
-    failed += _Runner().run([cell for cell, problem in problems if not problem])
+    failed += _run_cells([cell for cell, problem in problems if not problem])
     outcomes = [CellResult.read(cell.about, cell.trial.setup, cell.folder, cell.sets) for cell in cells]
     rows = [row for outcome in outcomes for row in outcome.rows()]
     left_out = [
@@ -64,48 +64,34 @@ def run_study(settings: StudySettings) -> Results:
     return write_results(out, header, rows, left_out, failed, sections)
 
 
-class _Runner:
-    """Runs cells, with one simulation in memory at a time. One that cannot be made fails its cells at once."""
-
-    def __init__(self) -> None:
-        self._current: tuple[Trial, Comparison] | None = None
-        self._broken: dict[object, str] = {}
-
-    def run(self, cells: Sequence[Cell]) -> list[ResultRow]:
-        order = {trial: place for place, trial in enumerate(dict.fromkeys(cell.trial for cell in cells))}
-        waiting = sorted((cell for cell in cells if not cell.is_done), key=lambda cell: order[cell.trial])
-        log.info(f"{len(cells) - len(waiting)} of {len(cells)} cells are done.")
-        failed = []
-        for number, cell in enumerate(claimed(waiting, lambda cell: cell.folder), 1):
-            if not cell.is_done:
-                log.info(f"Cell {number} of {len(waiting)}. {cell.title}")
-                if problem := self._problem_running(cell):
-                    log.warning(f"The cell failed: {problem}")
-                    failed.append(cell.about | {"reason": problem})
-        self._current = None
-        release_memory()
-        return failed
-
-    def _problem_running(self, cell: Cell) -> str | None:
-        if problem := self._broken.get(cell.trial) or self._broken.get(cell.folder):
-            return problem
-        try:
-            comparison = self._comparison(cell.trial)
-        except Exception as error:  # A model or a task can raise anything.
-            return self._broken.setdefault(cell.trial, problem_text(error))
-        try:
-            comparison.run(cell.runnable_method(), cell.folder, cell.sets)
-        except Exception as error:
-            return self._broken.setdefault(cell.folder, problem_text(error))
-        return None
-
-    def _comparison(self, trial: Trial) -> Comparison:
-        if self._current is None or self._current[0] != trial:
-            self._current = None
-            trial.prepare()
-            release_memory()
-            self._current = trial, Comparison(trial.setup)
-        return self._current[1]
+def _run_cells(cells: Sequence[Cell]) -> list[ResultRow]:
+    """Run cells, one simulation in memory at a time, and list those that fail. What failed once is not tried again."""
+    order = {trial: place for place, trial in enumerate(dict.fromkeys(cell.trial for cell in cells))}
+    waiting = sorted((cell for cell in cells if not cell.is_done), key=lambda cell: order[cell.trial])
+    log.info(f"{len(cells) - len(waiting)} of {len(cells)} cells are done.")
+    in_memory: dict[Trial, Comparison] = {}
+    broken: dict[Trial | Path, str] = {}
+    failed = []
+    for number, cell in enumerate(claimed(waiting, lambda cell: cell.folder), 1):
+        if cell.is_done:
+            continue
+        log.info(f"Cell {number} of {len(waiting)}. {cell.title}")
+        if cell.trial not in broken and cell.folder not in broken:
+            try:
+                if cell.trial not in in_memory:
+                    in_memory.clear()
+                    cell.trial.prepare()
+                    release_memory()
+                    in_memory[cell.trial] = Comparison(cell.trial.setup)
+                in_memory[cell.trial].run(cell.runnable_method(), cell.folder, cell.sets)
+            except Exception as error:  # A model or a task can raise anything.
+                broken[cell.folder if cell.trial in in_memory else cell.trial] = problem_text(error)
+        if problem := broken.get(cell.trial) or broken.get(cell.folder):
+            log.warning(f"The cell failed: {problem}")
+            failed.append(cell.about | {"reason": problem})
+    in_memory.clear()
+    release_memory()
+    return failed
 
 
 def _work_list(cells: Sequence[Cell]) -> str:
