@@ -48,10 +48,9 @@ class Comparison:
         self._stores = [MeteredStore(model.store) for model in self._models if model.store]
         for model, store in zip(self._models, self._stores, strict=True):
             model.store = store
-        self._helpers: dict[str, Any] = {}
-        reference = Checkpoint(run.reference, settings.seed, None, self._helpers)
-        self._checkpoint = Checkpoint(run.checkpoint, settings.seed, reference, self._helpers)
-        self._twin = Checkpoint(twin, settings.seed, reference, self._helpers)
+        reference = Checkpoint(run.reference, settings.seed)
+        self._checkpoint = Checkpoint(run.checkpoint, settings.seed, reference, reference.helpers)
+        self._twin = Checkpoint(twin, settings.seed, reference, reference.helpers)
 
     @functools.cached_property
     def key(self) -> str:
@@ -68,7 +67,7 @@ class Comparison:
             for name in names:
                 once(self._setup.result_file(folder, name), functools.partial(self._result, tuned, folder, name))
         finally:
-            self._helpers.clear()
+            self._checkpoint.helpers.clear()
             release_memory()
 
     def _tuned(self, method: Method, folder: Path) -> Method:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import cycle
+from itertools import chain, cycle
 from pathlib import Path
 from typing import Any
 
@@ -79,9 +79,8 @@ def _draw(axes: Any, panel: Panel, styles: dict[str, tuple[Any, str]]) -> dict[s
         line = "none" if len(x) == 1 else "--" if series.dashed else "-"
         shape = {"marker": marker if len(x) < 20 else None, "markerfacecolor": "none", "markeredgewidth": 1.5}
         (handles[series.label],) = axes.plot(x, y, color=colour, linestyle=line, markersize=7, **shape)
-        axes.vlines(
-            x, np.subtract(y, margins).clip(panel.error_bar_floor), np.add(y, margins).clip(max=1), colour, alpha=0.3
-        )
+        low, high = np.subtract(y, margins).clip(panel.error_bar_floor), np.add(y, margins).clip(max=1)
+        axes.vlines(x, low, high, colour, alpha=0.3)
         for note, *place in zip(series.notes, x, y, strict=False):
             axes.annotate(note, place, xytext=(6, 4), textcoords="offset points", color=colour, fontsize=7)
     for (label, level), line in zip(panel.levels.items(), cycle([":", "-."])):
@@ -108,10 +107,7 @@ def trade_off(title: str, points: Sequence[ResultRow], curves: Sequence[ResultRo
 
     series = [Series(method, place(of_method)) for (method,), of_method in grouped(points, "method").items()]
     for (method,), of_method in grouped(curves, "method").items():
-        steps = [
-            (value, point)
-            for (value,), at_zeta in sorted(grouped(of_method, "value").items())
-            for point in place(at_zeta)
-        ]
-        series.append(Series(f"{method}, by ζ", [point for _, point in steps], notes=[f"{z:g}" for z, _ in steps]))
+        places = {zeta: place(at_zeta) for (zeta,), at_zeta in sorted(grouped(of_method, "value").items())}
+        notes = [f"{zeta:g}" for zeta in places if places[zeta]]
+        series.append(Series(f"{method}, by ζ", list(chain(*places.values())), notes=notes))
     return Panel(title, "BUD", "RC on exact items", series, ticks=False)

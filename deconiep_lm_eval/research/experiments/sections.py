@@ -106,12 +106,8 @@ def _methods(rows: Rows) -> Iterator[Part]:
     for (occurrences,), group in grouped(rows, "occurrences").items():
         yield accuracy_table(group, f"Scores and RC, o = {occurrences}")
         yield utility_table(group, f"BUD and time, o = {occurrences}")
-    by_split = grouped(rows, "split")
-    panels = [
-        Panel(split, "Occurrences", "RC", _lines(by_split[split,], "occurrences", "rc"))
-        for split in SPLITS
-        if (split,) in by_split
-    ]
+    by_split = {split: _lines(group, "occurrences", "rc") for (split,), group in grouped(rows, "split").items()}
+    panels = [Panel(split, "Occurrences", "RC", by_split[split]) for split in SPLITS if split in by_split]
     yield Plot("occurrences", "RC by occurrences, over all models and benchmarks", panels)
 
 

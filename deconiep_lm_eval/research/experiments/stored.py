@@ -64,8 +64,7 @@ def check_out(out: Path, kind: str) -> None:
         )
     if out.is_file():
         raise DeconIEPError(f"{out} is a file. Give a folder as --out.")
-    ours = (out / RESULTS).is_file() and f'"kind": "{kind}"'.encode() in (out / RESULTS).read_bytes()
-    if ours:
+    if (out / RESULTS).is_file() and f'"kind": "{kind}"'.encode() in (out / RESULTS).read_bytes():
         read_record(out / RESULTS)
     elif taken := [file.name for file in (out / RESULTS, out / REPORT, *out.glob("*.png")) if file.exists()]:
         raise DeconIEPError(f"{out} holds a {taken[0]} that this command did not write. Choose another --out.")
