@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lm_eval.utils import simple_parse_args_string
 from tqdm import tqdm
 
 from deconiep_lm_eval.config import ParaphraseSettings
@@ -17,7 +18,8 @@ from deconiep_lm_eval.harness.splits.paraphrase_checks import REASONS
 from deconiep_lm_eval.harness.splits.paraphrases import FORMAT_VERSION, Rewording, read_paraphrases
 from deconiep_lm_eval.harness.splits.partition import load_splits
 from deconiep_lm_eval.harness.task_spec import TaskSpec
-from deconiep_lm_eval.methods.base.rewriter import PROMPT, Rewriter, model_description
+from deconiep_lm_eval.methods.base.rewriter import PROMPT, Rewriter
+from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.runtime.keys import digest
 from deconiep_lm_eval.runtime.output_folder import locked
@@ -61,7 +63,9 @@ def paraphrase(settings: ParaphraseSettings) -> ParaphraseResult:
 
 def _paraphrase_into(out: Path, settings: ParaphraseSettings) -> ParaphraseResult:
     supplied = None
-    origin: Record = {"model": model_description(settings), "prompt": PROMPT}
+    arguments = without_secrets(simple_parse_args_string(settings.model_args))
+    model = f"{settings.model} {json.dumps(arguments, sort_keys=True)}" if arguments else settings.model
+    origin: Record = {"model": model, "prompt": PROMPT}
     if settings.rewrites:
         if Path(settings.rewrites).resolve() == out.resolve():
             raise DeconIEPError("--rewrites and --out are the same file. Choose another --out.")
@@ -78,7 +82,7 @@ def _paraphrase_into(out: Path, settings: ParaphraseSettings) -> ParaphraseResul
     questions = _questions(settings)
     if supplied is not None and not (questions := {key: q for key, q in questions.items() if key in supplied}):
         raise DeconIEPError(f"{settings.rewrites} holds none of the questions of {settings.tasks}. Check both.")
-    waiting = [rewording for key, rewording in questions.items() if key not in done]
+    waiting = [key for key in questions if key not in done]
     if len(waiting) < len(questions):
         log.info(f"{len(questions) - len(waiting)} of {len(questions)} questions are already in {working}.")
 
@@ -87,18 +91,20 @@ def _paraphrase_into(out: Path, settings: ParaphraseSettings) -> ParaphraseResul
     out.parent.mkdir(parents=True, exist_ok=True)
     with tqdm(desc="Paraphrasing", total=len(questions), initial=len(questions) - len(waiting)) as bar:
         for start in range(0, len(waiting), size):
-            chunk = waiting[start : start + size]
-            records = [_new_record(rewording, origin) for rewording in chunk]
+            chunk = []
+            for key in waiting[start : start + size]:
+                rewording = questions[key]
+                asked = {"question_hash": key, "question": rewording.item.question}
+                done[key] = {"format_version": FORMAT_VERSION, **asked, "paraphrase": None, "rejected": [], **origin}
+                chunk.append((rewording, done[key]))
+                if supplied:
+                    text = supplied[key]
+                    _record_attempt(rewording, text and rewording.prose_in(text), done[key])
             if rewriter:
-                _rewrite(rewriter, chunk, records, settings)
-            else:
-                for rewording, record in zip(chunk, records, strict=True):
-                    text = (supplied or {})[record["question_hash"]]
-                    _record_attempt(rewording, text and rewording.prose_in(text), record)
+                _rewrite(rewriter, chunk, settings)
             with working.open("ab") as file:
                 file.truncate(whole_bytes)
-                whole_bytes += file.write("".join(json.dumps(record) + "\n" for record in records).encode())
-            done |= {record["question_hash"]: record for record in records}
+                whole_bytes += file.write("".join(json.dumps(record) + "\n" for _, record in chunk).encode())
             bar.update(len(chunk))
 
     working.replace(out)
@@ -146,11 +152,6 @@ def _finished(out: Path, origin: Record) -> tuple[dict[str, Record], int]:
     return {record["question_hash"]: record for record in records}, len(whole + newline)
 
 
-def _new_record(rewording: Rewording, origin: Record) -> Record:
-    asked = {"question_hash": question_hash(rewording.item.question), "question": rewording.item.question}
-    return {"format_version": FORMAT_VERSION, **asked, "paraphrase": None, "rejected": [], **origin}
-
-
 def _record_attempt(rewording: Rewording, prose: str | None, record: Record) -> None:
     if (faults := rewording.faults(prose)) or prose is None:
         record["rejected"].append({"text": prose, "reasons": faults})
@@ -158,16 +159,14 @@ def _record_attempt(rewording: Rewording, prose: str | None, record: Record) -> 
         record["paraphrase"] = rewording.question_with(prose)
 
 
-def _rewrite(
-    rewriter: Rewriter, chunk: Sequence[Rewording], records: list[Record], settings: ParaphraseSettings
-) -> None:
-    """Ask for each question's paraphrase until one passes the checks or the attempts run out. Fills `records`."""
-    left = list(zip(chunk, records, strict=True))
+def _rewrite(rewriter: Rewriter, chunk: Sequence[tuple[Rewording, Record]], settings: ParaphraseSettings) -> None:
+    """Ask for each question's paraphrase until one passes the checks or the attempts run out. Fills the records."""
+    _, first = chunk[0]
     for attempt in range(settings.attempts):
-        if not (left := [(rewording, record) for rewording, record in left if not record["paraphrase"]]):
+        if not (left := [(rewording, record) for rewording, record in chunk if not record["paraphrase"]]):
             return
         faults: list[list[str]] = [record["rejected"][-1]["reasons"] if attempt else [] for _, record in left]
-        seed = int(digest([settings.seed, records[0]["question_hash"], attempt])[:7], 16)
+        seed = int(digest([settings.seed, first["question_hash"], attempt])[:7], 16)
         replies = rewriter.rewrite([rewording.prose for rewording, _ in left], faults, attempt, seed)
         for (rewording, record), reply in zip(left, replies, strict=True):
             _record_attempt(rewording, reply, record)

@@ -19,10 +19,8 @@ def detected(checkpoint: Checkpoint, texts: Sequence[ItemText], detectors: Seque
     """The detectors' values, with a row for each item. One with no question has NaN, which is above no threshold."""
     likelihoods = checkpoint.model.score(texts)
     references = checkpoint.reference.model.score(texts) if "reference" in detectors else likelihoods
-    passages = (
-        Passage(t.question, a.question, b.question_as(a))
-        for t, a, b in zip(texts, likelihoods, references, strict=True)
-    )
+    scored = zip(texts, likelihoods, references, strict=True)
+    passages = [Passage(text.question, ours.question, reference.question_as(ours)) for text, ours, reference in scored]
     rows = [[DETECTORS[name](each) if each.checkpoint.tokens else np.nan for name in detectors] for each in passages]
     return np.array(rows, dtype=float).reshape(len(texts), len(detectors))
 

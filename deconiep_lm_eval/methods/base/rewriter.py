@@ -1,6 +1,5 @@
 """Asking any model that the harness can run to reword questions."""
 
-import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from lm_eval.utils import simple_parse_args_string
 
 from deconiep_lm_eval.backends.arguments import ModelSpec, explained_errors, hub_token, parsed_arguments
 from deconiep_lm_eval.backends.causal_lm import CausalLM
-from deconiep_lm_eval.config import ParaphraseSettings, RunSettings
+from deconiep_lm_eval.config import RunSettings
 from deconiep_lm_eval.harness.splits import paraphrase_checks as checks
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError, UnsupportedError
@@ -39,11 +38,6 @@ _PREAMBLE = re.compile(
     r"(\**(here('s| is| are)\b[^\n:]*(version|text|question|reword\w*)|(reworded|rewritten) \w+)\**:\**)?",
     re.I | re.S,
 )
-
-
-def model_description(settings: ParaphraseSettings) -> str:
-    arguments = without_secrets(simple_parse_args_string(settings.model_args))
-    return settings.model + (f" {json.dumps(arguments, sort_keys=True)}" if arguments else "")
 
 
 def _local_model(**arguments: Any) -> Any:

@@ -18,11 +18,6 @@ from deconiep_lm_eval.decontamination.training.loop import Optimisation, fit
 from deconiep_lm_eval.decontamination.training.memory import checkpoint_layers, in_passes, pass_budget
 
 
-def default_learning_rate(width: int, lora: bool) -> float:
-    """2e-4 · min(1, 576 / width). Five times that with LoRA, whose adapters start from zero."""
-    return 2e-4 * min(1, 576 / width) * (5 if lora else 1)
-
-
 def fine_tune(
     arguments: dict[str, Any], samples: Sequence[Request], settings: SimulateSettings, work: Path, out: Path
 ) -> None:
@@ -52,8 +47,8 @@ def fine_tune(
             yield -scorer.log_likelihoods(group, len(group)).sum() / tokens
 
     lr = settings.lr
-    if lr is None:
-        lr = default_learning_rate(sample_embeddings(model).shape[-1], bool(settings.lora_rank))
+    if lr is None:  # LoRA takes five times as much, since its adapters start from zero.
+        lr = 2e-4 * min(1, 576 / sample_embeddings(model).shape[-1]) * (5 if settings.lora_rank else 1)
     size, state = settings.items_per_step, work / f"{out.name}.safetensors"
     fit(
         {name: weight for name, weight in model.named_parameters() if weight.requires_grad},
