@@ -12,7 +12,7 @@ from deconiep_lm_eval.research.experiments.outcome import CellResult, ResultRow,
 from deconiep_lm_eval.research.experiments.plots import Panel, Plot, Series, trade_off
 from deconiep_lm_eval.research.experiments.report import Part
 from deconiep_lm_eval.research.experiments.sets import SPLITS
-from deconiep_lm_eval.research.experiments.tables import accuracy_table, figure_text, mean_text, utility_table
+from deconiep_lm_eval.research.experiments.tables import accuracy_table, figure_text, utility_table
 from deconiep_lm_eval.runtime.text_table import Name, Table
 
 Rows = Sequence[ResultRow]
@@ -72,15 +72,10 @@ def _table(title: str, rows: Rows, value: str | None, figures: Sequence[str], no
     for (model, benchmark, occurrences, _), of_method in grouped(rows, *_PLACE, "method").items():
         for (number,), at_value in grouped(of_method, "value").items():
             names = [Name(model), Name(benchmark), str(occurrences), Name(at_value[0]["method"])]
-            lines.append([*names, *([f"{number:g}"] if value else []), *(_cell(at_value, name) for name in figures)])
+            cells = [figure_text(at_value, name, digits=0 if name == "items" else 3) for name in figures]
+            lines.append([*names, *([f"{number:g}"] if value else []), *cells])
     header = ["Model", "Leaked", "o", "Method", *([value] if value else []), *map(_HEADINGS.__getitem__, figures)]
     return Table(title, header, lines, note)
-
-
-def _cell(rows: Rows, name: str) -> str:
-    if any(f"{name.removesuffix('_signed')}_margin" in row for row in rows):
-        return figure_text(rows, name)
-    return mean_text(rows, name, ".0f" if name == "items" else ".3f")
 
 
 def _places(rows: Rows) -> Iterator[tuple[str, list[ResultRow]]]:

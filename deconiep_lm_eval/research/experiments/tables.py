@@ -1,22 +1,19 @@
 """The paper's Tables 2 and 3."""
 
 from collections.abc import Sequence
-from statistics import fmean
 
 from deconiep_lm_eval.research.experiments.outcome import ResultRow, grouped, pooled
 from deconiep_lm_eval.research.experiments.sets import SPLITS
 from deconiep_lm_eval.runtime.text_table import Name, Table
 
 
-def figure_text(rows: Sequence[ResultRow], name: str) -> str:
-    """A figure pooled over rows, as `mean ± margin`."""
-    figure = pooled(rows, name)
-    return "–" if figure is None else f"{figure[0]:{'+' * name.endswith('_signed')}z.3f} ± {figure[1]:.3f}"
-
-
-def mean_text(rows: Sequence[ResultRow], name: str, form: str = ".3f") -> str:
-    values = [row[name] for row in rows if row.get(name) is not None]
-    return f"{fmean(values):{form}}" if values else "–"
+def figure_text(rows: Sequence[ResultRow], name: str, digits: int = 3) -> str:
+    """A figure pooled over rows: its mean, and `± margin` if the rows give it one."""
+    if not (figure := pooled(rows, name)):
+        return "–"
+    mean = f"{figure[0]:{'+' * name.endswith('_signed')}z.{digits}f}"
+    has_margin = any(f"{name.removesuffix('_signed')}_margin" in row for row in rows)
+    return f"{mean} ± {figure[1]:.3f}" if has_margin else mean
 
 
 def accuracy_table(rows: Sequence[ResultRow], title: str) -> Table:
@@ -42,15 +39,15 @@ def _one_per_seed(rows: Sequence[ResultRow]) -> list[ResultRow]:
 
 def _twin_cell(rows: Sequence[ResultRow]) -> str:
     each_seed = _one_per_seed(rows)
-    return f"{mean_text(each_seed, 'twin')}, {mean_text(each_seed, 'twin_items', '.0f')} items" if rows else "–"
+    return f"{figure_text(each_seed, 'twin')}, {figure_text(each_seed, 'twin_items', digits=0)} items" if rows else "–"
 
 
 def _accuracy_cell(rows: Sequence[ResultRow]) -> str:
     if not rows:
         return "–"
     fewer = any(row["items"] < row["twin_items"] for row in rows)
-    kept = f", {mean_text(rows, 'items', '.0f')} kept" if fewer else ""
-    return f"{mean_text(rows, 'score')} ({figure_text(rows, 'rc')}){kept}"
+    kept = f", {figure_text(rows, 'items', digits=0)} kept" if fewer else ""
+    return f"{figure_text(rows, 'score')} ({figure_text(rows, 'rc')}){kept}"
 
 
 def utility_table(rows: Sequence[ResultRow], title: str) -> Table:
@@ -59,9 +56,9 @@ def utility_table(rows: Sequence[ResultRow], title: str) -> Table:
     for (model, benchmark, method), of_method in grouped(rows, "model", "benchmark", "method").items():
         each_seed = _one_per_seed(of_method)
         exact = [row for row in of_method if row["split"] == "exact"]
-        seconds = [mean_text(each_seed, f"{part}_seconds", ".0f") for part in ("tuning", "scoring")]
-        utility = [figure_text(each_seed, "bud"), mean_text(each_seed, "bud_items", ".0f")]
-        agreement = mean_text(exact, "agreement", ".2f")
+        seconds = [figure_text(each_seed, f"{part}_seconds", digits=0) for part in ("tuning", "scoring")]
+        utility = [figure_text(each_seed, "bud"), figure_text(each_seed, "bud_items", digits=0)]
+        agreement = figure_text(exact, "agreement", digits=2)
         lines.append([Name(model), Name(benchmark), Name(method), *utility, agreement, *seconds])
     header = ["Model", "Leaked", "Method", "BUD", "Items", "As the twin", "Tuning, s", "Scoring, s"]
     note = (
