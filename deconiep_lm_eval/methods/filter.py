@@ -12,7 +12,8 @@ from sklearn.metrics import roc_auc_score
 from deconiep_lm_eval import Checkpoint, DeconIEPError, Method, Tuning, UnsupportedError
 from deconiep_lm_eval.harness.grading import Graded, graded_with
 from deconiep_lm_eval.harness.items import Question
-from deconiep_lm_eval.methods.base.flagging import detected_in_questions, labelled
+from deconiep_lm_eval.harness.task_texts import texts_of
+from deconiep_lm_eval.methods.base.flagging import detected, labelled
 from deconiep_lm_eval.stats.detectors import DETECTORS
 
 
@@ -46,7 +47,8 @@ class Filter(Method):
 
     def scores(self, checkpoint: Checkpoint, questions: Sequence[Question]) -> list[Graded]:
         plain = graded_with(checkpoint.plain, questions)
-        flags = detected_in_questions(checkpoint, questions, [str(self.detector)])[:, 0] > self.threshold
+        texts = texts_of(questions, checkpoint.model.locator())
+        flags = detected(checkpoint, texts, [str(self.detector)])[:, 0] > self.threshold
         return [Graded(None if flagged else item.score) for item, flagged in zip(plain, flags, strict=True)]
 
 

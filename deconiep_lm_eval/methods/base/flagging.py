@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from deconiep_lm_eval.harness.item_text import ItemText
-from deconiep_lm_eval.harness.items import Question
 from deconiep_lm_eval.harness.task_texts import texts_of
 from deconiep_lm_eval.methods.base.checkpoint import Checkpoint
 from deconiep_lm_eval.methods.base.tuning import Tuning
@@ -25,16 +24,9 @@ def detected(checkpoint: Checkpoint, texts: Sequence[ItemText], detectors: Seque
     return np.array(rows, dtype=float).reshape(len(texts), len(detectors))
 
 
-def detected_in_questions(
-    checkpoint: Checkpoint, questions: Sequence[Question], detectors: Sequence[str]
-) -> np.ndarray:
-    """As `detected`, for questions of any kind."""
-    return detected(checkpoint, texts_of(questions, checkpoint.model.locator()), detectors)
-
-
 def labelled(tuning: Tuning, detectors: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """The detectors' values on the auxiliary items that they can score, and which of those leaked."""
-    values = detected_in_questions(tuning.checkpoint, tuning.questions, detectors)
+    values = detected(tuning.checkpoint, texts_of(tuning.questions, tuning.checkpoint.model.locator()), detectors)
     scored = np.isfinite(values).all(axis=1)
     if len(set(tuning.leaked[scored])) < 2:
         raise UnsupportedError(
