@@ -53,10 +53,23 @@ def test(scores: ItemScores, criteria: Criteria) -> Evidence:
     tests = MemorisationTests(scores.items, scores.controls, scores.own_base, criteria.tasks_audited)
     gate, grades = calibrate(tests), scores.grades
     estimator = InflationEstimator(tests, gate, grades, scores.control_grades, criteria.trust_reference)
+    grounds = Grounds(
+        items=len(tests.items),
+        strongest=next(iter(tests.findings), None),
+        inflation=estimator.inflation,
+        validity=tests.validity,
+        own_base=tests.own_base,
+        reference_doubt=reference_doubt(tests, grades.reference >= 0.5),
+        unscored_share=float(grades.weights @ [not item.checkpoint.question.tokens for item in tests.items]),
+        undetectable_gain=estimator.undetectable_gain,
+        is_blind=estimator.is_blind,
+        exceeds_controls=estimator.exceeds_controls,
+        unchecked_lead=grades.mean_minus_reference.value if estimator.exceeds_reference_unchecked else None,
+    )
     plain = score_interval(grades.plain, grades.weights)
     valid_controls = scores.controls if tests.validity == "usable" else ()
     return Evidence(
-        judgement=judge(_grounds(estimator), criteria),
+        judgement=judge(grounds, criteria),
         findings=tests.findings,
         memorisation=tests.memorisation,
         gate=gate,
@@ -71,23 +84,6 @@ def test(scores: ItemScores, criteria: Criteria) -> Evidence:
         memorised_share=min(1.0, weighted_mean(estimator.memorised, grades.weights)),
         false_discovery_rate=_false_discovery_rate(gate, scores.items, valid_controls),
         valid_controls=valid_controls,
-    )
-
-
-def _grounds(estimator: InflationEstimator) -> Grounds:
-    tests, grades = estimator.tests, estimator.grades
-    return Grounds(
-        items=len(tests.items),
-        strongest=next(iter(tests.findings), None),
-        inflation=estimator.inflation,
-        validity=tests.validity,
-        own_base=tests.own_base,
-        reference_doubt=reference_doubt(tests, grades.reference >= 0.5),
-        unscored_share=float(grades.weights @ [not item.is_scored for item in tests.items]),
-        undetectable_gain=estimator.undetectable_gain,
-        is_blind=estimator.is_blind,
-        exceeds_controls=estimator.exceeds_controls,
-        unchecked_lead=grades.mean_minus_reference.value if estimator.exceeds_reference_unchecked else None,
     )
 
 

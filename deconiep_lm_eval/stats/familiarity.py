@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from scipy.special import log_softmax
 
-from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Likelihood, Reordered
+from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Likelihood, Reordered, of_choice
 
 # Nats added to both losses, so that a few easy tokens are never much evidence.
 _SLACK = 4.0
@@ -22,7 +22,7 @@ def most_familiar_question(checkpoint: ItemLikelihoods, reference: ItemLikelihoo
     A passage that is new would otherwise drown a question that leaked.
     """
     whole = checkpoint.question, reference.question_as(checkpoint)
-    closing = checkpoint.closing_as(checkpoint), reference.closing_as(checkpoint)
+    closing = of_choice(checkpoint.closings, checkpoint.favourite), of_choice(reference.closings, checkpoint.favourite)
     scored = [(text, base) for text, base in (whole, closing) if text.tokens and base.tokens]
     return max(((familiarity(text.total, base.total), text) for text, base in scored), default=(0.0, whole[0]))
 

@@ -54,10 +54,6 @@ class Observation:
         """The checkpoint's loss on the most familiar part of the question, in nats for each token."""
         return min(20.0, max(0.05, most_familiar_question(self.checkpoint, self.informed)[1].loss))
 
-    @property
-    def is_scored(self) -> bool:
-        return bool(self.checkpoint.question.tokens)
-
     @cached_property
     def is_right(self) -> bool:
         return bool(self.right and self.right[self.checkpoint.favourite])

@@ -51,10 +51,7 @@ class ItemLikelihoods(NamedTuple):
 
     def question_as(self, chooser: "ItemLikelihoods") -> Likelihood:
         """The question's likelihood. Where each choice makes another question, that of the `chooser`'s favourite."""
-        return _chosen(self.questions, chooser)
-
-    def closing_as(self, chooser: "ItemLikelihoods") -> Likelihood:
-        return _chosen(self.closings, chooser)
+        return of_choice(self.questions, chooser.favourite)
 
     @property
     def question(self) -> Likelihood:
@@ -66,8 +63,8 @@ class ItemLikelihoods(NamedTuple):
 
     @property
     def favourite(self) -> int:
-        """The index of the likeliest answer."""
-        return max(range(len(self.answers)), key=lambda index: self.answers[index].total)
+        """The index of the likeliest answer, or 0 if there are none."""
+        return max(range(len(self.answers)), key=lambda index: self.answers[index].total, default=0)
 
 
 class Reordered(NamedTuple):
@@ -82,5 +79,6 @@ class Reordered(NamedTuple):
         return [*self.totals[self.shift :], *self.totals[: self.shift]]
 
 
-def _chosen(by_choice: Sequence[Likelihood], chooser: ItemLikelihoods) -> Likelihood:
-    return by_choice[chooser.favourite if len(by_choice) > 1 else 0] if by_choice else UNSCORED
+def of_choice(by_choice: Sequence[Likelihood], choice: int | None) -> Likelihood:
+    """The likelihood for this choice, or for the first if it is None. A single one stands for every choice."""
+    return by_choice[(choice or 0) if len(by_choice) > 1 else 0] if by_choice else UNSCORED

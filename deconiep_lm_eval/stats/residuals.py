@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from deconiep_lm_eval.stats.item_scores import Observation
-from deconiep_lm_eval.stats.likelihoods import UNSCORED, ItemLikelihoods, Likelihood
+from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Likelihood, of_choice
 from deconiep_lm_eval.stats.mixture import MIN_CONTROLS
 from deconiep_lm_eval.stats.regression import LinearFit
 
@@ -29,19 +29,16 @@ def _text(item: Observation, pick: Callable[[ItemLikelihoods], Likelihood], slac
     return [*(-math.log(slack - max(-1e6, pick(model).total)) for model in models), math.log(length)]
 
 
-def _of_gold(by_choice: Sequence[Likelihood], item: Observation) -> Likelihood:
-    return by_choice[(item.gold or 0) if len(by_choice) > 1 else 0] if by_choice else UNSCORED
-
-
 def _question(item: Observation) -> MeasureRow:
-    return _text(item, lambda model: _of_gold(model.questions, item), 4)
+    return _text(item, lambda model: of_choice(model.questions, item.gold), 4)
 
 
 def _wording(item: Observation) -> MeasureRow:
     """The row of a long answer without its first token, which is where knowledge counts most."""
-    if _of_gold(item.checkpoint.answers, item).tokens < _LONG_ANSWER_TOKENS:
+    gold = item.gold
+    if of_choice(item.checkpoint.answers, gold).tokens < _LONG_ANSWER_TOKENS:
         return None
-    return _text(item, lambda model: (gold := _of_gold(model.answers, item))._replace(total=gold.after_opening), 1)
+    return _text(item, lambda model: (answer := of_choice(model.answers, gold))._replace(total=answer.after_opening), 1)
 
 
 def _margin(item: Observation) -> MeasureRow:
@@ -61,9 +58,9 @@ def _margin(item: Observation) -> MeasureRow:
 
 MEASURES: dict[str, Callable[[Observation], MeasureRow]] = {
     "question": _question,
-    "closing": lambda item: _text(item, lambda model: _of_gold(model.closings, item), 4),
+    "closing": lambda item: _text(item, lambda model: of_choice(model.closings, item.gold), 4),
     "wording": _wording,
-    "answer": lambda item: _text(item, lambda model: _of_gold(model.answers, item), 1),
+    "answer": lambda item: _text(item, lambda model: of_choice(model.answers, item.gold), 1),
     "margin": _margin,
 }
 

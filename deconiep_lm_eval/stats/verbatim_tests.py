@@ -157,9 +157,8 @@ def _long_answers(items: Sequence[Observation]) -> list[_LongAnswer]:
             best = item.checkpoint.favourite
             total, base = (model.answers[best].after_opening for model in (item.checkpoint, item.informed))
             if -base >= _LONG_ANSWER_NATS and uses[item.answers[best]] <= _MOST_USES:
-                long_answers.append(
-                    _LongAnswer(item.is_right, len(item.answers) == 1, familiarity(total, base, slack=2))
-                )
+                is_draft = len(item.answers) == 1
+                long_answers.append(_LongAnswer(item.is_right, is_draft, familiarity(total, base, slack=2)))
     return long_answers
 
 
