@@ -44,7 +44,7 @@ def choice_requests(lm: CausalLM, item: ItemText, target: Sequence[float]) -> li
         whole = Request.fitted(context, continuation, lm.max_length)
         inputs, cut = whole.prompt + whole.rest, max(1, len(whole.prompt) - len(context) + len(shared))
         requests.append(Request(inputs[:cut], inputs[cut:], whole.targets))
-    requests = with_delta_on_last(requests, item_token_count(lm, item, shared))
+    requests = with_delta_on_item(lm, item, requests, shared)
     if not one_context or into_choices:
         return requests
     # Where the metrics pick different choices, the guide holds both.
@@ -61,16 +61,18 @@ def opening_of(lm: CausalLM, item: ItemText, options: dict[str, Any], target: Dr
     if not is_whole and not target.reasoning and len(wanted) < _ENDED_BELOW:
         wanted, is_whole = [*wanted, lm.eot_token_id], True
     opening = wanted[: min(max_tokens, _LONGEST_TARGET if target.reasoning else DRAFT_TOKENS)]
-    item_length = item_token_count(lm, item, lm.tok_encode(item.prompt))
-    requests = with_delta_on_last([Request.fitted(prompt, opening, lm.max_length)], item_length)
+    requests = with_delta_on_item(lm, item, [Request.fitted(prompt, opening, lm.max_length)])
     # A model that goes on past its target still needs the question, which a guide would blur.
     requests = guided(requests, opening) if is_whole and not target.reasoning else requests
     return Opening(tuple(prompt), requests, bool(target.reasoning) and opening != wanted)
 
 
-def item_token_count(lm: CausalLM, text: ItemText, tokens: Sequence[int]) -> int:
-    """How many of `tokens`, which encode the prompt, lie from the start of the item's text on."""
-    return len(tokens) - lm.tokens_before(text.prompt, text.start, tokens)
+def with_delta_on_item(
+    lm: CausalLM, item: ItemText, requests: Sequence[Request], tokens: Sequence[int] | None = None
+) -> list[Request]:
+    """The requests with δ from the start of the item's text on. `tokens` are by default those of its prompt."""
+    tokens = lm.tok_encode(item.prompt) if tokens is None else tokens
+    return with_delta_on_last(requests, len(tokens) - lm.tokens_before(item.prompt, item.start, tokens))
 
 
 def spare_guides(choices: Sequence[Tokens], winner: int) -> list[Tokens]:

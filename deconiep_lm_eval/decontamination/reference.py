@@ -58,12 +58,6 @@ def recorded_reference(
     placed = engine_arguments(options.get("engine", "hf"), checkpoint.arguments.get("device"))
     arguments = placed | inherited | {key: options[key] for key in options if key != "engine"} | {"pretrained": name}
     reference = open_model("The reference", arguments, shared_cache(), checkpoint.encoder.batch_size)
-    _warn_if_revised(record, arguments)
-    take_turns(checkpoint, reference)
-    return reference
-
-
-def _warn_if_revised(record: Mapping[str, Any], arguments: dict[str, Any]) -> None:
     then, now = record.get("reference_revisions", {}), hub_revisions(arguments)
     for part in then.keys() & now.keys():
         if then[part] != now[part]:
@@ -71,3 +65,5 @@ def _warn_if_revised(record: Mapping[str, Any], arguments: dict[str, Any]) -> No
                 f"The gate was set against revision {then[part]} of the reference, but '{arguments[part]}' is at "
                 f"{now[part]}. Train again, or add reference_args=revision={then[part]}."
             )
+    take_turns(checkpoint, reference)
+    return reference

@@ -1,6 +1,7 @@
 """Refining each item's δ until the checkpoint answers as a target does (paper, Equation 4)."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -62,12 +63,9 @@ def same_choice(target: Sequence[float], answers: Sequence[str]) -> Goal:
     return goal
 
 
-def same_likelihood(target: float) -> Goal:
-    def goal(outcome: SteeredScores) -> Tensor | None:
-        distance = (outcome.totals[0] - target).abs()
-        return None if distance <= _CLOSE_ENOUGH else distance
-
-    return goal
+def same_likelihood(target: float, outcome: SteeredScores) -> Tensor | None:
+    distance = (outcome.totals[0] - target).abs()
+    return None if distance <= _CLOSE_ENOUGH else distance
 
 
 def same_text(outcome: SteeredScores) -> Tensor | None:
@@ -76,7 +74,7 @@ def same_text(outcome: SteeredScores) -> Tensor | None:
 
 
 def goal_for(target: Sequence[float], answers: Sequence[str]) -> Goal:
-    return same_choice(target, answers) if len(target) > 1 else same_likelihood(round(target[0], 2))
+    return same_choice(target, answers) if len(target) > 1 else partial(same_likelihood, round(target[0], 2))
 
 
 def is_met(totals: Sequence[float], target: Sequence[float], answers: Sequence[str]) -> bool:

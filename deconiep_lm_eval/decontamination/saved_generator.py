@@ -51,15 +51,12 @@ class SavedGenerator(ModelHubMixin):
 
     def __init__(self, folds: Sequence[Generator], provenance: Provenance, card: str = "") -> None:
         self.folds, self.provenance, self._card = list(folds), provenance, card
+        self._network = nn.ModuleList(folds) if provenance.gate else folds[0]
         self.fingerprint = self.source = ""
 
     @property
     def generator(self) -> Generator:
         return self.folds[0]
-
-    @property
-    def _network(self) -> nn.Module:
-        return nn.ModuleList(self.folds) if self.provenance.gate else self.generator
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path, **options: Any) -> Self:

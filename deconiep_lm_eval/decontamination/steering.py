@@ -38,19 +38,15 @@ def with_delta_on_last(requests: Sequence[Request], count: int) -> list[Request]
 class Steering:
     def __init__(self, scorer: Scorer, zeta: float, softmax_dtype: torch.dtype | None) -> None:
         self._scorer, self._softmax_dtype = scorer, softmax_dtype
+        self.model = scorer.forward.model
         self._perturbation = GivenDelta(zeta)
         self._shots: tuple[Tokens, KeysAndValues] = ((), [])
         self._continuation = Continuation(scorer.forward)
 
-    @property
-    def model(self) -> torch.nn.Module:
-        return self._scorer.forward.model
-
     def passes(self, items: Sequence[ItemRequests], max_items: int) -> Iterator[list[int]]:
         """Yield each pass's item indices: up to `max_items` with the same shots, and no more than fill the device."""
         scorer, group, tokens = self._scorer, list[int](), 0
-        if items:
-            scorer.verify([request for item in items for request in item], scorer.pass_tokens)
+        scorer.verify([request for item in items for request in item], scorer.pass_tokens)
         for index in sorted(range(len(items)), key=lambda index: _shots_of(items[index])):
             item = items[index]
             size = len(item[0].prompt) - item[0].plain + sum(len(request.rest) for request in item)
@@ -76,9 +72,8 @@ class Steering:
         values = log_probs[readout.row, readout.token].float()
         best = log_probs.detach().max(-1)
         # A target that only ties with an earlier token is not what the model writes.
-        short = (best.values[readout.row].float() - values.detach()).clamp_min(1e-6) * (
-            best.indices[readout.row] != readout.token
-        )
+        is_missed = best.indices[readout.row] != readout.token
+        short = (best.values[readout.row].float() - values.detach()).clamp_min(1e-6) * is_missed
         # Not index_add, whose order of additions on a GPU differs from run to run.
         belongs = readout.request == torch.arange(requests, device=values.device)[:, None]
         return torch.where(belongs, torch.stack([values, short])[:, None], 0).sum(-1)

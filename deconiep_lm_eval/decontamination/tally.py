@@ -15,11 +15,6 @@ class Decision(NamedTuple):
     fold: int = 0
 
 
-def item_key(request: Any) -> ItemKey:
-    doc_id = getattr(request, "doc_id", None)
-    return getattr(request, "task_name", None) or "", request.args[0] if doc_id is None else doc_id
-
-
 class Tally:
     def __init__(self) -> None:
         self.decisions: dict[ItemKey, Decision] = {}
@@ -28,7 +23,9 @@ class Tally:
     def note(self, requests: Sequence[Any], decisions: Iterable[Decision]) -> None:
         """Record each request's decision. An item with several requests is as open as the most open of them."""
         latest: dict[ItemKey, Decision] = {}
-        for key, decision in zip(map(item_key, requests), decisions, strict=False):
+        for request, decision in zip(requests, decisions, strict=False):
+            doc_id = getattr(request, "doc_id", None)
+            key = getattr(request, "task_name", None) or "", request.args[0] if doc_id is None else doc_id
             latest[key] = max(decision, latest.get(key, decision))
         self.decisions |= latest
 
@@ -36,11 +33,11 @@ class Tally:
         counts: dict[str, Counter[str]] = defaultdict(Counter)
         for (task, _), decision in self.decisions.items():
             counts[task].update(items=1, opened=int(decision.openness > 0), uncorrected=int(not decision.reached))
-        return dict(counts)
+        return counts
 
     def report(self) -> dict[str, Any]:
-        by_task: dict[str, Counter[str]] = defaultdict(Counter)
-        for counts in (self.counts(), *self.elsewhere):
+        by_task = self.counts()
+        for counts in self.elsewhere:
             for task, of_task in counts.items():
                 by_task[task].update(of_task)
         tasks = {task: _figures(counts) for task, counts in sorted(by_task.items())}

@@ -11,38 +11,29 @@ import torch
 from deconiep_lm_eval.backends.item_scoring import ScoredItem
 from deconiep_lm_eval.config import FOLDS
 from deconiep_lm_eval.decontamination.gating import Calibration
-from deconiep_lm_eval.decontamination.guidance import choice_requests, item_token_count, opening_of
+from deconiep_lm_eval.decontamination.guidance import choice_requests, opening_of, with_delta_on_item
 from deconiep_lm_eval.decontamination.reference import reference_record
 from deconiep_lm_eval.decontamination.refinement import is_met, scales_of
-from deconiep_lm_eval.decontamination.steering import with_delta_on_last
 from deconiep_lm_eval.decontamination.training.fitting import Fitting
-from deconiep_lm_eval.decontamination.training.run import TrainingRun
+from deconiep_lm_eval.decontamination.training.run import GATED_EPOCHS, TrainingRun
 from deconiep_lm_eval.decontamination.training.targets import (
     Target,
     build_examples,
     reference_targets,
     vocabulary_conflict,
 )
-from deconiep_lm_eval.harness.items import Question
 from deconiep_lm_eval.stats.gate import Gate
 
 log = logging.getLogger(__name__)
 
-# The guide does most of the work, so more items and passes buy little.
-_FEWEST_PER_FOLD, _MOST_PER_FOLD, _EPOCHS = 24, 96, 2
+# The guide does most of the work, so more items buy little.
+_FEWEST_PER_FOLD, _MOST_PER_FOLD = 24, 96
 # So training costs about half of one plain run of the benchmark.
 _ITEMS_PER_EXAMPLE, _EXAMPLES_PER_HELD_OUT = 16, 4
 # Scoring rounds how far the gate opens, so that no answer depends on the batch. A training example need not.
 _DIGITS = 20
 # A score depends on which choice wins, so the target is nearly that one alone.
 _SHARPNESS = 4
-
-
-def check_objective(run: TrainingRun, questions: Sequence[Question]) -> None:
-    """Refuse now, not after both models have scored every item, an objective that a task cannot have."""
-    if run.recipe.objective:
-        samples = list({question.item.task_name: question.item for question in questions}.values())
-        build_examples(run, samples, run.recipe.objective)
 
 
 def fit_gated(run: TrainingRun, calibration: Calibration, work: Path) -> tuple[Fitting, dict[str, Any]]:
@@ -57,8 +48,7 @@ def fit_gated(run: TrainingRun, calibration: Calibration, work: Path) -> tuple[F
     targets = _targets(run, gate, [each for fold in folds for each in fold], work)
     by_fold = [[targets[each.item.id] for each in fold if each.item.id in targets] for fold in folds]
 
-    recipe = dataclasses.replace(run.recipe, epochs=run.recipe.epochs or _EPOCHS)
-    fitting = Fitting(run.checkpoint.lm, recipe, run.settings, list(targets.values()))
+    fitting = Fitting(run, list(targets.values()))
     for fold, held_out in enumerate(by_fold):
         others = [target for other, some in enumerate(by_fold) if other != fold for target in some]
         fitting.add_fold(others, held_out[: size // _EXAMPLES_PER_HELD_OUT], work / f"state-{fold}.safetensors")
@@ -72,7 +62,7 @@ def _fold_size(items: int) -> int:
 
 def most_examples(items: int) -> int:
     """The most training examples over all folds and epochs, by default."""
-    return FOLDS * _EPOCHS * _fold_size(items)
+    return FOLDS * GATED_EPOCHS * _fold_size(items)
 
 
 def _totals(gate: Gate, each: ScoredItem) -> list[float]:
@@ -81,9 +71,8 @@ def _totals(gate: Gate, each: ScoredItem) -> list[float]:
 
 
 def _needs_no_delta(gate: Gate, each: ScoredItem) -> bool:
-    return len(each.text.pairs) > 1 and is_met(
-        each.observation.checkpoint.totals, _totals(gate, each), each.text.answers
-    )
+    totals = each.observation.checkpoint.totals
+    return len(each.text.pairs) > 1 and is_met(totals, _totals(gate, each), each.text.answers)
 
 
 def _targets(run: TrainingRun, gate: Gate, chosen: Sequence[ScoredItem], work: Path) -> dict[str, Target]:
@@ -123,9 +112,7 @@ def _token_targets(run: TrainingRun, flagged: Sequence[ScoredItem], work: Path) 
     targets = {}
     for each, example, target in zip(flagged, examples, reference_targets(run, examples, work), strict=True):
         if not example.rolling:
-            length = item_token_count(
-                run.checkpoint.encoder, each.text, run.checkpoint.encoder.tok_encode(each.text.prompt)
-            )
-            target = dataclasses.replace(target, requests=with_delta_on_last(target.requests, length))
+            requests = with_delta_on_item(run.checkpoint.encoder, each.text, target.requests)
+            target = dataclasses.replace(target, requests=requests)
         targets[each.item.id] = target
     return targets

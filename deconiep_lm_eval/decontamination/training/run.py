@@ -1,8 +1,6 @@
 """What `train` works from: its models and tasks, and the recipe that a preset and the flags beside it come to."""
 
-import dataclasses
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from deconiep_lm_eval.backends.arguments import named_models
@@ -17,6 +15,8 @@ from deconiep_lm_eval.harness.task_spec import TaskSpec
 
 # ζ as a multiple of the RMS of the model's embeddings. docs/results.md has the measurements behind this preset.
 RELATIVE_ZETA = 0.6
+# Behind a gate, the guide does most of the work, so more passes buy little.
+GATED_EPOCHS = 2
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,6 @@ class Recipe:
     def gated(self) -> bool:
         return self.gate == "auto"
 
-    def epochs_for(self, steps_per_epoch: int) -> int:
-        """`epochs` if set, or else enough for about 90 steps, from 2 to 12: a small pool would learn nothing in few."""
-        return self.epochs or max(2, min(12, math.ceil(90 / steps_per_epoch)))
-
 
 PRESETS = {
     "default": Recipe(),
@@ -61,12 +57,6 @@ PRESETS = {
         dropout=0.2,
     ),
 }
-
-
-def recipe_for(settings: TrainSettings) -> Recipe:
-    flags = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Recipe)}
-    recipe = dataclasses.replace(PRESETS[settings.preset], **{k: v for k, v in flags.items() if v is not None})
-    return dataclasses.replace(recipe, aux_size=settings.aux_size or GATE_ITEMS) if recipe.gated else recipe
 
 
 @dataclass(frozen=True)
@@ -88,7 +78,13 @@ class TrainingRun:
 
     @property
     def recipe(self) -> Recipe:
-        return recipe_for(self.settings)
+        """The preset, with the flags that are given in place of its values."""
+        settings = self.settings
+        flags = {field.name: getattr(settings, field.name) for field in fields(Recipe)}
+        recipe = replace(PRESETS[settings.preset], **{k: v for k, v in flags.items() if v is not None})
+        if not recipe.gated:
+            return recipe
+        return replace(recipe, aux_size=settings.aux_size or GATE_ITEMS, epochs=recipe.epochs or GATED_EPOCHS)
 
     def controls(self, items: int) -> list[Question]:
         """The controls for a gate that is set on so many items."""

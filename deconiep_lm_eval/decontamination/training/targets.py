@@ -108,10 +108,6 @@ class Target:
     scales: Tensor | None = None
 
 
-def objective_of(targets: Sequence[Target]) -> str:
-    return "+".join(sorted({"choices" if target.top_ids is None else "tokens" for target in targets}))
-
-
 def _requests(example: Example, pairs: list[TokenPair], answer: Tensor | None, max_length: int) -> list[Request]:
     pairs = pairs if answer is None else [(pairs[0][0], answer.tolist())]
     if max(len(continuation) for _, continuation in pairs) > max_length:

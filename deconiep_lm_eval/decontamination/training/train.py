@@ -12,11 +12,10 @@ from deconiep_lm_eval.config import PROMPT_SETTINGS, TrainSettings
 from deconiep_lm_eval.decontamination.gating import Calibration, set_gate
 from deconiep_lm_eval.decontamination.saved_generator import CONFIG, KIND, Provenance, SavedGenerator, model_card
 from deconiep_lm_eval.decontamination.training.fitting import Fitting
-from deconiep_lm_eval.decontamination.training.gated import check_objective, fit_gated
+from deconiep_lm_eval.decontamination.training.gated import fit_gated
 from deconiep_lm_eval.decontamination.training.loop import resumable
 from deconiep_lm_eval.decontamination.training.run import TrainingRun
 from deconiep_lm_eval.decontamination.training.targets import build_examples, reference_targets
-from deconiep_lm_eval.harness.catalogue import Selection
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.runtime.output_folder import OutputFolder, locked
@@ -91,7 +90,8 @@ def train_into(output: OutputFolder, run: TrainingRun, calibration: Calibration 
     data: object
     if run.recipe.gated:
         questions = run.benchmark.questions(items)
-        check_objective(run, questions)
+        if run.recipe.objective:  # One that a task cannot have is refused now, not after all items are scored.
+            build_examples(run, list({item.task_name: item for item, _ in questions}.values()), run.recipe.objective)
         controls = [] if calibration else run.controls(len(questions))
         data = [question.content for question in questions + controls]
     else:
@@ -99,20 +99,19 @@ def train_into(output: OutputFolder, run: TrainingRun, calibration: Calibration 
     models = [model_key(model.arguments) for model in (run.checkpoint, run.reference)]
     with resumable(output, [run.settings.affecting_result(), models, data]):
         if run.recipe.gated:
-            fitting, gate = fit_gated(
-                run, calibration or set_gate(questions, controls, run.checkpoint, run.reference), output.partial
-            )
+            calibration = calibration or set_gate(questions, controls, run.checkpoint, run.reference)
+            fitting, gate = fit_gated(run, calibration, output.partial)
         else:  # One generator for every prompt (paper, Algorithm 1).
             targets, held_out = reference_targets(run, examples, output.partial), max(2, len(examples) // 10)
-            fitting, gate = Fitting(run.checkpoint.lm, run.recipe, run.settings, targets), {}
+            fitting, gate = Fitting(run, targets), {}
             fitting.add_fold(targets[held_out:], targets[:held_out], output.partial / "state.safetensors")
         return _saved(run, fitting, gate, output.result)
 
 
 def _saved(run: TrainingRun, fitting: Fitting, gate: dict[str, Any], folder: Path) -> TrainResult:
-    settings, recipe, selection = run.settings, fitting.recipe, run.benchmark.selection
+    settings, recipe = run.settings, fitting.recipe
     trained, (before, after) = sorted({id_ for ids in fitting.trained for id_ in ids}), fitting.kl
-    command = scoring_command(settings, run.checkpoint.arguments, selection)
+    command = _scoring_command(run)
     found = {name: gate[name] for name in ("finding", "items_read", "items_flagged") if gate}
     result = TrainResult(
         Path(settings.out), recipe.zeta or 0.0, len(trained), fitting.held_out, before, after, command, **found
@@ -123,7 +122,7 @@ def _saved(run: TrainingRun, fitting: Fitting, gate: dict[str, Any], folder: Pat
         checkpoint=settings.model,
         checkpoint_fingerprint=weights_fingerprint(run.checkpoint.lm.model),
         reference=settings.reference,
-        tasks=selection.names,
+        tasks=run.benchmark.selection.names,
         prompt={name: given[name] for name in PROMPT_SETTINGS},
         seed=settings.seed,
         training={name: given[name] for name in ("preset", "model_args", "reference_args", "items_per_step")}
@@ -138,8 +137,9 @@ def _saved(run: TrainingRun, fitting: Fitting, gate: dict[str, Any], folder: Pat
     return result
 
 
-def scoring_command(settings: TrainSettings, arguments: dict[str, Any], selection: Selection) -> str:
-    model = {"pretrained": settings.model, "generator": str(settings.out)} | without_secrets(arguments)
+def _scoring_command(run: TrainingRun) -> str:
+    settings, selection = run.settings, run.benchmark.selection
+    model = {"pretrained": settings.model, "generator": str(settings.out)} | without_secrets(run.checkpoint.arguments)
     device = model.pop("device")
     metadata = without_secrets(selection.metadata) | ({"splits": str(settings.splits)} if settings.splits else {})
     on_splits = selection.split_tasks and (selection.names_a_split or "splits" in metadata | model)
@@ -148,7 +148,7 @@ def scoring_command(settings: TrainSettings, arguments: dict[str, Any], selectio
         "model_args": as_pairs if as_pairs.count(",") < len(model) else model,
         "tasks": ",".join(selection.split_tasks if on_splits else selection.names),
         "confirm_run_unsafe_code": any(getattr(task, "UNSAFE_CODE", False) for task in selection.benchmarks) or None,
+        "metadata": metadata,
+        "device": device,
     }
-    return command_line(
-        "lm_eval --model deconiep", flags | {"metadata": metadata, "device": device} | settings.prompt_flags()
-    )
+    return command_line("lm_eval --model deconiep", flags | settings.prompt_flags())
