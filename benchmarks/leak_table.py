@@ -25,7 +25,7 @@ from deconiep_lm_eval.auditing.collect import collect, graded_answers
 from deconiep_lm_eval.auditing.correct import corrected_by
 from deconiep_lm_eval.auditing.plan import plan_audit
 from deconiep_lm_eval.auditing.suite import PlannedTask
-from deconiep_lm_eval.backends.hf_engine import hf_model
+from deconiep_lm_eval.backends.engines import open_model
 from deconiep_lm_eval.backends.item_scoring import TaskTexts
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.config import TrainSettings
@@ -138,7 +138,7 @@ def run(case: Case, given: argparse.Namespace) -> dict[str, Any]:
     leaked = np.zeros(len(benchmark.items), dtype=bool)
     if case.twin:
         arguments = checkpoint.arguments | {"pretrained": folder_of(case.twin, runs)}
-        twin = hf_model("The twin", arguments, runs / "audits" / case.twin / "scores", 16)
+        twin = open_model("The twin", arguments, runs / "audits" / case.twin / "scores", 16)
         respond = partial(twin.respond, locate=checkpoint.locator(gate.templates))
         splits = json.loads((runs / case.checkpoint / "splits.json").read_text(encoding="utf-8"))["tasks"]
         ids = {id_ for sets in splits.values() for id_ in sets["leaked"]}

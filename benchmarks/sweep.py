@@ -28,7 +28,7 @@ from own_text_check import faults_in
 
 from deconiep_lm_eval.auditing.collect import graded_answers
 from deconiep_lm_eval.auditing.plan import checked_task
-from deconiep_lm_eval.backends.hf_engine import hf_model
+from deconiep_lm_eval.backends.engines import open_model
 from deconiep_lm_eval.backends.item_scoring import TaskTexts, score_with
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.config import AuditSettings
@@ -143,7 +143,7 @@ def main() -> None:
     names = sorted({name for pattern in given.tasks for name in fnmatch.filter(at_hand, pattern)})
     done = [json.loads(line) for line in given.out.read_text().splitlines()] if given.out.exists() else []
     arguments = {"pretrained": given.model, "device": "cpu", "dtype": "float32"}
-    model, stock = hf_model("The model", arguments, None, 8), HFLM(batch_size=8, logits_cache=False, **arguments)
+    model, stock = open_model("The model", arguments, None, 8), HFLM(batch_size=8, logits_cache=False, **arguments)
     for name, prompt in sorted(
         {(name, prompt) for name in names for prompt in PROMPTS} - {(row["task"], row["prompt"]) for row in done}
     ):

@@ -12,7 +12,7 @@ from deconiep_lm_eval import AuditSettings, DeconIEPError, audit
 from deconiep_lm_eval.auditing import lineage
 from deconiep_lm_eval.auditing.base_model import models_of
 from deconiep_lm_eval.backends.arguments import parsed_arguments
-from deconiep_lm_eval.backends.hf_engine import hf_model
+from deconiep_lm_eval.backends.engines import open_model
 from deconiep_lm_eval.decontamination.reference import recorded_reference, reference_record
 
 QUANTISED = {"quantization_config": {"quant_method": "fp8"}}
@@ -188,7 +188,7 @@ def test_the_reference_is_prompted_as_the_checkpoint_is(found, adapter, own):
 
 def test_a_recorded_reference_is_prompted_as_in_training(model_folder):
     given = {"pretrained": model_folder(), "chat_template_args": {"mood": "calm"}} | parsed_arguments(PROMPTS)
-    checkpoint = hf_model("The checkpoint", {"pretrained": model_folder()}, None)
+    checkpoint = open_model("The checkpoint", {"pretrained": model_folder()}, None)
     reference = recorded_reference(
         reference_record(given | {"attn_implementation": "a/kernel"}), None, None, checkpoint
     )

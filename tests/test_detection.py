@@ -9,7 +9,7 @@ import tiny
 import torch
 from observations import observations
 
-from deconiep_lm_eval.backends.hf_engine import hf_model
+from deconiep_lm_eval.backends.engines import open_model
 from deconiep_lm_eval.backends.template_model import template_likelihoods
 from deconiep_lm_eval.harness.item_spans import Locator, Template
 from deconiep_lm_eval.harness.item_text import ItemText
@@ -33,7 +33,7 @@ def test_detectors_match_their_definitions(model_folder, tmp_path):
     prompt, tokenizer = f"{SHOT}Question:{QUESTION}\nAnswer:", tiny.build_tokenizer()
     item = item_of(prompt, " the lamp", Locator([QA], []))
     folders = [model_folder(), model_folder(seed=1)]
-    readings = [hf_model("", {"pretrained": folder}, tmp_path, 4).score([item])[0] for folder in folders]
+    readings = [open_model("", {"pretrained": folder}, tmp_path, 4).score([item])[0] for folder in folders]
     found = signals(item.question, item.answers, *readings)
 
     for part, before, text in (("prompt", f"{SHOT}Question:", QUESTION), ("answer", prompt, " the lamp")):

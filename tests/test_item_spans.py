@@ -10,7 +10,8 @@ from lm_eval.api.instance import Instance
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from deconiep_lm_eval.backends.engine import Engine
-from deconiep_lm_eval.backends.hf_engine import HFEngine, hf_model
+from deconiep_lm_eval.backends.engines import open_model
+from deconiep_lm_eval.backends.hf_engine import HFEngine
 from deconiep_lm_eval.harness.item_spans import Locator, Template
 from deconiep_lm_eval.harness.item_text import items_in
 from deconiep_lm_eval.stats.familiarity import Familiarity
@@ -71,7 +72,7 @@ def test_requests_for_mutual_information_are_no_item():
 
 
 def test_only_the_tokens_of_the_documents_text_are_scored(model_folder):
-    model, item = hf_model("", {"pretrained": model_folder(bos=True)}, None), item_of([(asked(DOC), " yes")], DOC)
+    model, item = open_model("", {"pretrained": model_folder(bos=True)}, None), item_of([(asked(DOC), " yes")], DOC)
     (reading,), own = model.score([item]), item.questions[0]
     pieces = [(own.text[:start], own.text[start:end]) for start, end in own.spans]
     lm = model.lm
@@ -106,9 +107,9 @@ def reciter(tmp_path):
     model.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
 
     def drafted(prompt, **arguments):
-        model = hf_model("", {"pretrained": str(tmp_path), **arguments}, None)
+        model = open_model("", {"pretrained": str(tmp_path), **arguments}, None)
         request = Instance("generate_until", {}, (prompt, {"until": ["zzz"], "max_gen_toks": 12}), 0)
-        ((_, item),) = items_in("generate_until", [request], model.locator())
+        ((*_, item),) = items_in("generate_until", [request], model.locator())
         item = item.with_draft(*model.drafts([request.args]))
         return item, model.score([item])[0].answers[0]
 
@@ -170,7 +171,7 @@ def test_a_long_rubric_does_not_displace_the_question():
 
 @pytest.mark.parametrize("engine", [HFEngine, Engine])
 def test_the_last_paragraph_is_also_read_alone(model_folder, engine):
-    model, item = hf_model("", {"pretrained": model_folder()}, None), item_of([(asked(DOC), " yes")], DOC)
+    model, item = open_model("", {"pretrained": model_folder()}, None), item_of([(asked(DOC), " yes")], DOC)
     (reading,) = engine.score(model.engine, [item])
     before = asked(DOC).partition(" " + DOC["question"])[0]
     ((total, _),) = model.engine.respond("loglikelihood", [Instance("", {}, (before, " " + DOC["question"]), 0)])
@@ -186,7 +187,7 @@ def test_a_new_passage_does_not_drown_a_question_that_leaked():
 
 
 def test_a_long_question_does_not_overflow_in_float16(model_folder):
-    model = hf_model("", {"pretrained": model_folder(), "dtype": "float16"}, None)
+    model = open_model("", {"pretrained": model_folder(), "dtype": "float16"}, None)
     with torch.no_grad():
         model.lm.model.lm_head.weight.mul_(20000)
     doc = {"text": "The door is shut and nobody has the key to it. " * 4}

@@ -6,7 +6,8 @@ import torch
 from tiny import assert_close
 
 from deconiep_lm_eval.backends.causal_lm import CausalLM
-from deconiep_lm_eval.backends.hf_engine import HFEngine, hf_model
+from deconiep_lm_eval.backends.engines import open_model
+from deconiep_lm_eval.backends.hf_engine import HFEngine
 from deconiep_lm_eval.harness.item_spans import ItemSpans
 from deconiep_lm_eval.harness.item_text import ItemText
 
@@ -74,7 +75,7 @@ def test_readings_do_not_depend_on_earlier_calls():
 
 
 def test_each_prompt_is_computed_once_and_its_readings_are_stored(model_folder, tmp_path):
-    model, (requests, texts) = hf_model("", {"pretrained": model_folder(bos=True)}, tmp_path, 8), items()
+    model, (requests, texts) = open_model("", {"pretrained": model_folder(bos=True)}, tmp_path, 8), items()
     model.engine.draft_and_score(requests, texts)  # The trials of exactness are over after this.
     seen, lm = [], model.engine.white_box
     (marker,) = lm.tok_encode("7", add_special_tokens=False)

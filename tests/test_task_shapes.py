@@ -18,7 +18,7 @@ from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, LeaderboardSettings, audit, leaderboard
 from deconiep_lm_eval.backends.causal_lm import CausalLM
-from deconiep_lm_eval.backends.hf_engine import hf_model
+from deconiep_lm_eval.backends.engines import open_model
 from deconiep_lm_eval.harness.benchmark import Benchmark
 from deconiep_lm_eval.harness.item_spans import Locator
 from deconiep_lm_eval.harness.task_spec import TaskSpec
@@ -212,7 +212,7 @@ def test_the_sweep_finds_no_fault_in_any_shape(benchmarks, model_folder, tmp_pat
 
 
 def own_texts(leaks, task):
-    model = hf_model("", {"pretrained": leaks.model("base")}, None)
+    model = open_model("", {"pretrained": leaks.model("base")}, None)
     questions = Benchmark.of(TaskSpec.of(AuditSettings(model="", out=Path(), **task)), model).questions()
     return [text.question.strip() for text in texts_of(questions, Locator(templates_of(questions), []))]
 

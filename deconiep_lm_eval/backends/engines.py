@@ -1,14 +1,16 @@
 """Opening a model on the engine that its arguments name."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from lm_eval.api.registry import get_model, model_registry
 
 from deconiep_lm_eval.backends.arguments import TASK_ARGUMENTS, ModelSpec
+from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.engine import NO_PROMPT_SCORES, Engine
-from deconiep_lm_eval.backends.hf_engine import hf_model
+from deconiep_lm_eval.backends.hf_engine import HFEngine
 from deconiep_lm_eval.backends.identity import model_key
 from deconiep_lm_eval.backends.model import Model, take_turns
 from deconiep_lm_eval.backends.score_store import ScoreStore
@@ -18,20 +20,21 @@ from deconiep_lm_eval.runtime.errors import DeconIEPError, UnsupportedError, did
 from deconiep_lm_eval.runtime.keys import digest
 from deconiep_lm_eval.runtime.storage import shared_cache
 
+# Our back ends beside hf, by their name in --engine. Each is made from the model's arguments.
+ENGINES: dict[str, Callable[[dict[str, Any]], Engine]] = {"vllm": VLLMEngine, "local-completions": ServerEngine}
 # Those that load the model's own files. The weights of any other are known only by their scores.
 LOCAL_ENGINES = ("hf", "vllm")
 
 
 def open_model(label: str, arguments: dict[str, Any], scores: Path | None, batch_size: int | None = None) -> Model:
     """A model with no weights loaded yet, whose scores are cached in the folder `scores`. A missing one is refused."""
-    name = arguments.get("engine")
     engine: Engine
-    if name is None:
-        return hf_model(label, arguments, scores, batch_size)
-    if name == "vllm":
-        engine = VLLMEngine(arguments)
+    if (name := arguments.get("engine", "hf")) == "hf":
+        loading: dict[str, Any] = {"batch_size": batch_size or "auto"} | arguments
+        engine = HFEngine(CausalLM(**loading))
     else:
-        engine = ServerEngine(arguments) if name == "local-completions" else _harness_engine(name, arguments)
+        engine = ENGINES[name](arguments) if name in ENGINES else _harness_engine(name, arguments)
+    if name not in LOCAL_ENGINES:
         engine.behaviour = _behaviour(name, engine)
         arguments = {"weights_id": engine.behaviour} | arguments
     return Model(label, arguments, engine, ScoreStore(scores, model_key(arguments)) if scores else None)
@@ -39,7 +42,7 @@ def open_model(label: str, arguments: dict[str, Any], scores: Path | None, batch
 
 def identified(arguments: dict[str, Any]) -> dict[str, Any]:
     """Arguments whose `model_key` changes with the weights, even if a server holds those."""
-    return arguments if arguments.get("engine") in (None, *LOCAL_ENGINES) else open_model("", arguments, None).arguments
+    return arguments if arguments.get("engine", "hf") in LOCAL_ENGINES else open_model("", arguments, None).arguments
 
 
 def open_checkpoint(spec: ModelSpec, scores: Path | None) -> Model:

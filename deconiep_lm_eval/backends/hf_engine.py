@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,10 +9,7 @@ import torch
 from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.drafts import DraftRequest, as_draft, greedy_tokens, whole_answer
 from deconiep_lm_eval.backends.engine import DRAFT_TOKENS, Engine
-from deconiep_lm_eval.backends.identity import model_key
 from deconiep_lm_eval.backends.memory import has_room_for
-from deconiep_lm_eval.backends.model import Model
-from deconiep_lm_eval.backends.score_store import ScoreStore
 from deconiep_lm_eval.backends.scoring.prefill import Prefill
 from deconiep_lm_eval.backends.scoring.request import Request, likelihoods
 from deconiep_lm_eval.backends.token_engine import ScoredTokens, TokenEngine, answers_of, item_passages
@@ -103,10 +99,3 @@ class HFEngine(TokenEngine):
 
 def _requests(passages: Sequence[ScoredTokens | None]) -> list[Request]:
     return [passage.request for passage in passages if passage]
-
-
-def hf_model(label: str, arguments: dict[str, Any], scores: Path | None, batch_size: int | None = None) -> Model:
-    """A model on `hf`, with its score cache in the folder `scores`. Raises `DeconIEPError` if it cannot be found."""
-    defaults: dict[str, Any] = {"batch_size": batch_size or "auto"}
-    engine = HFEngine(CausalLM(**defaults | arguments))
-    return Model(label, arguments, engine, ScoreStore(scores, model_key(arguments)) if scores else None)

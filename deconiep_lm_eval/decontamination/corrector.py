@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby, islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,13 +19,13 @@ from deconiep_lm_eval.decontamination.refinement import is_met
 from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.decontamination.steerable import Steerable
 from deconiep_lm_eval.decontamination.tally import Decision
-from deconiep_lm_eval.harness.item_text import ItemText, items_in
+from deconiep_lm_eval.harness.item_text import RequestGroup, items_in
 from deconiep_lm_eval.runtime import progress
 from deconiep_lm_eval.runtime.keys import digest
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+T = TypeVar("T", RequestGroup, GatedItem)
 # Their δ are held together, and their answers are kept before the next ones begin.
 _ITEMS_AT_ONCE = 256
 CORRECTING = "Correcting flagged items"
@@ -84,11 +84,7 @@ class Corrector:
             responses = self._checkpoint.respond_under(self.perturbation if self.zeta else None, requests, disable_tqdm)
             return [(response, Decision()) for response in responses]
         groups = items_in(kind, requests, self._checkpoint.locator(self.gate.templates))
-        answered = self._memoised(
-            [([requests[at] for at in places], text) for places, text in groups],
-            groups,
-            lambda missing: gated_items(self.gate, requests, missing, self._checkpoint, self.reference),
-        )
+        answered = self._memoised(groups, partial(gated_items, self.gate, self._checkpoint, self.reference))
         by_place = {
             place: (response, item.decision)
             for group, item in zip(groups, answered, strict=True)
@@ -98,18 +94,16 @@ class Corrector:
 
     def correct(self, items: Sequence[GatedItem]) -> list[Answered]:
         """As `respond`, for items that both models have scored already."""
-        return self._memoised([(item.requests, item.text) for item in items], items, list)
+        return self._memoised(items, list)
 
-    def _memoised(
-        self, asked: Sequence[tuple[list[Any], ItemText]], work: Sequence[T], gate: Callable[[list[T]], list[GatedItem]]
-    ) -> list[Answered]:
-        """Answer each item's requests. `gate` is given the `work` of those that are not in the memo."""
+    def _memoised(self, items: Sequence[T], gate: Callable[[list[T]], list[GatedItem]]) -> list[Answered]:
+        """Answer each item. Those that are not in the memo first go through `gate`."""
         # As in the harness, a sampled answer is never reused: not by another request, nor by a later run.
-        sampled = any(text.is_written and requests[0].args[1].get("do_sample") for requests, text in asked)
-        keys = [_key(requests, text, sampled and number) for number, (requests, text) in enumerate(asked)]
+        sampled = any(item.text.is_written and item.requests[0].args[1].get("do_sample") for item in items)
+        keys = [_key(item, sampled and number) for number, item in enumerate(items)]
         memo = None if sampled else self.memo
         done = memo.find(keys) if memo else {}
-        missing = {key: piece for key, piece in zip(keys, work, strict=True) if key not in done}
+        missing = {key: item for key, item in zip(keys, items, strict=True) if key not in done}
         by_kind: dict[str, dict[str, GatedItem]] = defaultdict(dict)
         for key, item in zip(missing, gate(list(missing.values())), strict=True):
             by_kind[item.requests[0].request_type][key] = item
@@ -118,11 +112,11 @@ class Corrector:
             "loglikelihood_rolling": self._score_texts,
             "generate_until": self._write,
         }
-        for batch in (batch for kind, items in by_kind.items() for batch in answer[kind](items)):
+        for batch in (batch for kind, gated in by_kind.items() for batch in answer[kind](gated)):
             done |= batch
             if memo:
                 memo.keep(batch)
-        return [_in_request_order(*item, *done[key]) for item, key in zip(asked, keys, strict=True)]
+        return [_in_request_order(item, *done[key]) for item, key in zip(items, keys, strict=True)]
 
     def _choose(self, items: Mapping[str, GatedItem]) -> Batches:
         """The log-likelihoods of each item's choices. One whose choice is the target's already needs no δ."""
@@ -191,19 +185,19 @@ class Corrector:
                 advance(len(batch))
 
 
-def _key(requests: Sequence[Any], text: ItemText, sample: int) -> str:
-    kind = requests[0].request_type
-    return digest(["choices", text.key] if kind == "loglikelihood" else [request_keys(kind, requests), sample])
+def _key(item: RequestGroup | GatedItem, sample: int) -> str:
+    kind = item.requests[0].request_type
+    return digest(
+        ["choices", item.text.key] if kind == "loglikelihood" else [request_keys(kind, item.requests), sample]
+    )
 
 
 def _answered(item: GatedItem, responses: list[Any], reached: bool) -> Answered:
     return Answered(responses, Decision(item.openness, reached, item.text.fold) if item.openness else Decision())
 
 
-def _in_request_order(
-    requests: Sequence[Any], text: ItemText, responses: list[Any], decision: Sequence[Any]
-) -> Answered:
-    """From the memo's form, in which choices are in the order of the text's pairs."""
-    if requests[0].request_type == "loglikelihood":
-        responses = [tuple(responses[text.pairs.index(request.args)]) for request in requests]
+def _in_request_order(item: RequestGroup | GatedItem, responses: list[Any], decision: Sequence[Any]) -> Answered:
+    """An answer from the memo, which keeps an item's choices in the order of its text's pairs."""
+    if item.requests[0].request_type == "loglikelihood":
+        responses = [tuple(responses[item.text.pairs.index(request.args)]) for request in item.requests]
     return Answered(responses, Decision(*decision))

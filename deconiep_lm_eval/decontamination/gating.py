@@ -118,11 +118,9 @@ def gate_of(saved: SavedGenerator) -> SavedGate | None:
         raise damaged(saved.source, error) from None
 
 
-def gated_items(
-    gate: SavedGate, requests: Sequence[Any], groups: Sequence[RequestGroup], checkpoint: Model, reference: Model
-) -> list[GatedItem]:
-    """Score these items of `requests` plainly with both models, and put each to the gate."""
-    texts, asked = [group.text for group in groups], [[requests[at] for at in group.places] for group in groups]
+def gated_items(gate: SavedGate, checkpoint: Model, reference: Model, items: Sequence[RequestGroup]) -> list[GatedItem]:
+    """Score the items plainly with both models, and put each to the gate."""
+    texts, asked = [item.text for item in items], [item.requests for item in items]
     if gate.signal == "draft" and any(text.is_written for text in texts):
         texts = list(map(ItemText.with_draft, texts, checkpoint.drafts([first.args[:2] for first, *_ in asked])))
     plain = checkpoint.score(texts)

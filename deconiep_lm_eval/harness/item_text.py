@@ -103,9 +103,10 @@ def _document(request: Any, choices: Sequence[str]) -> DocumentText | None:
 
 
 class RequestGroup(NamedTuple):
-    """One item, and the positions of its requests."""
+    """One item's requests, with their positions among all and its text."""
 
     places: list[int]
+    requests: list[Any]
     text: ItemText
 
 
@@ -117,7 +118,7 @@ def items_in(kind: str, requests: Sequence[Any], locate: Locator) -> list[Reques
         return [item for places in documents for item in _siblings(requests, places, locate)]
     # The harness asks for several samples by repeating one request.
     samples = group(all_places, lambda place: id(requests[place]))
-    return [RequestGroup(places, _lone_text(kind, requests[places[0]], locate)) for places in samples]
+    return [RequestGroup(at, [requests[at[0]]] * len(at), _lone_text(kind, requests[at[0]], locate)) for at in samples]
 
 
 def _lone_text(kind: str, request: Any, locate: Locator) -> ItemText:
@@ -139,17 +140,17 @@ def _siblings(requests: Sequence[Any], places: list[int], locate: Locator) -> It
     one_ending = numbered and len({requests[place].args[1] for place in places}) == 1
     items = group(places, lambda place: bool(requests[place].args[0]) if one_ending else requests[place].args[0])
     for item_places in items:
-        text = ItemText.of([requests[place] for place in item_places], locate)
+        text = ItemText.of(choices := [requests[place] for place in item_places], locate)
         # acc_mutual_info asks for each choice again with no context. Those requests are no item.
         is_aside = numbered and len(items) > 1 and not any(context for context, _ in text.pairs)
-        yield RequestGroup(item_places, text._replace(questions=()) if is_aside else text)
+        yield RequestGroup(item_places, choices, text._replace(questions=()) if is_aside else text)
 
 
 def for_each_request(requests: Sequence[Any], items: Sequence[RequestGroup], answers: Sequence[Sequence[T]]) -> list[T]:
     """Each request's answer, from each item's `answers`, which are in the order of its pairs."""
     located = {
         place: of_item[text.pairs.index(requests[place].args)]
-        for (places, text), of_item in zip(items, answers, strict=True)
+        for (places, _, text), of_item in zip(items, answers, strict=True)
         for place in places
     }
     return [located[place] for place in range(len(requests))]

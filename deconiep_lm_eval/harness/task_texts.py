@@ -19,8 +19,8 @@ def texts_of(questions: Sequence[Question], locate: Locator) -> list[ItemText]:
     """The text of each question's first request and its sibling choices, as `lm_eval` will meet it."""
     texts: dict[int, ItemText] = {}
     for kind, requests in numbered_requests(questions, repeated=False).items():
-        for places, text in items_in(kind, requests, locate):
-            if questions[number := requests[places[0]].doc_id].kind == kind:
+        for _, (first, *_), text in items_in(kind, requests, locate):
+            if questions[number := first.doc_id].kind == kind:
                 texts.setdefault(number, text)
     return [texts[number] for number in range(len(questions))]
 

@@ -10,8 +10,9 @@ from typing import Any
 
 from deconiep_lm_eval.auditing.suite import blamed_on
 from deconiep_lm_eval.backends.arguments import WEIGHTS_ARGUMENTS, arguments_text, parsed_arguments
-from deconiep_lm_eval.harness.files.rows import is_filled
-from deconiep_lm_eval.harness.files.tables import Row, is_table, read_lines, read_table
+from deconiep_lm_eval.harness.files.rows import Row, is_filled
+from deconiep_lm_eval.harness.files.tables import is_table, read_table
+from deconiep_lm_eval.harness.files.text_files import read_lines
 from deconiep_lm_eval.harness.task_spec import generation_settings
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean

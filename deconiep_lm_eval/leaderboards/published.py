@@ -16,7 +16,7 @@ from deconiep_lm_eval.backends.arguments import (
     parsed_arguments,
     with_adapter_as_peft,
 )
-from deconiep_lm_eval.harness.files.tables import read_json
+from deconiep_lm_eval.harness.files.text_files import read_json
 from deconiep_lm_eval.harness.task_spec import PLAIN_OPTIONS, generation_settings
 from deconiep_lm_eval.leaderboards.entrants import Entrant, RowSettings
 from deconiep_lm_eval.reports.result import TaskResult

@@ -54,6 +54,7 @@ class DeconIEP(Method):
         return self._corrector(checkpoint).perturbation
 
     def _corrector(self, checkpoint: Checkpoint) -> Corrector:
+        checkpoint.model.loaded(alone=True)  # The twin is not needed here, and leaves the memory.
         saved = SavedGenerator.from_pretrained(str(self.generator))
         return Corrector(saved, checkpoint.model, lambda: checkpoint.reference.model, self.zeta, self.refine_steps)
 

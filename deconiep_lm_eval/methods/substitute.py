@@ -45,7 +45,7 @@ class Substitute(Method):
     def respond(self, checkpoint: Checkpoint, requests: Sequence[Any]) -> list[Any]:
         gate = SavedGate.from_record(self.gate or {})
         items = checkpoint.items(requests, gate.templates)
-        gated = gated_items(gate, requests, items, checkpoint.model, checkpoint.reference.model)
+        gated = gated_items(gate, checkpoint.model, checkpoint.reference.model, items)
         opened = [item.openness > 0 for item in gated]
         checkpoint.counts.update(items=len(items), flagged=sum(opened))
         if requests[0].request_type != "loglikelihood":

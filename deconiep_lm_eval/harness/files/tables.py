@@ -6,10 +6,8 @@ from typing import Any
 
 from deconiep_lm_eval.harness.files.headers import Header
 from deconiep_lm_eval.harness.files.rows import Row, check_limit, column_names, is_filled, nested_cells
-from deconiep_lm_eval.harness.files.text_files import delimited_rows, json_records, read_json, read_lines
+from deconiep_lm_eval.harness.files.text_files import delimited_rows, json_records
 from deconiep_lm_eval.runtime.errors import DeconIEPError, excerpt
-
-__all__ = ["Row", "is_table", "read_json", "read_lines", "read_table"]
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 

@@ -9,7 +9,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.harness.files.tables import Row, read_json, read_lines, read_table
+from deconiep_lm_eval.harness.files.rows import Row
+from deconiep_lm_eval.harness.files.tables import read_table
+from deconiep_lm_eval.harness.files.text_files import read_json, read_lines
 from deconiep_lm_eval.harness.items import Item, distinct, question_hash
 from deconiep_lm_eval.runtime.errors import DeconIEPError, excerpt
 from deconiep_lm_eval.runtime.keys import digest

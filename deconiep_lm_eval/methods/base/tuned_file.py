@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.harness.files.tables import read_json
+from deconiep_lm_eval.harness.files.text_files import read_json
 from deconiep_lm_eval.methods.base.method import Method
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError

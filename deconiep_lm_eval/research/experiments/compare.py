@@ -10,7 +10,8 @@ from typing import Any
 
 from deconiep_lm_eval.backends.arguments import arguments_text, for_tuned_model, parsed_arguments
 from deconiep_lm_eval.config import PROMPT_SETTINGS, CompareSettings, TrainSettings
-from deconiep_lm_eval.harness.files.tables import read_json
+from deconiep_lm_eval.harness.files.text_files import read_json
+from deconiep_lm_eval.harness.split_task import SPLITS
 from deconiep_lm_eval.harness.splits.partition import recorded_tasks
 from deconiep_lm_eval.methods import known_methods, make_method, method_class
 from deconiep_lm_eval.methods.base.method import Method
@@ -18,7 +19,7 @@ from deconiep_lm_eval.research.experiments.comparison import TUNED, Comparison
 from deconiep_lm_eval.research.experiments.outcome import CellResult, ResultRow
 from deconiep_lm_eval.research.experiments.plots import Panel, Plot, Series, trade_off
 from deconiep_lm_eval.research.experiments.report import Results, write_results
-from deconiep_lm_eval.research.experiments.sets import BENIGN, DEFAULT_BENIGN, SPLITS, Setup
+from deconiep_lm_eval.research.experiments.sets import BENIGN, DEFAULT_BENIGN, Setup
 from deconiep_lm_eval.research.experiments.stored import check_out, set_fields, work_folder
 from deconiep_lm_eval.research.experiments.tables import accuracy_table, utility_table
 from deconiep_lm_eval.runtime.credentials import without_secrets

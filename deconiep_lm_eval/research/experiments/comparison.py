@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from deconiep_lm_eval.backends.causal_lm import release_memory
-from deconiep_lm_eval.backends.hf_engine import hf_model
+from deconiep_lm_eval.backends.engines import open_model
 from deconiep_lm_eval.backends.identity import model_key, weights_fingerprint
 from deconiep_lm_eval.backends.model import take_turns
 from deconiep_lm_eval.decontamination.reference import reference_record
@@ -42,7 +42,7 @@ class Comparison:
         self._sets = Sets(setup, run)
         self.questions = functools.cache(self._sets.questions)
         twin_arguments = run.checkpoint.arguments | {"pretrained": setup.twin}
-        twin = hf_model("The twin", twin_arguments, scores, settings.items_per_pass)
+        twin = open_model("The twin", twin_arguments, scores, settings.items_per_pass)
         self._models = run.checkpoint, twin, run.reference
         take_turns(*self._models)
         self._stores = [MeteredStore(model.store) for model in self._models if model.store]

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from deconiep_lm_eval.config import checked_number
+from deconiep_lm_eval.harness.split_task import SPLITS
 from deconiep_lm_eval.methods import known_methods, make_method
 from deconiep_lm_eval.methods.base.method import Method
 from deconiep_lm_eval.research.experiments.config import BenchmarkEntry, Config, Experiment, ModelEntry
-from deconiep_lm_eval.research.experiments.sets import BENIGN, SIMILARITY, SPLITS
+from deconiep_lm_eval.research.experiments.sets import BENIGN, SIMILARITY
 from deconiep_lm_eval.research.experiments.stored import set_fields, work_folder
 from deconiep_lm_eval.research.experiments.toy import model_source
 from deconiep_lm_eval.research.experiments.trial import Trial

@@ -10,7 +10,8 @@ import numpy as np
 from scipy.stats import sem, t as student
 
 from deconiep_lm_eval.harness.grading import Graded, score_array
-from deconiep_lm_eval.research.experiments.sets import BENIGN, SPLITS, Setup
+from deconiep_lm_eval.harness.split_task import SPLITS
+from deconiep_lm_eval.research.experiments.sets import BENIGN, Setup
 from deconiep_lm_eval.research.experiments.stored import read_record
 from deconiep_lm_eval.stats.intervals import Estimate, score_interval
 

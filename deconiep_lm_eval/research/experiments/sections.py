@@ -5,13 +5,13 @@ from statistics import fmean
 
 import numpy as np
 
+from deconiep_lm_eval.harness.split_task import SPLITS
 from deconiep_lm_eval.methods.filter import predicted_score
 from deconiep_lm_eval.research.experiments import analyses
 from deconiep_lm_eval.research.experiments.grid import MAIN
 from deconiep_lm_eval.research.experiments.outcome import CellResult, ResultRow, grouped, on_frontier, pooled
 from deconiep_lm_eval.research.experiments.plots import Panel, Plot, Series, trade_off
 from deconiep_lm_eval.research.experiments.report import Part
-from deconiep_lm_eval.research.experiments.sets import SPLITS
 from deconiep_lm_eval.research.experiments.tables import accuracy_table, figure_text, utility_table
 from deconiep_lm_eval.runtime.text_table import Name, Table
 

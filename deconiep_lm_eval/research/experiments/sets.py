@@ -19,7 +19,6 @@ from deconiep_lm_eval.runtime.keys import content_of, digest
 
 log = logging.getLogger(__name__)
 
-SPLITS = ("exact", "semantic", "domain")
 BENIGN, SIMILARITY = "benign", "similarity"
 DEFAULT_BENIGN = "piqa"
 

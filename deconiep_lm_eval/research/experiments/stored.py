@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 
 from deconiep_lm_eval.backends.arguments import several_processes
-from deconiep_lm_eval.harness.files.tables import read_json
+from deconiep_lm_eval.harness.files.text_files import read_json
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.runtime.keys import content_of, digest

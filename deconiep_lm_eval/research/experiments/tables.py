@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from deconiep_lm_eval.harness.split_task import SPLITS
 from deconiep_lm_eval.research.experiments.outcome import ResultRow, grouped, pooled
-from deconiep_lm_eval.research.experiments.sets import SPLITS
 from deconiep_lm_eval.runtime.text_table import Name, Table
 
 

@@ -15,7 +15,7 @@ from deconiep_lm_eval.backends.causal_lm import release_memory
 from deconiep_lm_eval.config import SimulateSettings, TrainSettings
 from deconiep_lm_eval.decontamination.training.loop import reusable
 from deconiep_lm_eval.decontamination.training.train import train
-from deconiep_lm_eval.harness.files.tables import read_json
+from deconiep_lm_eval.harness.files.text_files import read_json
 from deconiep_lm_eval.research.simulation.simulate import simulate
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.runtime.keys import content_of, digest

@@ -9,7 +9,7 @@ from typing import Any
 
 from deconiep_lm_eval.backends.arguments import ModelSpec, is_quantised, parsed_arguments
 from deconiep_lm_eval.backends.causal_lm import CausalLM
-from deconiep_lm_eval.backends.hf_engine import hf_model
+from deconiep_lm_eval.backends.engines import open_model
 from deconiep_lm_eval.backends.scoring.request import Request
 from deconiep_lm_eval.config import SimulateSettings
 from deconiep_lm_eval.harness.benchmark import Benchmark
@@ -38,7 +38,7 @@ class Leak:
     def of(cls, settings: SimulateSettings, room_for: int = 0) -> "Leak":
         """Draw the leak. The run is as long as one with `room_for` occurrences, so those with fewer share its twin."""
         arguments = ModelSpec(settings.base, parsed_arguments(settings.model_args), settings).arguments
-        base = hf_model("The base", arguments, None)
+        base = open_model("The base", arguments, None)
         check_tunable(base.encoder, arguments)
         benchmark = Benchmark.of(TaskSpec.of(settings), base)
         encoder, tasks, prompt, items = base.encoder, benchmark.tasks, benchmark.prompt, benchmark.items
