@@ -74,6 +74,7 @@ class TaskSettings(RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "tasks", os.fspath(self.tasks))
         self.task_metadata()
 
     def task_metadata(self) -> dict[str, Any]:

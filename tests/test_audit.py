@@ -182,7 +182,7 @@ def test_bad_input_is_refused_before_any_work(command, tmp_path, loads, flags, m
 
 @pytest.mark.parametrize(
     ("damage", "message"),
-    [({"format_version": 5}, "Upgrade"), ({"verdict": "fine"}, "$.verdict"), ({"tasks": [{}]}, "$.tasks[0]")],
+    [({"format_version": 99}, "Upgrade"), ({"verdict": "fine"}, "$.verdict"), ({"tasks": [{}]}, "$.tasks[0]")],
 )
 def test_damaged_report_is_refused(leaks, tmp_path, damage, message):
     (tmp_path / "report.json").write_text(json.dumps({**read_report(leaks.audited("clean")), **damage}))

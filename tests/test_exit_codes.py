@@ -21,9 +21,8 @@ from deconiep_lm_eval.cli.main import main
 body, sys.argv[1:] = sys.argv[1], "audit --model m --tasks t --out out".split()
 def audit(settings):
     exec(body)
-    return {"verdict": "inflated", "fail_on": "inflation", "tasks": []}
-for name, holds in (("audit", {"audit": audit}), ("verdict", {"exit_code": lambda report: 1})):
-    sys.modules[f"deconiep_lm_eval.auditing.{name}"] = types.SimpleNamespace(**holds)
+    return types.SimpleNamespace(verdict="inflated", fail_on="inflation", tasks=[])
+sys.modules["deconiep_lm_eval.auditing.audit"] = types.SimpleNamespace(audit=audit)
 main()
 """
 

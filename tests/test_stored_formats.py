@@ -14,6 +14,7 @@ from deconiep_lm_eval import AuditResult, DeconIEPError, DeconIEPLM, StudySettin
 from deconiep_lm_eval.decontamination.gating import SavedGate, gate_of
 from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.reports.report_file import read_report
+from deconiep_lm_eval.reports.result import FORMAT_VERSION
 from deconiep_lm_eval.stats.familiarity import Familiarity
 
 STORED = Path(__file__).with_name("stored") / "v1"
@@ -109,7 +110,7 @@ def test_a_generator_of_any_format_is_saved_whole_in_the_current_one(tmp_path, v
 def test_a_migrated_report_is_a_whole_one_of_the_current_format(tmp_path, version):
     report = read_report(STORED.with_name(version))
     (tmp_path / "report.json").write_text(report.model_dump_json())
-    assert read_report(tmp_path) == report and report.format_version == 4
+    assert read_report(tmp_path) == report and report.format_version == FORMAT_VERSION
     jsonschema.validate(report.model_dump(), AuditResult.model_json_schema())
     task = report.tasks[0]
     assert task.estimated_clean.value == pytest.approx(task.plain.value - task.inflation.value)
@@ -125,7 +126,7 @@ def test_the_flags_of_an_old_report_become_its_tasks_settings(tmp_path):
     assert flags.apply_chat_template and flags.trust_reference
 
 
-@pytest.mark.parametrize(("version", "key"), [("v1", "plain"), ("v1", "dataset"), ("v4", "plain"), ("v4", "signs")])
+@pytest.mark.parametrize(("version", "key"), [("v1", "plain"), ("v1", "dataset"), ("v3", "signs"), ("v4", "subjects")])
 def test_a_report_that_lacks_a_key_of_its_format_is_refused(tmp_path, version, key):
     stored = json.loads((STORED.with_name(version) / "report.json").read_text())
     del stored["tasks"][0][key]

@@ -13,8 +13,10 @@ import pytest
 import tiny
 from harness_runs import ROOT, evaluate, run
 from leaks import prompt
+from lm_eval import simple_evaluate
 from lm_eval.api.filter import FilterEnsemble
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, LeaderboardSettings, audit, leaderboard
 from deconiep_lm_eval.backends.causal_lm import CausalLM
@@ -236,3 +238,41 @@ def test_a_group_may_name_a_metric_that_its_tasks_lack(leaks, own_task, audited,
     group = {"group": "all", "task": ["own"], "aggregate_metric_list": [{"metric": "acc_norm"}, {"metric": "acc"}]}
     (tmp_path / "all.yaml").write_text(json.dumps(group))
     assert audited("clean", **task | {"tasks": "all"})["metric"] == "acc,none"
+
+
+ASKS_TWICE = """
+from lm_eval.api.instance import Instance
+from lm_eval.api.task import ConfigurableTask
+
+
+class AsksTwice(ConfigurableTask):
+    def __init__(self, config):
+        super().__init__(config={key: value for key, value in config.items() if key != "class"})
+
+    def construct_requests(self, doc, ctx, metadata, **_):
+        written = Instance("generate_until", doc, (ctx, self.config.generation_kwargs), 0, metadata)
+        return [written, Instance("loglikelihood", doc, (ctx, " " + doc["right"] + "\\n"), 1, metadata)]
+
+    def process_results(self, doc, results):
+        text, (total, _) = results
+        return {"exact_match": float(text.strip() == doc["right"] and total < 0)}
+"""
+
+
+def test_a_task_that_asks_in_two_ways_is_corrected_as_lm_eval_corrects_it(leaks, own_task, audited, tmp_path):
+    """Its second request is the very draft of a memorised item, as SQuAD 2's "unanswerable" can be."""
+    rows = [{"question": row["question"], "right": right_answer(row)} for row in leaks.rows[:40]]
+    task = own_task(rows, **WRITTEN, doc_to_target="right", **{"class": "@"})
+    (tmp_path / "twice.py").write_text(ASKS_TWICE)
+    file = tmp_path / "own.yaml"
+    file.write_text(file.read_text().replace('"@"', "!function twice.AsksTwice "))
+    found = audited("whole", **task, refine_steps=3)
+    arguments = {"pretrained": leaks.model("whole"), "generator": str(tmp_path / "out" / found["generator"])}
+    tasks = TaskManager(include_defaults=False, include_path=tmp_path)
+    scored = simple_evaluate("deconiep", arguments | {"refine_steps": 3}, tasks=["own"], task_manager=tasks)
+    assert found["plain"]["value"] > found["decontaminated"]["value"] == scored["results"]["own"]["exact_match,none"]
+
+
+def test_the_model_and_the_file_may_be_paths(leaks, audited):
+    found = audited("whole", model=Path(leaks.model("whole")), tasks=Path(leaks.file), limit=3)
+    assert found["task"] == leaks.file

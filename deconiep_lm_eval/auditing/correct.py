@@ -1,5 +1,6 @@
 """The `correct` step: train a generator for each task, and answer its flagged items under δ."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -65,15 +66,16 @@ def _trained(
     settings, checkpoint = task.settings, task.checkpoint
     gate = SavedGate.of(evidence.gate, evidence.findings, len(collected.scores.items), task.texts)
     models = [model_key(model.arguments) for model in (checkpoint, reference)]
+    numbers = dataclasses.replace(gate, finding="").record()  # A reworded sentence must not mean training again.
     # The name holds all that decides the generator, so that a changed model or task never meets a stale one.
-    key = digest([models, settings.for_training(work).affecting_result(), task.benchmark.key, gate.record()])
+    key = digest([models, settings.for_training(work).affecting_result(), task.benchmark.key, numbers])
     folder = f"generators/{file_name(Path(settings.tasks).stem)}-{key[:8]}"
     by_item = {row.item: row for row in collected.rows}
     run = TrainingRun(settings.for_training(work / folder), checkpoint, reference, task.benchmark)
     saved = train_unless_saved(run, Calibration(gate, once_each([by_item[item] for item in task.training_items])))
     corrector = Corrector(saved, checkpoint, lambda: reference, refine_steps=settings.refine_steps)
     if checkpoint.store:  # So that a killed run goes on.
-        key = digest([models, saved.fingerprint, gate.record(), settings.refine_steps])
+        key = digest([models, saved.fingerprint, numbers, settings.refine_steps])
         corrector.memo = ScoreStore(checkpoint.store.path.parent, key)
     set_torch_seed(settings.seed)
     return folder, corrector
@@ -117,5 +119,6 @@ def _requests_of(row: ScoredItem) -> tuple[list[Any], list[Any]]:
     A task that is a class may ask in two ways, as SQuAD 2 does. The gate has not seen those others yet.
     """
     requests = [request for request in row.question.requests for _ in range(request.repeats or 1)]
-    scored = [request for request in requests if request is requests[0] or request.args in row.text.pairs]
+    choices = () if row.text.is_written else row.text.pairs
+    scored = [request for request in requests if request is requests[0] or request.args in choices]
     return scored, [request for request in requests if request.args[0] and all(request is not s for s in scored)]

@@ -2,13 +2,13 @@
 
 import dataclasses
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import numpy as np
+from lm_eval.utils import group
 
 from deconiep_lm_eval.auditing.base_model import ModelPair
 from deconiep_lm_eval.auditing.collect import Collected, GradedAnswer
@@ -20,7 +20,7 @@ from deconiep_lm_eval.backends.identity import hub_revisions, model_key
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.config import AuditSettings
 from deconiep_lm_eval.reports import result, wording
-from deconiep_lm_eval.reports.result import AuditResult, Figure, TaskResult
+from deconiep_lm_eval.reports.result import AuditResult, TaskResult
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.shell import command_line
 from deconiep_lm_eval.stats.evidence import Evidence
@@ -150,7 +150,7 @@ def hub_dataset(config: Any) -> str | None:
 
 
 def _figure(interval: Interval | None) -> Any:
-    return interval and Figure(**interval._asdict())
+    return interval and result.Figure(**interval._asdict())
 
 
 def _histogram(collected: Collected, evidence: Evidence, correction: Correction) -> result.Histogram:
@@ -166,16 +166,14 @@ def _histogram(collected: Collected, evidence: Evidence, correction: Correction)
 
 def _subjects(collected: Collected, correction: Correction) -> Iterator[result.Subject]:
     """The tasks of a group, and nothing for a task that stands alone."""
-    by_task = defaultdict(list)
-    for at, row in enumerate(collected.rows):
-        by_task[row.item.task_name].append(at)
+    by_task = group(range(len(collected.rows)), lambda at: collected.rows[at].item.task_name)
 
     def score(answers: Sequence[GradedAnswer] | None, rows: list[int]) -> Any:
         return _figure(score_interval(np.array([answers[at].score for at in rows]))) if answers else None
 
-    for name, rows in by_task.items() if len(by_task) > 1 else ():
+    for rows in by_task if len(by_task) > 1 else ():
         yield result.Subject(
-            task=name,
+            task=collected.rows[rows[0]].item.task_name,
             items=len(rows),
             flagged=sum(correction.decisions[at].openness > 0 for at in rows),
             plain=score(collected.plain, rows),

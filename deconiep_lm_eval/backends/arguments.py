@@ -119,7 +119,7 @@ def named_models(settings: TrainSettings | AuditSettings) -> tuple[ModelSpec, Mo
     engine = vars(settings).get("engine", "hf").lower()
     reference_engine = (vars(settings).get("reference_engine") or engine).lower()
     return (
-        ModelSpec(settings.model, parsed_arguments(settings.model_args), settings, engine),
+        ModelSpec(str(settings.model), parsed_arguments(settings.model_args), settings, engine),
         ModelSpec(str(settings.reference or ""), parsed_arguments(settings.reference_args), settings, reference_engine),
     )
 

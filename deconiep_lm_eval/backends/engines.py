@@ -78,6 +78,7 @@ def _harness_engine(name: str, arguments: dict[str, Any]) -> Engine:
 def _behaviour(name: str, engine: Engine) -> str:
     """A hash of the scores of a fixed text. It stands for weights that we cannot see, as a server's."""
     try:
+        engine.load()
         values = engine.probe()
     except NotImplementedError:
         values = []

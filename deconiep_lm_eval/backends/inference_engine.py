@@ -45,6 +45,7 @@ def likelihood_of(request: Request, scores: SequenceScores) -> Likelihood:
 class InferenceEngine(TokenEngine):
     """An engine that scores and continues sequences of token ids. A new back end writes:
 
+    - `__init__(arguments)`, which gives this class a `CausalLM(**encoder_arguments(arguments))` to make the tokens.
     - `score_sequences(sequences)`: for each sequence, a (log-probability, is greedy) for every token but the first.
     - `complete(completions)`: for each `Completion`, the generated text without its prompt.
     - `load()`, and `unload()` if it holds weights. `load` is called before every batch, so it must be idempotent.

@@ -1,10 +1,11 @@
 """Scoring a task's items and controls with each model, and joining the scores as the statistics take them."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
+
+from lm_eval.utils import group
 
 from deconiep_lm_eval.backends import processes
 from deconiep_lm_eval.backends.arguments import several_processes
@@ -157,22 +158,15 @@ def once_each(rows: Sequence[ScoredItem]) -> list[ScoredItem]:
 
 def copies_in(rows: Sequence[ScoredItem]) -> list[list[int]]:
     """The positions of each distinct item."""
-    places = defaultdict(list)
-    for place, row in enumerate(rows):
-        places[row.text.identity].append(place)
-    return list(places.values())
+    return list(group(range(len(rows)), lambda place: rows[place].text.identity))
 
 
 def _by_template(tasks: Sequence[str], texts: Sequence[ItemText], items: int) -> list[ItemLikelihoods]:
     """Log-likelihoods under a trigram model of each task's template, which is learned from the first `items` alone."""
-    places, scored = defaultdict(list), dict[int, ItemLikelihoods]()
-    # Controls of other tasks must be scored as the items are, so then one model serves all.
-    by_task = set(tasks[items:]) <= set(tasks[:items])
-    for at, task in enumerate(tasks):
-        places[task if by_task else None].append(at)
-    for group in places.values():
-        learn_from = [texts[at] for at in group if at < items]
-        scored |= dict(zip(group, template_likelihoods([texts[at] for at in group], learn_from), strict=True))
+    by_task, scored = set(tasks[items:]) <= set(tasks[:items]), dict[int, ItemLikelihoods]()
+    for places in group(range(len(tasks)), lambda at: tasks[at] if by_task else None):
+        learn_from = [texts[at] for at in places if at < items]
+        scored |= zip(places, template_likelihoods([texts[at] for at in places], learn_from), strict=True)
     return [scored[at] for at in range(len(texts))]
 
 

@@ -19,7 +19,7 @@ from deconiep_lm_eval.config import AuditSettings, LeaderboardSettings, VerdictS
 from deconiep_lm_eval.harness.task_spec import TaskSpec
 from deconiep_lm_eval.leaderboards.entrants import Entrant, listed_entrants
 from deconiep_lm_eval.leaderboards.published import Published, published_results
-from deconiep_lm_eval.leaderboards.stored_tasks import StoredTask, TaskAudit
+from deconiep_lm_eval.leaderboards.stored_tasks import FORM, StoredTask
 from deconiep_lm_eval.runtime.errors import DeconIEPError, problem_text
 from deconiep_lm_eval.runtime.keys import content_of, digest
 from deconiep_lm_eval.runtime.storage import file_name
@@ -27,8 +27,6 @@ from deconiep_lm_eval.runtime.storage import file_name
 _DECIDES_THE_ITEMS = ("tasks", "num_fewshot", "limit", "controls", "include_path", "metadata", "gen_kwargs")
 # The Hub is asked for each model's commit and card, and most of that time is waiting.
 _AT_ONCE = 8
-# A stored task is scratch: when its form changes, it is audited again from the cached scores.
-_STORED_AS = digest(TaskAudit.model_json_schema())
 
 
 @dataclass
@@ -81,9 +79,7 @@ class Board:
     def rows(self) -> list[BoardRow]:
         settings = self.settings
         published = published_results(Path(settings.results)) if settings.results else {}
-        entrants = (
-            listed_entrants(settings.models) if settings.models else [each.entrant for each in published.values()]
-        )
+        entrants = listed_entrants(settings.models) if settings.models else [p.entrant for p in published.values()]
         if not entrants:
             raise DeconIEPError(
                 f"{settings.models or settings.results} names no checkpoint. Check --models and --results."
@@ -109,11 +105,8 @@ class Board:
 
     def plan_of(self, row: BoardRow) -> AuditPlan:
         """The audit of its waiting tasks. Each is judged alone, so that adding one changes no other's verdict."""
-        tasks, runs, shared = (
-            [task for task, _ in self.waiting(row)],
-            row.published.runs,
-            row.keys[0] in self._references,
-        )
+        tasks, runs = [task for task, _ in self.waiting(row)], row.published.runs
+        shared = row.keys[0] in self._references
         logged = {task.name: runs[task.settings.tasks].samples for task in tasks if task.settings.tasks in runs}
         return plan_audit(row.models, tasks, row.folder, judged_alone=True, is_also_reference=shared, logged=logged)
 
@@ -167,7 +160,7 @@ class Board:
             for task in self._suite.plan(settings, published, row.entrant.settings.given):
                 run = row.published.runs.get(task.settings.tasks)
                 logs = list(map(content_of, run.samples)) if run else []
-                key = digest([_STORED_AS, task.name, task.settings.affecting_result(), self._items_key(task), logs])
+                key = digest([FORM, task.name, task.settings.affecting_result(), self._items_key(task), logs])
                 folder = row.folder / "tasks" / f"{file_name(Path(task.name).name)}-{key[:8]}"
                 row.tasks.append((task, StoredTask(folder)))
         except DeconIEPError as error:
@@ -177,9 +170,8 @@ class Board:
         """A hash of the task's data and definition. A model's template is in its own key."""
         asked = json.dumps([getattr(task.settings, name) for name in (*_DECIDES_THE_ITEMS, "metric")])
         if asked not in self._items_keys:
+            spec = dataclasses.replace(TaskSpec.of(task.settings), system_instruction=None)
             with blamed_on(task.place):
-                benchmark, controls = checked_task(
-                    dataclasses.replace(TaskSpec.of(task.settings), system_instruction=None)
-                )
+                benchmark, controls = checked_task(spec)
                 self._items_keys[asked] = digest([benchmark.key, controls.key])
         return self._items_keys[asked]

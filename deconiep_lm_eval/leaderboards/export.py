@@ -136,11 +136,7 @@ def _model_index(report: AuditResult) -> Files:
             dataset_name=f"{name} ({label})",
             dataset_config=name,
             dataset_split=task.dataset.split,
-            dataset_args={
-                "num_few_shot": task.dataset.num_fewshot,
-                "items": task.items,
-                **_standing(report, task),
-            },
+            dataset_args={"num_few_shot": task.dataset.num_fewshot, "items": task.items, **_standing(report, task)},
             metric_type=_metric(task),
             metric_name=f"{task.metric}, {label}{' by DeconIEP' * bool(task.decontaminated)}" + _mark(task),
             metric_value=task.clean_score.value,
@@ -207,7 +203,7 @@ def _every_eval_ever(report: AuditResult) -> Files:
                 "source_organization_name": "unknown",
                 "evaluator_relationship": "other",
             },
-            "eval_library": {"name": "deconiep-lm-eval", "version": report.versions["deconiep-lm-eval"]},
+            "eval_library": {"name": "deconiep-lm-eval", "version": report.versions.get("deconiep-lm-eval", "unknown")},
             "model_info": {"name": model, "id": model_id, "additional_details": unknown},
             "evaluation_results": [result],
         }

@@ -65,11 +65,8 @@ def forecast(plan: AuditPlan, title: str) -> str:
     rows = []
     for task in plan.tasks:
         checkpoint, *references = loads = [workload(task.texts, model, _ITEMS_COUNTED) for model in plan.models]
-        counts = [
-            task.benchmark.tasks[0].config.num_fewshot or 0,
-            len(task.benchmark.items),
-            len(task.controls.questions),
-        ]
+        shots = task.benchmark.tasks[0].config.num_fewshot or 0
+        counts = [shots, len(task.benchmark.items), len(task.controls.questions)]
         counts += [sum(each.tokens for each in loads), sum(each.tokens_written for each in loads)]
         cached = [f"{checkpoint.cached:.0%}", f"{references[0].cached:.0%}" if references else "no reference"]
         rows.append([task.name, *(f"{count:,}" for count in counts), *cached])
@@ -86,9 +83,8 @@ def _memory(plan: AuditPlan, model: Model) -> str:
     corrects = model is plan.checkpoint and plan.reference
     text = f"{name}: {_size(need.weights)} of weights, about {_size(need.scoring)} to read"
     text += f" and {_size(need.training)} to correct a leak." if corrects else "."
-    if lm.weights_bytes is not None and 0 < (free := free_bytes(lm.device)) < (
-        need.training if corrects else need.scoring
-    ):
+    most = need.training if corrects else need.scoring
+    if lm.weights_bytes is not None and 0 < (free := free_bytes(lm.device)) < most:
         remedy = "Use a smaller dtype, parallelize=True or --gradient-checkpointing."
         return f"{text} Only {_size(free)} are free on {lm.device}. {remedy}"
     return text

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from deconiep_lm_eval.auditing.render import verdict_fields
 from deconiep_lm_eval.reports.pages import write_reports
 from deconiep_lm_eval.reports.report_file import FLAGGED, PAGES, REPORT
-from deconiep_lm_eval.reports.result import AuditResult, LineageRecord, TaskResult
+from deconiep_lm_eval.reports.result import FORMAT_VERSION, AuditResult, LineageRecord, TaskResult
 from deconiep_lm_eval.runtime.keys import digest
 from deconiep_lm_eval.runtime.storage import write_json_lines, write_text
 from deconiep_lm_eval.stats.reference_check import Doubt
@@ -22,6 +22,8 @@ from deconiep_lm_eval.stats.verdict import Judgement, judge, overall
 
 log = logging.getLogger(__name__)
 
+# Part of a stored task's key. Raise the second number when `Judgement` changes, and tasks are judged again.
+FORM = (FORMAT_VERSION, 1)
 _TASK, _SEAL = "task.json", ".seal"
 
 
@@ -54,14 +56,14 @@ class StoredTask:
 
     @cached_property
     def audit(self) -> TaskAudit:
-        return TaskAudit.model_validate_json((self.folder / _TASK).read_bytes())
+        return TaskAudit.model_validate(json.loads((self.folder / _TASK).read_bytes()))
 
     def flagged(self) -> list[dict[str, Any]]:
         return list(map(json.loads, (self.folder / FLAGGED).read_bytes().splitlines()))
 
     def keep(self, audit: TaskAudit, flagged: Iterable[dict[str, Any]]) -> None:
         write_json_lines(self.folder / FLAGGED, flagged)
-        write_text(self.folder / _TASK, json.dumps(audit.model_dump(), default=str, ensure_ascii=False))
+        write_text(self.folder / _TASK, json.dumps(audit.model_dump(), default=str))
         self.seal = _seal_of(self.folder, (_TASK, FLAGGED))
         write_text(self.folder / _SEAL, str(self.seal))
 

@@ -1,10 +1,7 @@
-"""`AuditResult`, which report.json stores and its JSON Schema is made from.
-
-A field has a default only if older formats lack it. To add one, give it a default and raise `FORMAT_VERSION`.
-"""
+"""`AuditResult`, which report.json stores and its JSON Schema is made from."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 from pydantic import BaseModel, Field, ValidationInfo, model_validator
 
@@ -14,17 +11,26 @@ FORMAT_VERSION = 4
 KIND: Literal["deconiep-audit"] = "deconiep-audit"
 
 
+def _since(version: int, description: str, default: object = None) -> Any:
+    """A field that came with this `FORMAT_VERSION`. An older report gets the default."""
+    return Field(default=default, description=description, json_schema_extra={"since": version})
+
+
 class Record(BaseModel, frozen=True, extra="allow"):
     """A part of a report. `record[key]` is what report.json has under that key."""
 
     def __getitem__(self, key: str) -> Any:
         return self.model_dump(include={key})[key]
 
+    def __contains__(self, key: object) -> bool:
+        return key in self.model_dump(include={str(key)})
+
     @model_validator(mode="after")
     def _is_whole(self, info: ValidationInfo) -> Self:
-        """A file of the current format may not lean on the defaults."""
-        if info.context == FORMAT_VERSION and (missing := type(self).model_fields.keys() - self.model_fields_set):
-            raise ValueError(f"'{min(missing)}' is missing")
+        """A stored report, whose version is the context, must have all the keys of that version."""
+        for name, field in type(self).model_fields.items() if info.context else ():
+            if name not in self.model_fields_set and cast(dict, field.json_schema_extra)["since"] <= info.context:
+                raise ValueError(f"'{name}' is missing")
         return self
 
 
@@ -127,15 +133,15 @@ class FlaggedItem(Record, frozen=True):
 
     id: str = Field(description="As in splits.json.")
     task: str
-    doc_id: int | None = Field(default=None, description="Its place in its task, as the harness numbers it.")
+    doc_id: int | None = _since(4, "Its place in its task, as the harness numbers it.")
     question: str | None
-    target: str | None = Field(default=None, description="The right answer.")
+    target: str | None = _since(4, "The right answer.")
     probability: float = Field(ge=0, le=1, description="That this very item is memorised.")
-    p_value: float | None = Field(default=None, description="That an unseen item would look as memorised.")
+    p_value: float | None = _since(3, "That an unseen item would look as memorised.")
     openness: float = Field(ge=0, le=1, description="How far the gate opened.")
     corrected: bool = Field(description="Whether δ brought the checkpoint to its target.")
     before: Answer
-    reference: Answer | None = None
+    reference: Answer | None = _since(4, "The reference's answer.")
     after: Answer | None = Field(description="Null with no δ.")
     detectors: dict[str, float] = Field(description="Higher is more like memorised text.")
 
@@ -161,22 +167,22 @@ class TaskResult(Record, frozen=True):
     estimated_clean: Figure = Field(description="Plain less inflation. It is an estimate, and not DeconIEP's score.")
     drop: Figure | None = Field(description="Plain less decontaminated.")
     second_opinion: Figure | None = Field(description="The inflation by memorised items against the others alone.")
-    disagreement: str | None = Field(default=None, description="Set if the drop is outside the inflation's interval.")
+    disagreement: str | None = _since(3, "Set if the drop is outside the inflation's interval.")
     memorisation: Memorisation
     finding: str
-    signs: list[FindingRecord] | None = Field(default=None, description="What each test found. Null before format 3.")
-    own_base: bool | None = Field(default=None, description="Whether the reference was taken for the model's base.")
-    controls: ControlsRecord | None = None
-    looked_for: list[LookedFor] | None = Field(default=None, description="Null before format 3.")
-    not_looked_for: list[NotLookedFor] | None = Field(default=None, description="Null before format 3.")
+    signs: list[FindingRecord] | None = _since(3, "What each test found.")
+    own_base: bool | None = _since(3, "Whether the reference was taken for the model's base.")
+    controls: ControlsRecord | None = _since(3, "Null with none.")
+    looked_for: list[LookedFor] | None = _since(3, "The kinds of leak that could have been found.")
+    not_looked_for: list[NotLookedFor] | None = _since(3, "The other kinds.")
     memorised_share: float = Field(ge=0, le=1, description="The mean probability that an item is memorised.")
     uncorrected: int = Field(ge=0, description="The flagged items that δ did not bring to their target.")
     signal: Histogram
-    false_discovery_rate: float | None = Field(default=None, description="Of the flagged items, by usable controls.")
-    subjects: list[Subject] = []
-    samples: str | None = Field(default=None, description="The folder of --log_samples, relative to the report.")
+    false_discovery_rate: float | None = _since(3, "Of the flagged items, by usable controls.")
+    subjects: list[Subject] = _since(4, "The tasks of a group.", default=[])
+    samples: str | None = _since(4, "The folder of --log_samples, relative to the report.")
     flagged: list[FlaggedItem] = Field(description="The surest first.")
-    reused_generations: int = Field(default=0, ge=0, description="Answers that were taken from --results.")
+    reused_generations: int = _since(4, "Answers that were taken from --results.", default=0)
 
     @property
     def clean_name(self) -> Literal["decontaminated", "estimated_clean"]:
@@ -195,15 +201,15 @@ class AuditResult(Record, Mapping[str, Any], frozen=True):
     kind: Literal["deconiep-audit"]
     verdict: Verdict
     tolerance: float = Field(description="That of --tolerance. A suite may give a task another, in its settings.")
-    fail_on: Literal["inflation", "memorisation"] = "inflation"
+    fail_on: Literal["inflation", "memorisation"] = _since(3, "As the flag.", default="inflation")
     limit: int | float | None = Field(description="Items of each task or, below 1, their share.")
-    private: bool = Field(default=False, description="If true, questions, targets and answers are null.")
+    private: bool = _since(4, "If true, questions, targets and answers are null.", default=False)
     created: str = Field(pattern=r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\+00:00$")
     command: str = Field(description="Repeats the audit. It holds no credentials.")
     versions: dict[str, str]
     checkpoint: ModelRecord
     reference: ModelRecord | None
-    lineage: LineageRecord | None = Field(default=None, description="Null if the audit was given its reference.")
+    lineage: LineageRecord | None = _since(4, "Null if the audit was given its reference.")
     tasks: list[TaskResult] = Field(min_length=1)
 
     def __iter__(self) -> Iterator[str]:  # type: ignore[override]
