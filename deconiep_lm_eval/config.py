@@ -115,9 +115,8 @@ class FittingSettings(TaskSettings):
 
     def prompt_flags(self) -> dict[str, Any]:
         """The flags that shape prompts, which `lm_eval` and our commands share."""
-        flags = {
-            name: vars(self).get(name) for name in ("include_path", "num_fewshot", "system_instruction", "gen_kwargs")
-        }
+        names = ("include_path", "num_fewshot", "system_instruction", "gen_kwargs")
+        flags = {name: vars(self).get(name) for name in names}
         if self.apply_chat_template:
             flags |= {"apply_chat_template": True, "fewshot_as_multiturn": str(self.fewshot_as_multiturn).lower()}
         return flags
@@ -326,18 +325,15 @@ class LeaderboardSettings(VerdictSettings):
             raise DeconIEPError("Name the checkpoints with --models, or a folder of their results with --results.")
 
 
-ExportFormat = Literal["all", "harness", "model-index", "eval-results", "every-eval-ever"]
-
-
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings:
     """The flags of `deconiep export`."""
 
-    reports: Sequence[Path]
+    reports: Sequence[Path] = dataclasses.field(kw_only=False)
     """Files named report.json, or the folders that `audit` wrote them to."""
     out: Path
     """The folder to write, with a folder in it for each format."""
-    format: ExportFormat = "all"
+    format: Literal["all", "harness", "model-index", "eval-results", "every-eval-ever"] = "all"
     """The format to write."""
     overwrite: bool = False
     """Replace files that differ."""
@@ -386,7 +382,7 @@ class CompareSettings(RunSettings):
 class StudySettings:
     """The flags of `deconiep study`. All that affects a result is in the config."""
 
-    config: Path
+    config: Path = dataclasses.field(kw_only=False)
     """The study's YAML file."""
     out: Path | None = None
     """The folder to write, in place of the config's."""

@@ -9,19 +9,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.backends.arguments import (
-    HF_NAMES,
-    check_spelling,
-    parsed_arguments,
-    several_processes,
-    with_adapter_as_peft,
-)
+from deconiep_lm_eval.backends.arguments import HF_NAMES, check_spelling, parsed_arguments, with_adapter_as_peft
 from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.engine import Engine
 from deconiep_lm_eval.backends.hf_engine import HFEngine
 from deconiep_lm_eval.backends.identity import model_key, weights_fingerprint
 from deconiep_lm_eval.backends.inference_engine import encoder_arguments
 from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.backends.processes import several_processes
 from deconiep_lm_eval.backends.vllm_engine import VLLMEngine
 from deconiep_lm_eval.config import REFINE_STEPS, checked_number
 from deconiep_lm_eval.decontamination.generator_scoring import GeneratorScoring

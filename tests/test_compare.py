@@ -20,7 +20,7 @@ from deconiep_lm_eval.harness.catalogue import Catalogue
 from deconiep_lm_eval.harness.items import items_of
 from deconiep_lm_eval.harness.splits.partition import splits_around, write_splits
 from deconiep_lm_eval.methods import known_methods
-from deconiep_lm_eval.research.experiments import meter
+from deconiep_lm_eval.research.experiments import comparison
 from deconiep_lm_eval.research.experiments.analyses import bound_rows, filtering_rows
 from deconiep_lm_eval.research.experiments.comparison import Comparison
 from deconiep_lm_eval.research.experiments.outcome import CellResult
@@ -144,8 +144,8 @@ def test_the_twin_leaves_memory_before_deconiep_scores(compared, settings, tmp_p
 
 def test_a_cached_score_is_charged_once_at_its_first_cost(tmp_path, monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(meter, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    store = meter.MeteredStore(ScoreStore(tmp_path, "model"))
+    monkeypatch.setattr(comparison, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    store = comparison.MeteredStore(ScoreStore(tmp_path, "model"))
     store.find(["a", "b"])
     now[0] = 6.0
     store.keep({"a": 1, "b": 2})

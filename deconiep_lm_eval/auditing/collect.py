@@ -10,14 +10,8 @@ import numpy as np
 from deconiep_lm_eval.auditing.logged_answers import adopt_logged
 from deconiep_lm_eval.auditing.plan import AuditPlan, AuditTask
 from deconiep_lm_eval.auditing.workload import expect_scoring
-from deconiep_lm_eval.backends.item_scoring import (
-    ModelScores,
-    ScoredItem,
-    copies_in,
-    in_scoring_order,
-    joined,
-    score_with,
-)
+from deconiep_lm_eval.backends import item_scoring
+from deconiep_lm_eval.backends.item_scoring import ModelScores, ScoredItem, in_scoring_order, score_with
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.harness.grading import Responses, item_metrics, item_scores
 from deconiep_lm_eval.harness.items import Question
@@ -67,9 +61,8 @@ def collect(plan: AuditPlan, progress: RunProgress) -> list[Collected]:
     reused = [adopt_logged(task.logged, task.texts.items, plan.checkpoint) for task in plan.in_turn(progress)]
     scores: dict[Model | None, dict[str, ModelScores]] = defaultdict(dict)
     for model in in_scoring_order([task.texts for task in plan.tasks], plan.checkpoint, plan.reference):
-        scores[model] = {
-            task.name: score_with(model, task.texts, task.texts.questions) for task in plan.in_turn(progress)
-        }
+        for task in plan.in_turn(progress):
+            scores[model][task.name] = score_with(model, task.texts, task.texts.questions)
     progress.expect_no_more()
     own_base = plan.checkpoint.is_tuned_from(plan.reference)
     return [
@@ -82,18 +75,17 @@ def _graded(
     task: AuditTask, checkpoint: ModelScores, reference: ModelScores | None, own_base: bool, reused: int
 ) -> Collected:
     benchmark, questions = task.benchmark, task.texts.items
-    rows, controls = joined(task.texts, checkpoint, reference)
+    rows, controls = item_scoring.joined(task.texts, checkpoint, reference)
     responses = [checkpoint.responses[row.item] for row in rows]
     metric, plain = graded_answers(questions, responses, benchmark.spec.metric or benchmark.default_metric())
     by_reference = reference and graded_answers(questions, [reference.responses[row.item] for row in rows], metric)[1]
-    copies = Copies(copies_in(rows), benchmark.weights(metric))
+    copies = Copies(item_scoring.copies_in(rows), benchmark.weights(metric))
+    on_controls = (_control_scores(task, controls, model, metric) for model in (checkpoint, reference))
     scores = ItemScores(
         items=[rows[first].observation for first, *_ in copies.rows],
         controls=[control.observation for control in controls],
         grades=Grades(copies.mean_scores(plain), copies.mean_scores(by_reference), copies.summed(1)),
-        control_grades=Grades.unweighted(
-            *(_control_scores(task, controls, m, metric) for m in (checkpoint, reference))
-        ),
+        control_grades=Grades.unweighted(*on_controls),
         own_base=own_base,
     )
     return Collected(scores, metric, rows, copies, responses, plain, by_reference, reused)

@@ -6,11 +6,11 @@ from functools import cached_property
 from pathlib import Path
 
 from deconiep_lm_eval.auditing.base_model import ModelPair
-from deconiep_lm_eval.auditing.suite import PlannedTask, blamed_on
-from deconiep_lm_eval.backends.arguments import several_processes
+from deconiep_lm_eval.auditing.suite import PlannedTask
 from deconiep_lm_eval.backends.engines import open_checkpoint, open_reference
 from deconiep_lm_eval.backends.item_scoring import TaskTexts
 from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.backends.processes import several_processes
 from deconiep_lm_eval.config import MIN_ITEMS, AuditSettings
 from deconiep_lm_eval.decontamination.gating import GATE_ITEMS
 from deconiep_lm_eval.harness.benchmark import Benchmark, choose_items
@@ -19,7 +19,7 @@ from deconiep_lm_eval.harness.grading import check_gradable, check_metric
 from deconiep_lm_eval.harness.items import Item, distinct
 from deconiep_lm_eval.harness.task_spec import TaskSpec
 from deconiep_lm_eval.harness.task_texts import templates_of
-from deconiep_lm_eval.runtime.errors import DeconIEPError
+from deconiep_lm_eval.runtime.errors import DeconIEPError, blamed_on
 from deconiep_lm_eval.runtime.keys import digest
 from deconiep_lm_eval.runtime.progress import RunProgress
 from deconiep_lm_eval.runtime.storage import shared_cache

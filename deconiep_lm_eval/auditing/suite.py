@@ -6,13 +6,12 @@ The command reads it before torch loads, so it imports nothing heavy.
 import dataclasses
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from deconiep_lm_eval.config import NONE, AuditSettings, VerdictSettings, task_names
-from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean, excerpt
+from deconiep_lm_eval.runtime.errors import DeconIEPError, blamed_on, did_you_mean, excerpt
 from deconiep_lm_eval.runtime.storage import check_format_version
 from deconiep_lm_eval.runtime.validation import UserWritten, built, key_name
 from deconiep_lm_eval.runtime.yaml_file import line_of, read_yaml
@@ -68,9 +67,8 @@ class Suite(NamedTuple):
     of_the_audit: dict[str, Any]
 
     def applied_to(self, settings: S) -> S:
-        return dataclasses.replace(
-            settings, **{key: value for key, value in self.of_the_audit.items() if key in vars(settings)}
-        )
+        taken = {key: value for key, value in self.of_the_audit.items() if key in vars(settings)}
+        return dataclasses.replace(settings, **taken)
 
     def plan(
         self,
@@ -84,17 +82,6 @@ class Suite(NamedTuple):
             changes = {**(beneath or {}).get(values["tasks"], {}), **values, **(above or {}), "suite": None}
             planned.append(PlannedTask(name, dataclasses.replace(settings, **changes), place))
         return planned
-
-
-@contextmanager
-def blamed_on(place: str) -> Iterator[None]:
-    """Put the place in a user's file before the message of any `DeconIEPError` in the block."""
-    try:
-        yield
-    except DeconIEPError as error:
-        if not place:
-            raise
-        raise type(error)(f"{place}: {error}") from error
 
 
 def suite_of(settings: VerdictSettings) -> Suite:
@@ -164,9 +151,7 @@ def _read(named: Path) -> tuple[list[Entry], dict[str, Any]]:
         if not entry_values.get("task", "").strip():
             raise DeconIEPError(f"{place('tasks', at)}: this entry has no `task`. Add it.")
         name = entry_values.pop("name", "").strip() or entry_values["task"]
-        values = {key: value for key, value in defaults.items() if key in _OF_A_TASK} | _anchored(
-            entry_values, path.parent
-        )
+        values = {key: defaults[key] for key in defaults if key in _OF_A_TASK} | _anchored(entry_values, path.parent)
         entries.append(Entry(name, {"tasks": values.pop("task")} | values, place("tasks", at)))
     counts = Counter(entry.name for entry in entries)
     if twice := [entry for entry in entries if counts[entry.name] > 1]:

@@ -1,7 +1,6 @@
 """Model arguments as the harness takes them, and what to say when they are wrong."""
 
 import inspect
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -130,11 +129,6 @@ def _known_arguments(cls: type) -> set[str]:
     return taken | {*TASK_ARGUMENTS, "max_memory", "generation_config"}
 
 
-def check_found(pretrained: Any) -> None:
-    if isinstance(pretrained, str) and pretrained.startswith(("/", ".")) and not Path(pretrained).exists():
-        raise DeconIEPError(f"The model folder '{pretrained}' was not found. Check the path.")
-
-
 def _unknown_argument(name: str, hint: str) -> DeconIEPError:
     return DeconIEPError(f"Unknown model argument '{name}'. Remove it or correct its spelling.{hint}")
 
@@ -154,6 +148,8 @@ def check_spelling(cls: type, arguments: Iterable[str], further: Iterable[str] =
 
 @contextmanager
 def explained_errors(cls: type, pretrained: Any) -> Iterator[None]:
+    if isinstance(pretrained, str) and pretrained.startswith(("/", ".")) and not Path(pretrained).exists():
+        raise DeconIEPError(f"The model folder '{pretrained}' was not found. Check the path.")
     try:
         yield
     except TypeError as error:
@@ -188,7 +184,3 @@ def hub_token(token: Any) -> Iterator[None]:
 
     with patch_environment(**{"hf_token": token} if isinstance(token, str) else {}):
         yield
-
-
-def several_processes() -> bool:
-    return int(os.environ.get("WORLD_SIZE", "1")) > 1

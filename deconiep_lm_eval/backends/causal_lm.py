@@ -24,13 +24,12 @@ from transformers import AutoModelForCausalLM
 from deconiep_lm_eval.backends.arguments import (
     TASK_ARGUMENTS,
     available_device,
-    check_found,
     check_spelling,
     explained_errors,
     hub_token,
-    several_processes,
 )
 from deconiep_lm_eval.backends.perturbation import Perturbation
+from deconiep_lm_eval.backends.processes import several_processes
 from deconiep_lm_eval.backends.scoring.generation import Generation
 from deconiep_lm_eval.backends.scoring.request import Request
 from deconiep_lm_eval.backends.scoring.scorer import Scorer
@@ -64,7 +63,6 @@ class CausalLM(HFLM):
     def __init__(self, pretrained: Any, device: str | None = None, share_prefixes: bool = True, **arguments: Any):
         if isinstance(pretrained, Path):
             pretrained = str(pretrained)
-        check_found(pretrained)
         check_spelling(type(self), arguments)
         arguments = {key: value for key, value in arguments.items() if key not in TASK_ARGUMENTS}
         device = available_device(device)
@@ -213,9 +211,8 @@ class CausalLM(HFLM):
 
     def _model_generate(self, context: Tensor, max_length: int, stop: list[str], **options: Any) -> Tensor:
         options.setdefault("attention_mask", torch.ones_like(context))
-        return self.generation.run(
-            partial(self.generate_unshared, context, max_length, stop), context, max_length, options
-        )
+        generate = partial(self.generate_unshared, context, max_length, stop)
+        return self.generation.run(generate, context, max_length, options)
 
     generate_unshared = HFLM._model_generate
 
@@ -293,6 +290,22 @@ class CausalLM(HFLM):
             )
         ids, _ = self.tok_batch_encode([prompt], truncation=self.truncation)
         return ids[0, -(self.max_length - new_tokens) :].tolist() or [self.prefix_token_id]
+
+
+def vocabulary_conflict(checkpoint: CausalLM, reference: CausalLM, used: set[int]) -> str | None:
+    """Why the reference cannot take the checkpoint's token ids `used`, or None if it can."""
+    # A chat model renames spare tokens of its base for its template. The ids still mean the same rows.
+    added = {*checkpoint.tokenizer.added_tokens_decoder, *reference.tokenizer.added_tokens_decoder}
+    first, second = (
+        {token: id_ for token, id_ in lm.tokenizer.get_vocab().items() if id_ not in added}
+        for lm in (checkpoint, reference)
+    )
+    if first != second:
+        return f"their tokenizers differ ({len(checkpoint.tokenizer)} and {len(reference.tokenizer)} tokens)"
+    rows = max(reference.config.get_text_config().vocab_size, len(reference.tokenizer) if reference.peft else 0)
+    if max(used) >= rows:
+        return f"the prompts hold token {max(used)}, and the reference has embeddings for only {rows}"
+    return None
 
 
 def release_memory() -> None:

@@ -29,7 +29,7 @@ class Engine:
     """A model behind the harness's three request types. `make` returns its `LM`, and is called on first use.
 
     A back end that the harness already has needs no subclass: all methods are built on `respond`. One that takes
-    token ids and returns a log-probability for each subclasses `InferenceEngine` or, failing that, `TokenEngine`.
+    token ids and returns a log-probability for each subclasses `InferenceEngine`.
     """
 
     encoder: CausalLM | None = None

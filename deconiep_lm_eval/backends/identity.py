@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from deconiep_lm_eval.backends.arguments import TASK_ARGUMENTS, check_found, explained_errors
+from deconiep_lm_eval.backends.arguments import TASK_ARGUMENTS, explained_errors
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.keys import content_of, digest
 
@@ -62,7 +62,6 @@ def hub_revisions(arguments: Mapping[str, Any]) -> dict[str, str]:
             options = hub_options(arguments)
             subfolder = str(arguments.get("subfolder", "")) if name == "pretrained" else ""
             wanted = (name == "pretrained" and arguments.get("gguf_file")) or file
-            check_found(source)
             with explained_errors(object, source):
                 if not (path := cached_file(source, wanted, subfolder=subfolder, **options)):
                     raise OSError(f"it has no {wanted}.")

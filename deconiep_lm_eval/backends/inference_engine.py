@@ -43,19 +43,18 @@ def likelihood_of(request: Request, scores: SequenceScores) -> Likelihood:
 
 
 class InferenceEngine(TokenEngine):
-    """An engine that scores and continues sequences of token ids. A new back end writes:
+    """An engine that scores and continues token ids, made from a model's `arguments`. A new back end writes:
 
-    - `__init__(arguments)`, which gives this class a `CausalLM(**encoder_arguments(arguments))` to make the tokens.
     - `score_sequences(sequences)`: for each sequence, a (log-probability, is greedy) for every token but the first.
     - `complete(completions)`: for each `Completion`, the generated text without its prompt.
     - `load()`, and `unload()` if it holds weights. `load` is called before every batch, so it must be idempotent.
     """
 
-    def __init__(self, encoder: CausalLM, arguments: Mapping[str, Any]) -> None:
-        super().__init__(encoder)
-        self.context = encoder.max_length
+    def __init__(self, arguments: Mapping[str, Any], encoder: CausalLM | None = None) -> None:
+        super().__init__(encoder or CausalLM(**encoder_arguments(arguments)))
+        self.context = self.encoder.max_length
         # Unlike `hf`, these engines take in the last token that is scored, and must then generate one.
-        encoder.reserve_tokens(2)
+        self.encoder.reserve_tokens(2)
         self.max_gen_toks = int(arguments.get("max_gen_toks", self.max_gen_toks))
 
     def score_sequences(self, sequences: Sequence[Tokens]) -> list[SequenceScores]:

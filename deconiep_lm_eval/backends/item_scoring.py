@@ -8,17 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 from lm_eval.utils import group
 
 from deconiep_lm_eval.backends import processes
-from deconiep_lm_eval.backends.arguments import several_processes
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.backends.template_model import template_likelihoods
-from deconiep_lm_eval.harness.grading import (
-    Responses,
-    are_right,
-    can_grade,
-    recites_target,
-    responses_to,
-    right_choices,
-)
+from deconiep_lm_eval.harness import grading
+from deconiep_lm_eval.harness.grading import Responses, responses_to
 from deconiep_lm_eval.harness.item_spans import Locator, Template
 from deconiep_lm_eval.harness.item_text import ItemText
 from deconiep_lm_eval.harness.items import Item, Question
@@ -56,7 +49,7 @@ class TaskTexts:
     @cached_property
     def gradable(self) -> set[Any]:
         """The harness's tasks whose metrics can say whether an answer is right."""
-        return {task for task in {q.item.task for q in self.questions} if can_grade(task, self.may_run_code)}
+        return {task for task in {q.item.task for q in self.questions} if grading.can_grade(task, self.may_run_code)}
 
     @cached_property
     def graded_by_response(self) -> list[Question]:
@@ -133,7 +126,7 @@ def joined(
     """Every row of the benchmark, and the distinct controls that are not also items."""
     count, texts, graded = len(task.items), task.texts[: len(task.questions)], task.graded_by_response
     responses = [checkpoint.responses[question.item] for question in graded]
-    is_right = dict(zip((question.item for question in graded), are_right(graded, responses), strict=True))
+    is_right = dict(zip((question.item for question in graded), grading.are_right(graded, responses), strict=True))
     by_template, scored = _by_template([question.item.task_name for question in task.questions], texts, count), []
     for at, (question, text) in enumerate(zip(task.questions, texts, strict=True)):
         observation = Observation(
@@ -172,7 +165,7 @@ def _by_template(tasks: Sequence[str], texts: Sequence[ItemText], items: int) ->
 
 def _shared_out(cached: Callable[[Sequence[T]], list[R]], work: Sequence[T]) -> list[R]:
     """Under accelerate, each process computes its share into the score cache, and then finds all of it there."""
-    if several_processes():
+    if processes.several_processes():
         cached(processes.my_share(work))
         processes.wait()
     return cached(work)
@@ -185,7 +178,7 @@ def _right_answers(question: Question, text: ItemText, is_right: bool | None, gr
     if is_right is not None:
         return [is_right] * len(text.pairs)
     if len(question.requests) == 1:
-        return [not text.is_written or recites_target(question, answer) for answer in text.answers]
-    choices = zip(question.choice_requests, right_choices(question, gradable), strict=True)
+        return [not text.is_written or grading.recites_target(question, answer) for answer in text.answers]
+    choices = zip(question.choice_requests, grading.right_choices(question, gradable), strict=True)
     wanted = [request.args for request, is_right_choice in choices if is_right_choice]
     return right if any(right := [pair in wanted for pair in text.pairs]) else None

@@ -1,5 +1,6 @@
 """Data parallelism under `accelerate launch`. With one process, all of this does nothing."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -9,6 +10,10 @@ from accelerate import PartialState
 from torch import Tensor
 
 T = TypeVar("T")
+
+
+def several_processes() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1
 
 
 def is_main() -> bool:

@@ -11,15 +11,8 @@ from itertools import count
 from typing import Any, TypeVar
 
 from deconiep_lm_eval.backends.arguments import TASK_ARGUMENTS
-from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.engine import NO_PROMPT_SCORES, PROBE
-from deconiep_lm_eval.backends.inference_engine import (
-    ENCODER_ARGUMENTS,
-    Completion,
-    InferenceEngine,
-    SequenceScores,
-    encoder_arguments,
-)
+from deconiep_lm_eval.backends.inference_engine import ENCODER_ARGUMENTS, Completion, InferenceEngine, SequenceScores
 from deconiep_lm_eval.backends.scoring.request import Tokens
 from deconiep_lm_eval.backends.server import Server, ServerArguments, TransientError
 from deconiep_lm_eval.runtime.errors import DeconIEPError, UnsupportedError
@@ -42,7 +35,7 @@ class ServerEngine(InferenceEngine):
         self._settings = ServerArguments.checked({"model": arguments.get("peft") or arguments["pretrained"]} | client)
         self._server, self._seeds = Server(self._settings), count(self._settings.seed)
         try:
-            super().__init__(CausalLM(**encoder_arguments(arguments)), arguments)
+            super().__init__(arguments)
         except DeconIEPError as error:
             raise DeconIEPError(
                 f"{error} A served model is still named by a folder or Hub id with its config and tokenizer. The "

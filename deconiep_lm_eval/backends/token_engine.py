@@ -21,15 +21,7 @@ _ARCHITECTURE = ("model_type", "hidden_size", "intermediate_size", "num_hidden_l
 
 
 class TokenEngine(Engine):
-    """An engine that is given token ids, which `encoder` makes. A new back end writes:
-
-    - `token_scores(requests)`: for each `Request`, the `Likelihood` of its targets, with `log_probs` for each token.
-    - `respond(kind, requests)`: the harness's response to each request.
-    - `draft(requests)`: for each prompt, the opening of its greedy answer as a `Draft`.
-    - `load()`, and `unload()` if it holds weights. `load` is called before every batch, so it must be idempotent.
-
-    `InferenceEngine` writes the first three for a back end that scores whole sequences.
-    """
+    """An engine that is given token ids, which `encoder` makes. It scores items through `token_scores`."""
 
     encoder: CausalLM
 
@@ -37,6 +29,7 @@ class TokenEngine(Engine):
         self.encoder, self.max_gen_toks = encoder, encoder.max_gen_toks
 
     def token_scores(self, requests: Sequence[Request]) -> list[Likelihood]:
+        """The likelihood of each request's targets, with `log_probs` for each token."""
         raise NotImplementedError
 
     def chat_template(self) -> Callable[..., str]:

@@ -9,7 +9,7 @@ from lm_eval.api.registry import get_model
 
 from deconiep_lm_eval.backends.arguments import TASK_ARGUMENTS, hub_token
 from deconiep_lm_eval.backends.causal_lm import CausalLM, release_memory
-from deconiep_lm_eval.backends.inference_engine import Completion, InferenceEngine, SequenceScores, encoder_arguments
+from deconiep_lm_eval.backends.inference_engine import Completion, InferenceEngine, SequenceScores
 from deconiep_lm_eval.backends.scoring.request import Tokens
 from deconiep_lm_eval.runtime.errors import DeconIEPError, problem_text
 
@@ -28,7 +28,7 @@ class VLLMEngine(InferenceEngine):
             raise DeconIEPError(
                 "The engine vllm is not installed. Run `pip install '.[vllm]'` in a clone of this project."
             )
-        super().__init__(encoder or CausalLM(**encoder_arguments(arguments)), arguments)
+        super().__init__(arguments, encoder)
         self._token = arguments.get("token")
         self._arguments = {name: value for name, value in arguments.items() if name not in _NOT_FOR_VLLM}
         self._arguments["lora_local_path"] = arguments.get("peft")

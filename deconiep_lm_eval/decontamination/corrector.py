@@ -165,16 +165,14 @@ class Corrector:
             for keys in self._in_batches(list(alike)):
                 distinct = {targets[key].text: targets[key] for key in keys}
                 steered = dict(zip(distinct, self.deltas.of_prompts([*distinct.values()]), strict=True))
-                unknown = [
-                    each for key in keys if steered[items[key].text].answer is None for each in items[key].requests
-                ]
+                unanswered = (items[key] for key in keys if steered[items[key].text].answer is None)
+                unknown = [request for item in unanswered for request in item.requests]
                 deltas = {each.prompt: each.delta for each in steered.values()}
                 texts, batch = iter(self.deltas.write(unknown, deltas) if unknown else ()), {}
                 for key in keys:
                     _, _, reached, known = steered[(item := items[key]).text]
-                    batch[key] = _answered(
-                        item, [next(texts) if known is None else known for _ in item.requests], reached
-                    )
+                    responses = [next(texts) if known is None else known for _ in item.requests]
+                    batch[key] = _answered(item, responses, reached)
                 yield batch
 
     def _in_batches(self, keys: list[str]) -> Iterator[list[str]]:
@@ -186,10 +184,9 @@ class Corrector:
 
 
 def _key(item: RequestGroup | GatedItem, sample: int) -> str:
-    kind = item.requests[0].request_type
-    return digest(
-        ["choices", item.text.key] if kind == "loglikelihood" else [request_keys(kind, item.requests), sample]
-    )
+    if (kind := item.requests[0].request_type) == "loglikelihood":
+        return digest(["choices", item.text.key])
+    return digest([request_keys(kind, item.requests), sample])
 
 
 def _answered(item: GatedItem, responses: list[Any], reached: bool) -> Answered:

@@ -124,9 +124,8 @@ class DeltaFinder:
             is_known = refined.reached and each.reach == 1 and self._writes_the_likeliest
             tokens = opening.requests[0].targets
             answer = whole_answer(self._lm, each.options, opening.prompt, tokens) if is_known else None
-            found.append(
-                Steered(opening.prompt, each.reach * refined.delta, refined.reached and not opening.is_cut, answer)
-            )
+            reached = refined.reached and not opening.is_cut
+            found.append(Steered(opening.prompt, each.reach * refined.delta, reached, answer))
         return found
 
     @cached_property

@@ -4,18 +4,13 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, NamedTuple, Self
 
 from pydantic import TypeAdapter
 
-from deconiep_lm_eval.backends.item_scoring import (
-    ScoredItem,
-    TaskTexts,
-    in_scoring_order,
-    joined,
-    once_each,
-    score_with,
-)
+from deconiep_lm_eval.backends import item_scoring
+from deconiep_lm_eval.backends.item_scoring import ScoredItem, TaskTexts, once_each, score_with
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator, damaged
 from deconiep_lm_eval.harness.item_spans import Template
@@ -98,9 +93,9 @@ def set_gate(
     task = TaskTexts(questions, controls, templates_of(questions, controls), checkpoint)
     scores = {
         model: score_with(model, task, task.graded_by_response if model is checkpoint else [])
-        for model in in_scoring_order([task], checkpoint, reference)
+        for model in item_scoring.in_scoring_order([task], checkpoint, reference)
     }
-    items, unseen = map(once_each, joined(task, scores[checkpoint], scores[reference]))
+    items, unseen = map(once_each, item_scoring.joined(task, scores[checkpoint], scores[reference]))
     observed = [item.observation for item in items], [control.observation for control in unseen]
     tests = MemorisationTests(*observed, checkpoint.is_tuned_from(reference))
     return Calibration(SavedGate.of(calibrate(tests), tests.findings, len(items), task), items)
@@ -124,9 +119,7 @@ def gated_items(gate: SavedGate, checkpoint: Model, reference: Model, items: Seq
     if gate.signal == "draft" and any(text.is_written for text in texts):
         texts = list(map(ItemText.with_draft, texts, checkpoint.drafts([first.args[:2] for first, *_ in asked])))
     plain = checkpoint.score(texts)
-    moved = checkpoint.reordered(
-        rotations(texts, gate.shared_options) if gate.signal == "order" else [None] * len(texts)
-    )
+    moved = checkpoint.reordered(rotations(texts, gate.shared_options)) if gate.signal == "order" else repeat(None)
     baseline = reference.score(texts) if gate.mixture else plain
     openings = gate.openings(list(map(Familiarity.of, plain, baseline, moved)))
     return list(map(GatedItem, asked, texts, openings, plain, baseline))

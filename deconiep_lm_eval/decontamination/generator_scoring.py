@@ -40,7 +40,13 @@ class GeneratorScoring:
     ) -> None:
         self._saved, self._zeta, self._engine = saved, zeta, checkpoint.engine
         self._record, self._lm = saved.provenance.gate or {}, checkpoint.encoder
-        steerable = self._on_vllm(checkpoint.engine, checkpoint) if isinstance(checkpoint.engine, VLLMEngine) else None
+        vllm = checkpoint.engine if isinstance(checkpoint.engine, VLLMEngine) else None
+        if vllm and not self._record:
+            raise DeconIEPError(
+                f"engine=vllm needs a generator with a gate, and '{saved.source}' has none. Train one without "
+                "--gate off or --preset paper, or drop engine=vllm."
+            )
+        steerable = SteerableVLLM(vllm, checkpoint.arguments, zeta) if vllm else None
         find = partial(find_reference, self._record)
         self.corrector = corrector = Corrector(saved, checkpoint, find, zeta, refine_steps, steerable)
         if steerable:
@@ -66,14 +72,6 @@ class GeneratorScoring:
         self._tally = Tally()
         self._trained_items_scored: set[str] = set()
         self._trained_items_elsewhere = 0
-
-    def _on_vllm(self, engine: VLLMEngine, checkpoint: Model) -> SteerableVLLM:
-        if not self._record:
-            raise DeconIEPError(
-                f"engine=vllm needs a generator with a gate, and '{self._saved.source}' has none. Train one without "
-                "--gate off or --preset paper, or drop engine=vllm."
-            )
-        return SteerableVLLM(engine, checkpoint.arguments, self._zeta)
 
     def _check_fit(self, width: int) -> None:
         trained_for = self._saved.provenance
@@ -112,11 +110,8 @@ class GeneratorScoring:
 
     def _note(self, requests: list[Any], decisions: Sequence[Decision]) -> None:
         """Count these items, and warn of those that get δ from a generator that trained on them."""
-        provenance = self._saved.provenance
         self._tally.note(requests, decisions)
-        trained_by_fold = [
-            *map(set, provenance.gate["trained_by_fold"] if provenance.gate else [provenance.trained_items])
-        ]
+        trained_by_fold = [*map(set, self._record.get("trained_by_fold", [self._saved.provenance.trained_items]))]
         docs = (getattr(request, "original_doc", None) or getattr(request, "doc", None) for request in requests)
         perturbed = {
             id(doc): (doc, decision.fold)
@@ -141,12 +136,11 @@ class GeneratorScoring:
             self._tally.elsewhere = (lm.gather_object(self._tally.counts(), dst=0) or [])[1:]
 
     def info(self) -> dict[str, Any]:
-        provenance = self._saved.provenance
         return {
             "generator": self._saved.source,
             "generator_fingerprint": self._saved.fingerprint,
             "zeta": self._zeta,
-            "reference": provenance.reference,
+            "reference": self._saved.provenance.reference,
             "trained_for_these_weights": self._fits,
             "trained_items_scored": len(self._trained_items_scored) + self._trained_items_elsewhere,
             "engine": "hf" if self._engine.white_box else "vllm",

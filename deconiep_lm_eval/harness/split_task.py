@@ -21,16 +21,8 @@ from deconiep_lm_eval.runtime.shell import command_line
 SPLITS = ("exact", "semantic", "domain")
 _OVERRIDES = ("task", "task_alias", "num_fewshot", "generation_kwargs", "repeats")
 _MUST_AGREE = (
-    "output_type",
-    "doc_to_target",
-    "doc_to_choice",
-    "target_delimiter",
-    "gen_prefix",
-    "metric_list",
-    "filter_list",
-    "generation_kwargs",
-    "process_results",
-    "unsafe_code",
+    *("output_type", "doc_to_target", "doc_to_choice", "target_delimiter", "gen_prefix"),
+    *("metric_list", "filter_list", "generation_kwargs", "process_results", "unsafe_code"),
 )
 
 

@@ -11,7 +11,7 @@ from deconiep_lm_eval.auditing.audit_folder import check_holds_no_text
 from deconiep_lm_eval.auditing.base_model import ModelPair, adapter_on_its_base, against_named, against_root, traced
 from deconiep_lm_eval.auditing.lineage import Cards, Lineage, same_model_key
 from deconiep_lm_eval.auditing.plan import AuditPlan, checked_task, plan_audit
-from deconiep_lm_eval.auditing.suite import PlannedTask, blamed_on, suite_of
+from deconiep_lm_eval.auditing.suite import PlannedTask, suite_of
 from deconiep_lm_eval.backends.arguments import WEIGHTS_ARGUMENTS, ModelSpec, named_models
 from deconiep_lm_eval.backends.engines import LOCAL_ENGINES, identified
 from deconiep_lm_eval.backends.identity import hub_revisions, model_key
@@ -20,7 +20,7 @@ from deconiep_lm_eval.harness.task_spec import TaskSpec
 from deconiep_lm_eval.leaderboards.entrants import Entrant, listed_entrants
 from deconiep_lm_eval.leaderboards.published import Published, published_results
 from deconiep_lm_eval.leaderboards.stored_tasks import FORM, StoredTask
-from deconiep_lm_eval.runtime.errors import DeconIEPError, problem_text
+from deconiep_lm_eval.runtime.errors import DeconIEPError, blamed_on, problem_text
 from deconiep_lm_eval.runtime.keys import content_of, digest
 from deconiep_lm_eval.runtime.storage import file_name
 
@@ -88,11 +88,9 @@ class Board:
         # A wrong task is one error, not one for each checkpoint.
         for task in self._suite.plan(self._settings_of(entrants[0])):
             self._items_key(task)
-        engines = {engine for each in entrants for engine in (each.settings.engine, each.settings.reference_engine)}
-        asks_servers = {
-            str(name).lower() for name in (*engines, settings.engine, settings.reference_engine) if name
-        } - {*LOCAL_ENGINES}
-        with ThreadPoolExecutor(1 if asks_servers else _AT_ONCE) as threads:
+        choosers: list[Any] = [settings, *(each.settings for each in entrants)]
+        engines = {name.lower() for each in choosers for name in (each.engine, each.reference_engine) if name}
+        with ThreadPoolExecutor(_AT_ONCE if engines <= {*LOCAL_ENGINES} else 1) as threads:  # Spare a server.
             list(threads.map(self._find_models, rows))
         for row in rows:
             self._plan(row)

@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.auditing.suite import blamed_on
 from deconiep_lm_eval.backends.arguments import WEIGHTS_ARGUMENTS, arguments_text, parsed_arguments
 from deconiep_lm_eval.harness.files.rows import Row, is_filled
 from deconiep_lm_eval.harness.files.tables import is_table, read_table
 from deconiep_lm_eval.harness.files.text_files import read_lines
 from deconiep_lm_eval.harness.task_spec import generation_settings
 from deconiep_lm_eval.runtime.credentials import without_secrets
-from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean
+from deconiep_lm_eval.runtime.errors import DeconIEPError, blamed_on, did_you_mean
 from deconiep_lm_eval.runtime.validation import UserWritten, built
 
 log = logging.getLogger(__name__)
@@ -117,9 +116,8 @@ def _told_apart(listed: Sequence[Entrant]) -> list[Entrant]:
     counts = Counter(each.label for each in entrants)
 
     def named(each: Entrant) -> Entrant:
-        values = without_secrets(
-            {"reference": each.reference, "model_args": arguments_text(each.options)} | vars(each.settings)
-        )
+        models = {"reference": each.reference, "model_args": arguments_text(each.options)}
+        values = without_secrets(models | vars(each.settings))
         shown = ", ".join(f"{name}={value}" for name, value in values.items() if value not in (None, ""))
         return dataclasses.replace(each, name=f"{each.label} ({shown})") if counts[each.label] > 1 and shown else each
 

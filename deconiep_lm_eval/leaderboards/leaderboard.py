@@ -64,10 +64,8 @@ def _audit(board: Board, row: BoardRow, progress: RunProgress) -> None:
 
 
 def _judged(row: BoardRow) -> dict[str, RowVerdict]:
-    held_against = with_ancestors(row.reference_name, row.lineage.parents)
-    return {
-        task.name: RowVerdict(stored.audit.report.verdict, held_against, row.models.doubt) for task, stored in row.tasks
-    }
+    held_against, doubt = with_ancestors(row.reference_name, row.lineage.parents), row.models.doubt
+    return {task.name: RowVerdict(stored.audit.report.verdict, held_against, doubt) for task, stored in row.tasks}
 
 
 def _verdicts(rows: Sequence[BoardRow]) -> Verdicts:

@@ -54,9 +54,8 @@ def _of_a_board(board: Board) -> list[str]:
     finished = sum(not row.error and not board.waiting(row) for row in rows)
     parts.append(f"{finished} of {len(rows)} checkpoints are audited already.")
     if failed := [f"  {row.entrant.label}: {row.error}" for row in rows if row.error]:
-        raise DeconIEPError(
-            "\n".join([f"{len(failed)} of the checkpoints would fail.", *failed, "", "\n\n".join(parts)])
-        )
+        listed = "\n".join([f"{len(failed)} of the checkpoints would fail.", *failed])
+        raise DeconIEPError("\n\n".join([listed, *parts]))
     return parts
 
 

@@ -99,11 +99,8 @@ def _runs(record: dict[str, Any], path: Path, unused: list[str]) -> Iterator[tup
     given = config.get("gen_kwargs") or {}
     given = generation_settings(given) if isinstance(given, str) else given
     generation = {name: value for name, value in given.items() if name in PLAIN_OPTIONS}
-    unused = [
-        *unused,
-        *sorted(given.keys() - generation.keys()),
-        *["fewshot_seed"] * (config.get("fewshot_seed", 1234) != 1234),
-    ]
+    unused = [*unused, *sorted(given.keys() - generation.keys())]
+    unused += ["fewshot_seed"] * (config.get("fewshot_seed", 1234) != 1234)
     shared: dict[str, Any] = {"system_instruction": record.get("system_instruction") or None}
     if record.get("chat_template") is not None:
         shared |= {"apply_chat_template": True, "fewshot_as_multiturn": bool(record.get("fewshot_as_multiturn"))}

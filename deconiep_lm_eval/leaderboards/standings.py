@@ -124,9 +124,8 @@ class Standing:
         alike = [task for task in self.tasks if task.verdict == self.verdict]
         first = max(alike, key=lambda task: task.inflation.value)
         where = f" on {first.task}" * (len(self.tasks) > 1)
-        more = f" {len(alike) - 1} more of its tasks {'is' if len(alike) == 2 else 'are'} {self.verdict}." * (
-            len(alike) > 1
-        )
+        others = len(alike) - 1
+        more = f" {others} more of its tasks {'is' if others == 1 else 'are'} {self.verdict}." if others else ""
         if self.verdict == "inflated":
             gain = f"Memorised items add {100 * first.inflation.value:.0f} points{where}."
             is_left = any(task.disagreement and task.drop and task.drop.value < task.inflation.low for task in alike)

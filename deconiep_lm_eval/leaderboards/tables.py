@@ -42,10 +42,7 @@ def _write_csv(path: Path, records: Sequence[dict[str, str]]) -> None:
     place = {title: at for at, title in enumerate(titles)}
     beside = {title: place.get(title.replace("estimated_clean", "decontaminated"), at) for title, at in place.items()}
     header = sorted(titles, key=lambda title: (title == "error", beside[title], title))
-    lines: list[Sequence[str]] = [
-        [*map(Name, header)],
-        *([record.get(title, "") for title in header] for record in records),
-    ]
+    lines: list[Any] = [[*map(Name, header)], *([record.get(title, "") for title in header] for record in records)]
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8", errors="replace", newline="") as file:
         csv.writer(file).writerows(map(_for_spreadsheet, line) for line in lines)
 

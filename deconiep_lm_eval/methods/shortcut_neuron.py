@@ -13,8 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from deconiep_lm_eval import Checkpoint, DeconIEPError, Method, Tuning, UnsupportedError
-from deconiep_lm_eval.backends.causal_lm import CausalLM
-from deconiep_lm_eval.decontamination.training.targets import vocabulary_conflict
+from deconiep_lm_eval.backends.causal_lm import CausalLM, vocabulary_conflict
 from deconiep_lm_eval.harness.grading import graded_with
 from deconiep_lm_eval.harness.items import Question
 from deconiep_lm_eval.methods.base.patching import down_projections, last_token_activations, patched

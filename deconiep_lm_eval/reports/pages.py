@@ -45,10 +45,8 @@ def controls_text(task: TaskResult) -> str:
     """The controls' number, score and use. It leaves out their source, which is a user's text."""
     if not (controls := task.controls):
         return "none"
-    use = (
-        INVALID_CONTROLS.get(controls.fitness)
-        or f"the gap, allowing for difficulty, is {interval_text(controls.gap, '+')}"
-    )
+    gap = f"the gap, allowing for difficulty, is {interval_text(controls.gap, '+')}"
+    use = INVALID_CONTROLS.get(controls.fitness, gap)
     return f"{controls.items} items that score {controls.score.value:.3f}; {use}"
 
 

@@ -30,9 +30,8 @@ def read_report(source: Path | str) -> AuditResult:
         raise
     except ValidationError as error:
         fault = error.errors()[0]
-        problem = (
-            f"at ${''.join(f'[{at}]' if isinstance(at, int) else f'.{at}' for at in fault['loc'])}, {fault['msg']}"
-        )
+        place = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in fault["loc"])
+        problem = f"at ${place}, {fault['msg']}"
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         problem = f"its format {stored['format_version']} cannot be migrated ({error!r})"
     raise DeconIEPError(

@@ -67,12 +67,10 @@ def explanation(judgement: Judgement) -> tuple[str, str | None]:
     match judgement.reason:
         case Reason.EXCEEDS_TOLERANCE:
             return f"Items are memorised: {finding}. Their gain exceeds {tolerance}.", None
+        case Reason.WITHIN_TOLERANCE if grounds.is_significant:
+            return f"Items are memorised: {finding}. But their gain is {tolerance} or less.", None
         case Reason.WITHIN_TOLERANCE if finding:
-            found = "Items are memorised" if grounds.is_significant else "There is a sign of a leak"
-            return (
-                f"{found}: {finding}. But {'their' if grounds.is_significant else 'its'} gain is {tolerance} or less.",
-                None,
-            )
+            return f"There is a sign of a leak: {finding}. But its gain is {tolerance} or less.", None
         case Reason.WITHIN_TOLERANCE:
             gain = f"The gain from whole items known by heart is {tolerance} or less."
             return f"No leak of the kinds looked for was found. {gain}", None
@@ -93,17 +91,13 @@ def explanation(judgement: Judgement) -> tuple[str, str | None]:
         case Reason.EXCEEDS_CONTROLS:
             return "The items score above their controls. Chance, harder controls or a leak could explain it.", more
         case Reason.BLIND:
-            return (
-                f"Nothing shows how the checkpoint treats items that it has not seen: {invalid}, and its own base is "
-                "not the reference.",
-                f"{_NEW_CONTROLS}, or give its base as --reference.",
-            )
+            blind = f"Nothing shows how the checkpoint treats items that it has not seen: {invalid}"
+            remedy = f"{_NEW_CONTROLS}, or give its base as --reference."
+            return f"{blind}, and its own base is not the reference.", remedy
         case Reason.UNCHECKED_LEAD:
-            return (
-                f"The checkpoint leads its reference by {grounds.unchecked_lead:.2f}. Skill and a leak in another "
-                f"format would look the same, since {invalid}.",
-                f"{_NEW_CONTROLS}, or pass --trust-reference.",
-            )
+            lead = f"The checkpoint leads its reference by {grounds.unchecked_lead:.2f}."
+            remedy = f"{_NEW_CONTROLS}, or pass --trust-reference."
+            return f"{lead} Skill and a leak in another format would look the same, since {invalid}.", remedy
         case Reason.TOO_FEW_ITEMS:
             needed = f"About {judgement.items_needed:,} items{', and as many controls,' * (not grounds.own_base)}"
             return (

@@ -34,6 +34,17 @@ def problem_text(error: Exception) -> str:
 
 
 @contextmanager
+def blamed_on(place: str) -> Iterator[None]:
+    """Put the place in a user's file before the message of any `DeconIEPError` in the block."""
+    try:
+        yield
+    except DeconIEPError as error:
+        if not place:
+            raise
+        raise type(error)(f"{place}: {error}") from error
+
+
+@contextmanager
 def withholding_text(private: bool) -> Iterator[None]:
     """If `private`, keep the text of files and benchmarks out of every message and error raised in the block."""
     token, harness = _PRIVATE.set(private or _PRIVATE.get()), logging.getLogger("lm_eval")

@@ -20,12 +20,10 @@ class _AppendingLayer(DynamicLayer):
         start = self.get_seq_length()
         stop = start + key_states.shape[-2]
         if not self._room or stop > self._room[0].shape[-2]:
-            grown = tuple(
-                new.new_empty(*new.shape[:-2], stop + 32, new.shape[-1]) for new in (key_states, value_states)
-            )
+            grown = [new.new_empty(*new.shape[:-2], stop + 32, new.shape[-1]) for new in (key_states, value_states)]
             for larger, old in zip(grown, self._room, strict=False):
                 larger[..., :start, :] = old[..., :start, :]
-            self._room = grown
+            self._room = tuple(grown)
         self._room[0][..., start:stop, :], self._room[1][..., start:stop, :] = key_states, value_states
         self.keys, self.values = (room[..., :stop, :] for room in self._room)
         return self.keys, self.values

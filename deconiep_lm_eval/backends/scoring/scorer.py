@@ -11,7 +11,6 @@ from torch import Tensor
 from deconiep_lm_eval.backends.perturbation import Perturbation
 from deconiep_lm_eval.backends.scoring import exactness
 from deconiep_lm_eval.backends.scoring.forward import Forward
-from deconiep_lm_eval.backends.scoring.gradients import check_gradients
 from deconiep_lm_eval.backends.scoring.request import Readout, Request, likelihoods
 from deconiep_lm_eval.backends.scoring.rows import score_rows
 from deconiep_lm_eval.backends.scoring.tree import PrefixTree, score_tree
@@ -71,7 +70,7 @@ class Scorer:
 
     def require_gradients(self, alternative: str = "") -> None:
         if not self._has_gradients:
-            check_gradients(self.forward, alternative)
+            exactness.check_gradients(self.forward, alternative)
             self._has_gradients = True
 
     def verify(self, requests: Sequence[Request], pass_tokens: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from deconiep_lm_eval.backends.causal_lm import vocabulary_conflict
 from deconiep_lm_eval.backends.item_scoring import ScoredItem
 from deconiep_lm_eval.config import FOLDS
 from deconiep_lm_eval.decontamination.gating import Calibration
@@ -16,12 +17,7 @@ from deconiep_lm_eval.decontamination.reference import reference_record
 from deconiep_lm_eval.decontamination.refinement import is_met, scales_of
 from deconiep_lm_eval.decontamination.training.fitting import Fitting
 from deconiep_lm_eval.decontamination.training.run import GATED_EPOCHS, TrainingRun
-from deconiep_lm_eval.decontamination.training.targets import (
-    Target,
-    build_examples,
-    reference_targets,
-    vocabulary_conflict,
-)
+from deconiep_lm_eval.decontamination.training.targets import Target, build_examples, reference_targets
 from deconiep_lm_eval.stats.gate import Gate
 
 log = logging.getLogger(__name__)

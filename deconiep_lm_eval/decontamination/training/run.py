@@ -45,7 +45,6 @@ PRESETS = {
     # The paper gives neither its number of steps nor the weights of its two terms.
     "paper": Recipe(
         gate="off",
-        aux_size=400,
         epochs=4,
         lr=1e-5,
         zeta=1e-3,

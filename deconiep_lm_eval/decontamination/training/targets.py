@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from deconiep_lm_eval.backends import processes
-from deconiep_lm_eval.backends.causal_lm import CausalLM, TokenPair
+from deconiep_lm_eval.backends.causal_lm import CausalLM, TokenPair, vocabulary_conflict
 from deconiep_lm_eval.backends.drafts import DraftRequest, greedy_tokens
 from deconiep_lm_eval.backends.scoring.request import Request
 from deconiep_lm_eval.decontamination.training.loop import DivergedError, reusable, save_tensors
@@ -39,22 +39,6 @@ class Example:
     """Set for a generative item, whose continuation the reference has yet to write."""
     answer_tokens: int = 0
     rolling: bool = False
-
-
-def vocabulary_conflict(checkpoint: CausalLM, reference: CausalLM, used: set[int]) -> str | None:
-    """Why the reference cannot take the checkpoint's token ids `used`, or None if it can."""
-    # A chat model renames spare tokens of its base for its template. The ids still mean the same rows.
-    added = {*checkpoint.tokenizer.added_tokens_decoder, *reference.tokenizer.added_tokens_decoder}
-    first, second = (
-        {token: id_ for token, id_ in lm.tokenizer.get_vocab().items() if id_ not in added}
-        for lm in (checkpoint, reference)
-    )
-    if first != second:
-        return f"their tokenizers differ ({len(checkpoint.tokenizer)} and {len(reference.tokenizer)} tokens)"
-    rows = max(reference.config.get_text_config().vocab_size, len(reference.tokenizer) if reference.peft else 0)
-    if max(used) >= rows:
-        return f"the prompts hold token {max(used)}, and the reference has embeddings for only {rows}"
-    return None
 
 
 def build_examples(run: TrainingRun, items: Sequence[Item], objective: str | None) -> list[Example]:

@@ -1,9 +1,9 @@
-"""What `compare` and `study` share: tune a method on a simulation's auxiliary items, and score each set with it."""
+"""What `compare` and `study` share: tune a method on a simulation's auxiliary items, then score and time it."""
 
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from deconiep_lm_eval.backends.causal_lm import release_memory
 from deconiep_lm_eval.backends.engines import open_model
 from deconiep_lm_eval.backends.identity import model_key, weights_fingerprint
 from deconiep_lm_eval.backends.model import take_turns
+from deconiep_lm_eval.backends.score_store import ScoreStore
 from deconiep_lm_eval.decontamination.reference import reference_record
 from deconiep_lm_eval.decontamination.training.run import TrainingRun
 from deconiep_lm_eval.harness.grading import graded_with
@@ -22,14 +23,37 @@ from deconiep_lm_eval.methods.base.checkpoint import Checkpoint
 from deconiep_lm_eval.methods.base.method import Method
 from deconiep_lm_eval.methods.base.tuned_file import read_tuned, write_tuned
 from deconiep_lm_eval.methods.base.tuning import Tuning
-from deconiep_lm_eval.research.experiments.meter import MeteredStore
 from deconiep_lm_eval.research.experiments.sets import BENIGN, SIMILARITY, Sets, Setup
 from deconiep_lm_eval.research.experiments.similarity import under_paraphrase, under_perturbation
 from deconiep_lm_eval.research.experiments.stored import lock_for, once
 from deconiep_lm_eval.runtime.errors import UnsupportedError
 from deconiep_lm_eval.runtime.keys import digest
 
+_SECONDS = "seconds/"
 TUNED = "tuned.json"
+
+
+class MeteredStore(ScoreStore):
+    """A score store that keeps the time each value took. `seconds_saved` has that of each value it served.
+
+    A method is charged for those too, so that its time does not depend on which method ran first.
+    """
+
+    def __init__(self, store: ScoreStore) -> None:
+        self.path = store.path
+        self.seconds_saved: dict[str, float] = {}
+        self._since = time.perf_counter()
+
+    def find(self, keys: Sequence[str]) -> dict[str, Any]:
+        self.seconds_saved = super().find([_SECONDS + key for key in keys]) | self.seconds_saved
+        cached, self._since = super().find(keys), time.perf_counter()
+        return cached
+
+    def keep(self, values: Mapping[str, Any]) -> None:
+        seconds = (time.perf_counter() - self._since) / max(1, len(values))
+        super().keep({**values, **{_SECONDS + key: seconds for key in values}})
+        self.seconds_saved |= {_SECONDS + key: 0.0 for key in values}
+        self._since = time.perf_counter()
 
 
 class Comparison:

@@ -19,7 +19,7 @@ from deconiep_lm_eval.research.experiments.stored import set_fields, work_folder
 from deconiep_lm_eval.research.experiments.toy import model_source
 from deconiep_lm_eval.research.experiments.trial import Trial
 from deconiep_lm_eval.runtime.credentials import without_secrets
-from deconiep_lm_eval.runtime.errors import DeconIEPError, did_you_mean, excerpt
+from deconiep_lm_eval.runtime.errors import DeconIEPError, blamed_on, did_you_mean, excerpt
 from deconiep_lm_eval.runtime.validation import key_name
 
 MAX_CELLS = 20_000
@@ -115,10 +115,8 @@ def cells_of(config: Config, out: Path, device: str | None) -> list[Cell]:
         for cell in _cells(name, experiment, design, config, out, device, MAX_CELLS - len(cells)):
             cells.append(dataclasses.replace(cell, trial=trials.setdefault(cell.trial, cell.trial)))
     for trial in trials:
-        try:
+        with blamed_on(f"The simulation of {trial.benchmark.label} has a bad setting"):
             _ = trial.setup
-        except DeconIEPError as error:
-            raise DeconIEPError(f"The simulation of {trial.benchmark.label} has a bad setting: {error}") from None
     return cells
 
 

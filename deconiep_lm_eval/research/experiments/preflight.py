@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from deconiep_lm_eval.backends.arguments import ModelSpec, parsed_arguments
@@ -31,14 +31,10 @@ def problems_of(cells: Sequence[Cell], out: Path) -> list[str | None]:
     """Why each cell's model, tasks, paraphrases or method cannot load, or None. Raises if a task has changed."""
     shared = cells[0].trial
 
-    @functools.cache
-    def of_model(name: str, model_args: str) -> str | None:
-        try:
-            spec = ModelSpec(model_source(name, out / "toys"), parsed_arguments(model_args), shared.simulation)
-            check_tunable(CausalLM(**spec.arguments), spec.arguments)
-        except Exception as error:  # A stranger's model can raise anything.
-            return _noted(error)
-        return None
+    @_problem
+    def of_model(name: str, model_args: str) -> None:
+        spec = ModelSpec(model_source(name, out / "toys"), parsed_arguments(model_args), shared.simulation)
+        check_tunable(CausalLM(**spec.arguments), spec.arguments)
 
     def benchmark_of(names: str) -> Benchmark:
         return Benchmark.of(TaskSpec.of(dataclasses.replace(shared.simulation, tasks=names, num_fewshot=None)))
@@ -61,26 +57,14 @@ def problems_of(cells: Sequence[Cell], out: Path) -> list[str | None]:
                 )
         return None
 
-    @functools.cache
-    def of_paraphrases(path: Path | None, names: str) -> str | None:
-        try:
-            if path and path.exists():  # One that is yet to be made only leaves its split out.
-                reworded, items = read_paraphrases(path), benchmark_of(names).items
-                reworded_items(path, [item for item in items if reworded.get(question_hash(item.question))] or items)
-        except Exception as error:
-            return _noted(error)
-        return None
+    @_problem
+    def of_paraphrases(path: Path | None, names: str) -> None:
+        if path and path.exists():  # One that is yet to be made only leaves its split out.
+            reworded, items = read_paraphrases(path), benchmark_of(names).items
+            reworded_items(path, [item for item in items if reworded.get(question_hash(item.question))] or items)
 
-    of_methods: dict[str, str | None] = {}
-
-    def of_method(cell: Cell) -> str | None:
-        if (key := repr(cell.method)) not in of_methods:
-            try:
-                cell.runnable_method().check_helpers(cell.trial.device)
-                of_methods[key] = None
-            except Exception as error:
-                of_methods[key] = _noted(error)
-        return of_methods[key]
+    by_method = {repr(cell.method): cell for cell in cells}  # A method's settings may not be hashable.
+    of_method = _problem(lambda key: by_method[key].runnable_method().check_helpers(shared.device))
 
     def of_cell(cell: Cell) -> str | None:
         model, benchmark = cell.trial.model, cell.trial.benchmark
@@ -89,9 +73,23 @@ def problems_of(cells: Sequence[Cell], out: Path) -> list[str | None]:
             return None
         if not problem and {"semantic", SIMILARITY}.intersection(cell.sets):
             problem = of_paraphrases(cell.trial.setup.paraphrases, benchmark.tasks)
-        return problem or of_model(model.base, model.model_args) or of_method(cell)
+        return problem or of_model(model.base, model.model_args) or of_method(repr(cell.method))
 
     return [of_cell(cell) for cell in cells]
+
+
+def _problem(check: Callable[..., None]) -> Callable[..., str | None]:
+    """`check`, made to run once for the same arguments, and to return what it raised."""
+
+    @functools.cache
+    def problem(*arguments: object) -> str | None:
+        try:
+            check(*arguments)
+        except Exception as error:  # A stranger's model can raise anything.
+            return _noted(error)
+        return None
+
+    return problem
 
 
 def _noted(error: Exception) -> str:

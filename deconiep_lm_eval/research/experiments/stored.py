@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
-from deconiep_lm_eval.backends.arguments import several_processes
+from deconiep_lm_eval.backends.processes import several_processes
 from deconiep_lm_eval.harness.files.text_files import read_json
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError

@@ -17,7 +17,7 @@ from deconiep_lm_eval.research.experiments.sections import sections_of
 from deconiep_lm_eval.research.experiments.stored import check_out, claimed
 from deconiep_lm_eval.research.experiments.trial import Trial
 from deconiep_lm_eval.runtime.credentials import without_secrets
-from deconiep_lm_eval.runtime.errors import DeconIEPError, problem_text
+from deconiep_lm_eval.runtime.errors import blamed_on, problem_text
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +41,8 @@ def run_study(settings: StudySettings) -> Results:
     path = Path(settings.config).expanduser()
     config = read_config(path)
     out = Path(settings.out or config.out or f"{path.stem}-study").expanduser().resolve()
-    try:
+    with blamed_on(str(path)):
         cells = cells_of(config, out, settings.device)
-    except DeconIEPError as error:
-        raise DeconIEPError(f"{path}: {error}") from None
     check_out(out, KIND)
     if settings.dry_run:
         return Results(out, [], [], [], _work_list(cells))
@@ -98,9 +96,7 @@ def _work_list(cells: Sequence[Cell]) -> str:
     """What a dry run prints: each fine-tune and cell, and whether it is done, shared with an earlier one, or to do."""
     needed = {path for cell in cells if not cell.is_done for path in cell.trial.models.values()}
     tunes = {path: path.exists() or path not in needed for cell in cells for path in cell.trial.models.values()}
-    lines = [
-        f"{'done' if done else 'to do':<7}fine-tune {path.parent.name}/{path.name}" for path, done in tunes.items()
-    ]
+    lines = [f"{'done' if tunes[path] else 'to do':<7}fine-tune {path.parent.name}/{path.name}" for path in tunes]
     planned: set[Path] = set()
     for cell in cells:
         new = {file for file in cell.files if not file.exists()}
