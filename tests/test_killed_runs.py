@@ -51,7 +51,7 @@ def killed_at(point, words):
 
 
 def main(words):
-    for module in ("deconiep_lm_eval.leaderboards.leaderboard", "deconiep_lm_eval.auditing.correction", LLAMA):
+    for module in ("deconiep_lm_eval.leaderboards.leaderboard", "deconiep_lm_eval.auditing.correct", LLAMA):
         importlib.import_module(module)  # Once, for all forks.
     gc.freeze()
 
