@@ -41,7 +41,7 @@ def test_repeated_key_is_refused_and_its_values_are_not_shown(read, text):
 
 
 def test_a_mapping_may_merge_twice(read):
-    values, document = read("a: &a {x: 1}\nb: &b {y: 2}\nc:\n  <<: *a\n  <<: *b\n  z: 3")
+    values, document = read("a: &a {x: 1, y: 0}\nb: &b {y: 2}\nc:\n  <<: *a\n  <<: *b\n  z: 3")
     assert values["c"] == {"x": 1, "y": 2, "z": 3} and line_of(document, "c", "z") == 6
 
 

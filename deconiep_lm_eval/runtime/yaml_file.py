@@ -21,6 +21,14 @@ class _AllText(VersionedResolver):
     versioned_resolver: ClassVar[dict[str, Any]] = {}
 
 
+class _MergingAll(yaml.SafeLoader):
+    def flatten_mapping(self, node: Any) -> None:
+        """Merge every `<<`. PyYAML 6.0.5 silently keeps only the last of those that are spelt alike."""
+        for number, key in enumerate(key for key, _ in node.value if key.tag == "tag:yaml.org,2002:merge"):
+            key.value = f"<<{number}"
+        super().flatten_mapping(node)
+
+
 def read_yaml(path: Path) -> tuple[Any, Any]:
     """The file as plain dicts, lists and scalars, and as a document for `line_of`."""
     if path.stat().st_size > MAX_BYTES:
@@ -33,7 +41,7 @@ def read_yaml(path: Path) -> tuple[Any, Any]:
             if depth > MAX_DEPTH or count > MAX_VALUES:
                 raise DeconIEPError(f"{path} is over the limit of {MAX_VALUES:,} values, {MAX_DEPTH} deep. Split it.")
         # PyYAML gives the values, so that they mean what they do in the harness's task files.
-        return yaml.safe_load(content), with_lines.load(content)
+        return yaml.load(content, _MergingAll), with_lines.load(content)
     except DeconIEPError:
         raise
     except RecursionError:
