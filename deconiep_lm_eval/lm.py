@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.backends.arguments import HF_NAMES, check_spelling, parsed_arguments, with_adapter_as_peft
+from deconiep_lm_eval.backends.arguments import HF_NAMES, adapter_as_peft, check_spelling, parsed_arguments
 from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.engine import Engine
 from deconiep_lm_eval.backends.hf_engine import HFEngine
@@ -90,7 +90,7 @@ class DeconIEPLM(CausalLM):
         saved = SavedGenerator.from_pretrained(str(source), **hub) if source else None
         seed = 0 if name in _OURS else arguments.pop("seed", 0)
         if on_vllm:
-            arguments = with_adapter_as_peft(arguments) | {"pretrained": str(pretrained), "engine": "vllm"}
+            arguments = adapter_as_peft(arguments) | {"pretrained": str(pretrained), "engine": "vllm"}
             super().__init__(**encoder_arguments(arguments))
             runner: Engine = VLLMEngine(arguments | {"enable_prompt_embeds": True}, self)
         else:

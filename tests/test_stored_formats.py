@@ -159,3 +159,9 @@ def test_splits_and_paraphrases_give_the_same_items(split, splits):
     }
     (task,) = manager(metadata).load([f"deconiep_file_{split}"])["tasks"].values()
     assert [doc["question"] for doc in task.eval_docs] == EXPECTED[f"{split} of {splits}"]
+
+
+def test_the_command_exports_several_reports_around_its_flags(cli, tmp_path):
+    first, second = (STORED.with_name(version) / "report.json" for version in ("v3", "v4"))
+    code, out, _ = cli("export", first, "--format", "model-index", second, "--out", tmp_path)
+    assert code == 0 and sorted(out.split()) == sorted(map(str, tmp_path.rglob("*.md"))) and len(out.split()) == 2

@@ -58,10 +58,10 @@ def parsed_arguments(text: str) -> dict[str, Any]:
     given = {key.strip(): value for key, value in simple_parse_args_string(text).items()}
     if "tp_plan" in given:
         raise DeconIEPError("tp_plan works only for scoring. Use parallelize=True to spread a model over devices.")
-    return with_adapter_as_peft(given)
+    return adapter_as_peft(given)
 
 
-def with_adapter_as_peft(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def adapter_as_peft(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments with an adapter under `hf`'s name for it, and not under `vllm`'s."""
     return {"peft" if name == "lora_local_path" else name: value for name, value in arguments.items()}
 

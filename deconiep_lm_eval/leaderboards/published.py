@@ -10,12 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from deconiep_lm_eval.backends.arguments import (
-    PROMPT_ARGUMENTS,
-    WEIGHTS_ARGUMENTS,
-    parsed_arguments,
-    with_adapter_as_peft,
-)
+from deconiep_lm_eval.backends.arguments import PROMPT_ARGUMENTS, WEIGHTS_ARGUMENTS, adapter_as_peft, parsed_arguments
 from deconiep_lm_eval.harness.files.text_files import read_json
 from deconiep_lm_eval.harness.task_spec import PLAIN_OPTIONS, generation_settings
 from deconiep_lm_eval.leaderboards.entrants import Entrant, RowSettings
@@ -45,9 +40,8 @@ class PublishedRun(NamedTuple):
         if not isinstance(theirs, int | float) or abs(theirs - ours) <= _SAME_SCORE:
             return None
         causes = [f"it was on {self.items} items, and ours on {task.items}"] * (self.items not in (None, task.items))
-        causes += [
-            f"it had another {name}" for name, value in self.settings.items() if getattr(task.settings, name) != value
-        ]
+        differing = (name for name, value in self.settings.items() if getattr(task.settings, name) != value)
+        causes += [f"it had another {name}" for name in differing]
         causes += [f"its {name} is not taken" for name in self.unused]
         why = "; ".join(causes) or "its engine, precision or samples may differ, or the weights have changed"
         return f"On {task.task} our plain score is {ours:.3f}, and the published one {theirs:.3f}: {why}."
@@ -73,7 +67,7 @@ def published_results(folder: Path) -> dict[str, Published]:
             if record["config"].get("model") in ("deconiep", "estimated_clean") or "deconiep" in record["config"]:
                 continue
             given = record["config"]["model_args"]
-            given = parsed_arguments(given) if isinstance(given, str) else with_adapter_as_peft(given)
+            given = parsed_arguments(given) if isinstance(given, str) else adapter_as_peft(given)
             entrant = Entrant(str(given["pretrained"]), _taken(given, WEIGHTS_ARGUMENTS))
             prompt_args = _taken(given, [name for name in PROMPT_ARGUMENTS if name != "chat_template_args"])
             runs = dict(_runs(record, path, unused=["chat_template_args"] * bool(given.get("chat_template_args"))))

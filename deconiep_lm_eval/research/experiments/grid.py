@@ -171,9 +171,7 @@ def _variants(entries: Sequence[Any]) -> list[tuple[str, str, dict[str, Any]]]:
     for entry in entries:
         name, options = next(iter(entry.items())) if isinstance(entry, Mapping) and len(entry) == 1 else (entry, {})
         if not isinstance(name, str) or not isinstance(options or {}, Mapping):
-            raise DeconIEPError(
-                "Each of methods must be a name, or a name with settings, as in `- noise: {zeta: 0.1}`."
-            )
+            raise DeconIEPError("Each of methods must be a name, or one with settings, as in `- noise: {zeta: 0.1}`.")
         options = {key_name(key): value for key, value in (options or {}).items()}
         method = make_method(name, options)
         shown = ", ".join(f"{key}={value}" for key, value in method.summary.items() if key in options)
