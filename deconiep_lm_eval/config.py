@@ -325,15 +325,18 @@ class LeaderboardSettings(VerdictSettings):
             raise DeconIEPError("Name the checkpoints with --models, or a folder of their results with --results.")
 
 
+ExportFormat = Literal["all", "harness", "model-index", "eval-results", "every-eval-ever"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings:
     """The flags of `deconiep export`."""
 
-    reports: Sequence[Path] = dataclasses.field(kw_only=False)
+    reports: Sequence[Path]
     """Files named report.json, or the folders that `audit` wrote them to."""
     out: Path
     """The folder to write, with a folder in it for each format."""
-    format: Literal["all", "harness", "model-index", "eval-results", "every-eval-ever"] = "all"
+    format: ExportFormat = "all"
     """The format to write."""
     overwrite: bool = False
     """Replace files that differ."""
@@ -382,7 +385,7 @@ class CompareSettings(RunSettings):
 class StudySettings:
     """The flags of `deconiep study`. All that affects a result is in the config."""
 
-    config: Path = dataclasses.field(kw_only=False)
+    config: Path
     """The study's YAML file."""
     out: Path | None = None
     """The folder to write, in place of the config's."""

@@ -38,8 +38,7 @@ def present():
 @pytest.mark.parametrize("part", ["names", "members", "results", "flags"])
 def test_released_names_are_all_there(present, part):
     for owner, names in RELEASED[part].items():
-        typed = {name for name in names if part != "flags" or name.startswith("-")}  # PATHS stands only in --help.
-        assert not typed - set(present[part][owner]), owner
+        assert not set(names) - set(present[part][owner]), owner
 
 
 @pytest.mark.parametrize("part", ["parameters", "methods"])

@@ -11,7 +11,7 @@ from cyclopts import App, Parameter
 
 import deconiep_lm_eval as api
 from deconiep_lm_eval.cli import output
-from deconiep_lm_eval.config import TYPED
+from deconiep_lm_eval.config import TYPED, ExportFormat
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 app = App(
@@ -67,9 +67,17 @@ def leaderboard(*, settings: Annotated[api.LeaderboardSettings, Flags], dry_run:
 
 
 @app.command(sort_key=1.3)
-def export(settings: Annotated[api.ExportSettings, Flags]) -> str:
-    """Write the scores of audits in the formats that leaderboards read."""
-    return "\n".join(map(str, api.export(settings)))
+def export(*paths: Path, out: Path, format: ExportFormat = "all", overwrite: bool = False) -> str:
+    """Write the scores of audits in the formats that leaderboards read.
+
+    Args:
+        paths: Files named report.json, or the folders that `audit` wrote them to.
+        out: The folder to write, with a folder in it for each format.
+        format: The format to write.
+        overwrite: Replace files that differ.
+    """
+    files = api.export(api.ExportSettings(reports=paths, out=out, format=format, overwrite=overwrite))
+    return "\n".join(map(str, files))
 
 
 @app.command(sort_key=2)
@@ -92,10 +100,19 @@ def compare(*, settings: Annotated[api.CompareSettings, Flags]) -> tuple[str, in
 
 
 @app.command(sort_key=3.2)
-def study(settings: Annotated[api.StudySettings, Flags]) -> tuple[str, int]:
-    """Run the paper's experiments from a config. It resumes, and goes on past a cell that fails."""
-    results = api.run_study(settings)
-    return results.text if settings.dry_run else output.experiment(results), 2 if results.failed else 0
+def study(
+    config: Path, /, *, out: Path | None = None, device: str | None = None, dry_run: bool = False
+) -> tuple[str, int]:
+    """Run the paper's experiments from a config. It resumes, and goes on past a cell that fails.
+
+    Args:
+        config: The study's YAML file.
+        out: The folder to write, in place of the config's.
+        device: As in lm_eval. By default, a GPU if there is one.
+        dry_run: List the work, and do none of it.
+    """
+    results = api.run_study(api.StudySettings(config=config, out=out, device=device, dry_run=dry_run))
+    return results.text if dry_run else output.experiment(results), 2 if results.failed else 0
 
 
 @app.command(name="eval", sort_key=4)
