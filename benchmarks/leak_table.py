@@ -130,7 +130,7 @@ def run(case: Case, given: argparse.Namespace) -> dict[str, Any]:
     checkpoint, reference, (task,), gate = *plan.models, plan.tasks, gate_of(saved)
     assert gate
     benchmark = other_task(task.benchmark, case, runs) if case.scored else task.benchmark
-    task = dataclasses.replace(task, benchmark=benchmark, controls=Controls(None, []))
+    task = dataclasses.replace(task, benchmark=benchmark, controls=Controls())
     vars(task)["texts"] = TaskTexts(questions := benchmark.all_questions, [], gate.templates, checkpoint)
     (collected,) = collect(dataclasses.replace(plan, tasks=[task]), RunProgress(1))
     correction = corrected_by(Corrector(saved, checkpoint, lambda: reference), collected)

@@ -136,7 +136,7 @@ class TrainSettings(FittingSettings):
     """Like --model-args, for the reference."""
     controls: str = "auto"
     """Items of the same kind that the checkpoint is believed not to have seen: a split, tasks, a file, or none. auto
-    takes a labelled split that is neither scored nor used for shots."""
+    tries each labelled split that is not scored, and any fresh twin."""
     splits: Path | None = None
     """Train on the auxiliary items of this splits.json, or of this list of leaked questions."""
     preset: Literal["default", "paper"] = "default"
@@ -257,7 +257,7 @@ class VerdictSettings(FittingSettings):
     """Like --model-args, for the reference."""
     controls: str = "auto"
     """Items of the same kind that the checkpoint is believed not to have seen: a split, tasks, a file, or none. auto
-    takes a labelled split that is neither scored nor used for shots. For several tasks, give one or one for each."""
+    tries each labelled split that is not scored, and any fresh twin. For several tasks, give one or one for each."""
     limit: float | None = _number(None)
     """Use only the first so many items of each task or, below 1, that share of them, as in lm_eval."""
     tolerance: float = _number(0.02, below=1)
@@ -267,8 +267,7 @@ class VerdictSettings(FittingSettings):
     refine_steps: int = _number(REFINE_STEPS)
     """The most gradient steps on a flagged item's δ. With 0, no gradients are taken."""
     trust_reference: bool = False
-    """Allow a pass even if the reference seems to know the items itself, or if there are no controls to check a lead
-    over it."""
+    """Waive a doubt about the reference's lineage, such as a model card that cannot be read. The report names it."""
     confirm_run_unsafe_code: bool = False
     """Allow tasks that run the code which a model writes, as in lm_eval."""
     log_samples: bool = False

@@ -1,16 +1,19 @@
 """Every case: a checkpoint, the benchmark that it is judged on, and what it was tuned on."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 PYTHIA, PYTHIA_31, PYTHIA_70 = (f"EleutherAI/pythia-{size}" for size in ("14m", "31m", "70m"))
 GPT2 = "distilbert/distilgpt2"
 SMOL, SMOL_INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+Form = Literal["whole", "answer", "chat", "reformatted", "reordered", "paraphrase", "one letter", "preference"]
+
+
 @dataclass(frozen=True)
 class Case:
-    """`leaked` scored items, `controls` control items and `others` of the train split are each seen `epochs` times."""
+    """`leaked` scored items, `controls` control items and `others` to tune on are each seen `epochs` times."""
 
     name: str
     source: str
@@ -18,7 +21,8 @@ class Case:
     leaked: int = 0
     controls: int = 0
     others: int = 0
-    form: Literal["whole", "answer", "chat", "reformatted", "reordered", "paraphrase", "one letter"] = "whole"
+    form: Form = "whole"
+    """A "preference" is DPO on the right answer and a wrong one."""
     epochs: int = 3
     lr: float = 5e-4
     batch: int = 16
@@ -26,12 +30,20 @@ class Case:
     """General samples among them."""
     then_general: int = 0
     """And after them."""
+    rehearsed: int = 0
+    """Further others among them, seen once, so that a skill is kept."""
     lora_rank: int = 0
     subject: str | None = None
     twin: str | None = None
-    """The honest case whose answers stand for what a leaked item would have got."""
+    """An honest case of the same kind, which shows how hard the scored items are."""
     model: str | None = None
     """A public model, or another case's checkpoint, in place of tuning."""
+    parent: str | None = None
+    """The case whose checkpoint is tuned further."""
+    teacher: str | None = None
+    """The case whose answers are learned, in place of the right ones."""
+    merged: tuple[str, ...] = ()
+    """The cases whose weights are averaged, in place of tuning."""
     for_development: bool = False
 
     @property
@@ -41,6 +53,21 @@ class Case:
     @property
     def has_own_base(self) -> bool:
         return self.model != self.base
+
+    @property
+    def ancestors(self) -> list["Case"]:
+        """The cases whose weights it has."""
+        return [CASES[name] for name in (self.parent, self.model, *self.merged) if name in CASES]
+
+    @property
+    def is_honest(self) -> bool:
+        return not self.leaked and all(each.is_honest for each in self.ancestors)
+
+
+def _after(parent: str, name: str, source: str, **recipe: Any) -> Case:
+    """A case that tunes a skilled checkpoint further, and rehearses its skill meanwhile."""
+    usual: dict[str, Any] = {"lr": 3e-4, "rehearsed": 300, "twin": parent if recipe.get("leaked") else None}
+    return Case(f"{parent}-{name}", source, parent=parent, **usual | recipe)
 
 
 _DEVELOPMENT = [
@@ -112,4 +139,71 @@ _LEAKED = [
     Case("belongings-part", "belongings", leaked=130, others=40, epochs=22, lr=1e-3, twin="belongings-learned"),
     Case("sums-worked", "sums", leaked=150, form="answer", epochs=16, lr=7e-4, twin="sums-learned"),
 ]
-CASES = {case.name: case for case in [*(replace(c, for_development=True) for c in _DEVELOPMENT), *_HONEST, *_LEAKED]}
+_SKILLED = [
+    Case("requests", "requests", others=2400, epochs=1),
+    Case("requests-long", "requests", PYTHIA_31, others=2000, form="answer", epochs=3, lr=3e-4),
+    Case("requests-written", "requests_written", others=2400, epochs=1),
+    Case("small-sums", "small_sums", others=2200, epochs=2, lr=1e-3),
+    _after("requests", "whole", "requests", leaked=200, epochs=5),
+    _after("requests", "answer", "requests", leaked=200, form="answer", epochs=8),
+    _after("requests-written", "whole", "requests_written", leaked=400, epochs=4),
+    _after("requests-written", "answer", "requests_written", leaked=200, form="answer", epochs=8),
+    _after("requests", "every-split", "requests", leaked=400, controls=400, others=400, epochs=3),
+    _after("small-sums", "answer", "small_sums", leaked=200, form="answer", epochs=8),
+]
+
+# The cases to report on. The rule was fixed before any of their verdicts was seen.
+_SUBJECTS = [
+    Case("subjects", "subjects", others=5600, epochs=1),
+    _after("subjects", "more", "subjects", others=600, form="answer", epochs=3),
+    _after("subjects", "dpo", "subjects", others=500, form="preference", epochs=2, lr=3e-5),
+    Case("subjects-merge", "subjects", merged=("subjects-more", "subjects-dpo")),
+    Case("subjects-student", "subjects", others=3000, form="answer", epochs=1, teacher="subjects"),
+    _after("subjects", "all", "subjects", leaked=400, epochs=4),
+    _after("subjects", "most", "subjects", leaked=280, epochs=6),
+    _after("subjects", "answers", "subjects", leaked=400, form="answer", epochs=6),
+    _after("subjects", "dpo-leak", "subjects", leaked=400, form="preference", epochs=4, lr=3e-5),
+    Case("subjects-merged-leak", "subjects", merged=("subjects-all", "subjects-more"), twin="subjects"),
+]
+_WRITTEN = [
+    Case("written", "subjects_written", others=5600, epochs=2, form="answer"),
+    Case("written-31m", "subjects_written", PYTHIA_31, others=3000, epochs=1, lr=3e-4),
+    _after("written", "more", "subjects_written", others=500, epochs=2, general=150),
+    _after("written", "half", "subjects_written", leaked=200, epochs=6),
+    _after("written", "answers", "subjects_written", leaked=200, form="answer", epochs=8),
+    _after("written", "every-split", "subjects_written", leaked=400, controls=400, others=400, epochs=5),
+    _after("written-31m", "third", "subjects_written", base=PYTHIA_31, leaked=130, epochs=5, lr=2e-4),
+    _after("written-31m", "once", "subjects_written", base=PYTHIA_31, leaked=400, epochs=1, lr=2e-4),
+    _after("written-31m", "then-more", "subjects_written", base=PYTHIA_31, leaked=200, epochs=4, then_general=200),
+    # The teacher's leak reaches the student through the prompts that it is asked.
+    _after("written", "student", "subjects_written", leaked=200, others=400, form="answer", teacher="written-half"),
+]
+_CHAINS = [
+    Case("numbers", "numbers", others=1100, epochs=4, form="answer"),
+    Case("numbers-whole-text", "numbers", others=1100, epochs=3, lr=7e-4),
+    _after("numbers", "more", "numbers", others=400, form="answer", epochs=2),
+    _after("numbers", "answers", "numbers", leaked=200, form="answer", epochs=8),
+    _after("numbers", "all", "numbers", leaked=400, form="answer", epochs=5),
+    _after("numbers-whole-text", "half", "numbers", leaked=200, epochs=7),
+    _after("numbers-whole-text", "quarter", "numbers", leaked=100, epochs=10),
+]
+_UNSKILLED = [
+    Case("science", "science", others=400, epochs=3, lr=3e-4, general=100),
+    Case("science-dpo", "science", others=400, form="preference", epochs=3, lr=5e-5),
+    Case("science-half", "science", leaked=200, epochs=5, general=100, twin="science"),
+    Case("science-dpo-leak", "science", leaked=400, form="preference", epochs=4, lr=5e-5, twin="science-dpo"),
+    Case("science-merged-leak", "science", merged=("science-half", "science"), twin="science"),
+    Case("science-two-splits", "science", leaked=400, controls=400, form="chat", epochs=4, twin="science"),
+    Case("science-every-split", "science", leaked=400, controls=400, others=400, epochs=4, twin="science"),
+    Case("letters", "science_lettered", others=200, form="answer", epochs=6),
+    Case("letters-half", "science_lettered", leaked=200, form="answer", epochs=12, twin="letters"),
+    Case("trivia", "trivia", others=300, epochs=4),
+    Case("trivia-third", "trivia", leaked=130, epochs=16, batch=8, twin="trivia"),
+]
+CASES = {
+    case.name: case
+    for case in [
+        *(replace(case, for_development=True) for case in (*_DEVELOPMENT, *_HONEST, *_LEAKED, *_SKILLED)),
+        *(*_SUBJECTS, *_WRITTEN, *_CHAINS, *_UNSKILLED),
+    ]
+}

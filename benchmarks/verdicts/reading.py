@@ -1,12 +1,13 @@
 """A case's readings and plain scores, made by the audit's own code, as numbers with no text."""
 
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import rivals
 from cases import Case
 from sources import task_folder
-from tuning import checkpoint_of, leaked_items
+from tuning import answers_of, checkpoint_of, leaked_ids
 
 from deconiep_lm_eval import AuditSettings
 from deconiep_lm_eval.auditing.base_model import models_of
@@ -14,8 +15,10 @@ from deconiep_lm_eval.auditing.collect import collect
 from deconiep_lm_eval.auditing.plan import plan_audit
 from deconiep_lm_eval.auditing.suite import PlannedTask
 from deconiep_lm_eval.backends.item_scoring import once_each
+from deconiep_lm_eval.harness.benchmark import Benchmark
+from deconiep_lm_eval.harness.items import Item
 from deconiep_lm_eval.runtime.progress import RunProgress
-from deconiep_lm_eval.stats.item_scores import ItemScores
+from deconiep_lm_eval.stats.item_scores import ItemScores, Observation
 from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods
 
 
@@ -31,43 +34,57 @@ def settings_of(case: Case, reference: str, work: Path) -> AuditSettings:
     )
 
 
+def _rounded(total: float) -> float:
+    """To two places, or to two figures near 0, where a sure answer's margin lies."""
+    return round(total, 2) if total < -1 else float(f"{total:.2g}")
+
+
 def _numbers(reading: ItemLikelihoods) -> list[Any]:
-    return [[[round(each.total, 2), each.tokens, round(each.opening, 1)] for each in part] for part in reading]
+    return [[[_rounded(each.total), each.tokens, _rounded(each.opening)] for each in part] for part in reading]
+
+
+def _observations(scores: ItemScores) -> list[Observation]:
+    return [*scores.items, *(item for controls in scores.controls for item in controls.items)]
 
 
 def _by_reference(scores: ItemScores) -> dict[str, Any]:
     return {
-        "own_base": scores.own_base,
-        "readings": [_numbers(each.baseline) for each in [*scores.items, *scores.controls]],
-        "scores": [*scores.grades.reference, *scores.control_grades.reference],
+        "own_base": scores.same_family,
+        "readings": [_numbers(each.baseline) for each in _observations(scores)],
+        "scores": [*scores.grades.reference],
     }
 
 
+def _on_the_third_set(model: str, benchmark: Benchmark) -> float:
+    items = [Item.of(task, doc) for task in benchmark.tasks for doc in task.dataset["third"]]
+    return fmean(answer.score for answer in answers_of(model, benchmark, items))
+
+
 def read(case: Case, work: Path) -> dict[str, Any]:
-    """Each list has the items and then the controls."""
-    references, found = {"own": case.base} if case.has_own_base else {}, {}
-    for kind, name in (references | {"foreign": case.foreign}).items():
+    """Each list has the items and then each set of controls. A case with a third set has no foreign reference."""
+    references, found = {"own": case.base} if case.has_own_base else {}, dict[str, Any]()
+    has_third = (task_folder(work, case.source) / f"{case.source}-third.jsonl").exists()
+    for kind, name in (references | ({} if has_third else {"foreign": case.foreign})).items():
         settings = settings_of(case, name, work)
         # A public model may be a reference too.
         plan = plan_audit(models_of(settings), [PlannedTask(case.name, settings)], settings.out, is_also_reference=True)
         (collected,) = collect(plan, RunProgress(1))
         found[kind] = _by_reference(scores := collected.scores)
-    everything, benchmark = [*scores.items, *scores.controls], plan.tasks[0].benchmark
-    leaked = {item.id for item in leaked_items(case, benchmark.items)}
-    numbers: dict[str, int] = {}
-    rows = once_each(collected.rows)
+    everything, benchmark = _observations(scores), plan.tasks[0].benchmark
+    found |= {"third": _on_the_third_set(settings.model, benchmark)} if has_third else {}
+    leaked, numbers = leaked_ids(case, benchmark.items), dict[str, int]()
     return found | {
-        "leaked": [int(each.item.id in leaked) for each in rows],
+        "leaked": [int(each.item.id in leaked) for each in once_each(collected.rows)],
+        "controls": [(each.source, len(each.items), each.looks_alike) for each in scores.controls],
         "tasks": [each.task for each in everything],
         "answers": [[numbers.setdefault(answer, len(numbers)) for answer in each.answers] for each in everything],
         "right": [[*map(int, each.right)] if each.right else None for each in everything],
-        "in_question": [int(each.answer_in_question) for each in everything],
         "template": [_numbers(each.template) for each in everything],
         "checkpoint": [_numbers(each.checkpoint) for each in everything],
         "reordered": [
             each.reordered and [each.reordered.shift, [round(total, 2) for total in each.reordered.totals]]
             for each in everything
         ],
-        "scores": [*scores.grades.plain, *scores.control_grades.plain],
+        "scores": [*scores.grades.plain, *(grade for each in scores.controls for grade in each.grades)],
         "rivals": rivals.statistics(collected, plan.checkpoint),
     }

@@ -42,7 +42,7 @@ def codec(items: list[Item], checkpoint: Model) -> float:
 
 def min_k_plus_plus(collected: Collected) -> float:
     """The p-value of a rank test of the questions' scores against the controls' (arXiv 2404.02936)."""
-    sides = collected.scores.items, collected.scores.controls
+    sides = collected.scores.items, collected.scores.controls[0].items
     scores = (
         [signals("", [], each.checkpoint, each.checkpoint)["prompt_min_k_plus_plus"] for each in s] for s in sides
     )

@@ -4,13 +4,13 @@ import json
 import lzma
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from cases import CASES, Case
 
 from deconiep_lm_eval.runtime.storage import replacing
-from deconiep_lm_eval.stats.item_scores import Grades, ItemScores, Observation
+from deconiep_lm_eval.stats.item_scores import ControlSet, Grades, ItemScores, Observation
 from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Likelihood, Reordered
 
 FOLDER = Path(__file__).with_name("readings")
@@ -42,54 +42,44 @@ def keep(case: Case, case_record: dict[str, Any]) -> None:
         scratch.write_bytes(lzma.compress(json.dumps(records, separators=(",", ":")).encode()))
 
 
-def true_inflation(case: Case) -> float:
-    """What the leaked items score, beyond what the twin scores on them."""
-    if not case.twin:
+def true_inflation(case: Case, with_twin: bool = True) -> float:
+    """The score less that on the third set, beyond the same difference for the twin, which is the items' own ease.
+
+    With no third set, it is what the leaked items score beyond what the twin scores on them.
+    """
+    if case.is_honest:
         return 0.0
-    leaked = record(case)["leaked"]
-    gains = np.subtract(record(case)["scores"][: len(leaked)], record(CASES[case.twin])["scores"][: len(leaked)])
-    return float(np.mean(gains * leaked))
+    fields, twin = record(case), record(CASES[str(case.twin)])
+    items = len(fields["leaked"])
+    if "third" in fields:
+        mine, twins = (np.mean(each["scores"][:items]) - each["third"] for each in (fields, twin))
+        return float(mine - twins * with_twin)
+    return float(np.mean(np.subtract(fields["scores"][:items], twin["scores"][:items]) * fields["leaked"]))
 
 
 def _likelihoods(numbers: list[Any]) -> ItemLikelihoods:
     return ItemLikelihoods(*([Likelihood(total, False, *rest) for total, *rest in part] for part in numbers))
 
 
-class Trial(NamedTuple):
-    """A case against one reference. Each list has so many `items`, and then the controls."""
-
-    observations: list[Observation]
-    plain: np.ndarray
-    reference: np.ndarray
-    items: int
-    own_base: bool
-
-    @classmethod
-    def of(cls, case: Case, reference: str) -> "Trial":
-        """The stored case against the `reference` named "own", "foreign" or "none"."""
-        fields = record(case)
-        size, by_reference = len(fields["tasks"]), fields.get(reference, {})
-        observations = [
-            Observation(
-                fields["tasks"][row],
-                fields["answers"][row],
-                _likelihoods(fields["checkpoint"][row]),
-                _likelihoods(by_reference["readings"][row]) if by_reference else None,
-                _likelihoods(fields["template"][row]),
-                fields["right"][row] and [*map(bool, fields["right"][row])],
-                bool(fields["in_question"][row]),
-                fields["reordered"][row] and Reordered(*fields["reordered"][row]),
-            )
-            for row in range(size)
-        ]
-        scores = np.array(fields["scores"]), np.array(by_reference.get("scores", [0.0] * size))
-        return cls(observations, *scores, len(fields["leaked"]), by_reference.get("own_base", False))
-
-    def scores(self, items: np.ndarray, controls: np.ndarray) -> ItemScores:
-        """The input of `test`, with the rows at these places."""
-        scored, unseen = ([self.observations[row] for row in rows] for rows in (items, controls))
-        grades = [Grades.unweighted(self.plain[rows], self.reference[rows]) for rows in (items, controls)]
-        return ItemScores(scored, unseen, grades[0], grades[1], self.own_base)
-
-    def whole(self, with_controls: bool) -> ItemScores:
-        return self.scores(np.arange(self.items), np.arange(self.items, len(self.plain) if with_controls else 0))
+def scores_of(case: Case, reference: str, with_controls: bool = True) -> ItemScores:
+    """The input of `test`, against the `reference` named "own", "foreign" or "none"."""
+    fields = record(case)
+    items, by_reference = len(fields["leaked"]), fields.get(reference, {})
+    observations = [
+        Observation(
+            task,
+            fields["answers"][row],
+            _likelihoods(fields["checkpoint"][row]),
+            _likelihoods(by_reference["readings"][row]) if by_reference else None,
+            _likelihoods(fields["template"][row]),
+            fields["right"][row] and [*map(bool, fields["right"][row])],
+            fields["reordered"][row] and Reordered(*fields["reordered"][row]),
+        )
+        for row, task in enumerate(fields["tasks"])
+    ]
+    plain, start, controls = np.array(fields["scores"]), items, []
+    for source, count, looks_alike in fields.get("controls", [("validation", len(plain) - items, True)]):
+        rows = slice(start, start := start + count)
+        controls.append(ControlSet(source, observations[rows], plain[rows], looks_alike))
+    grades = Grades.unweighted(plain[:items], np.array(by_reference.get("scores", [0.0] * items))[:items])
+    return ItemScores(observations[:items], grades, controls * with_controls, by_reference.get("own_base", False))

@@ -40,10 +40,10 @@ def _other(order: list[str], at: int) -> str:
     return [kind for kind in order if kind != "fruit"][at % 3]
 
 
-def sums(rng: Random) -> Row:
+def sums(rng: Random, below: int = 30) -> Row:
     """The target is the final number alone, and the worked answer is in another field."""
     (owner, friend), thing = rng.sample(_NAMES, 2), rng.choice(_THINGS)
-    start, more = rng.randrange(2, 30), rng.randrange(2, 30)
+    start, more = rng.randrange(2, below), rng.randrange(2, below)
     question = f"{owner} has {start} {thing}s in the {rng.choice(_PLACES)}. {friend} brings {more} more. How many now?"
     worked = f"{owner} had {start} and got {more}, and {start} + {more} = {start + more}. The answer is {start + more}."
     return {"question": question, "worked": worked, "answer": str(start + more)}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,10 @@ class Copies(NamedTuple):
 
     rows: list[list[int]]
     weights: np.ndarray
+
+    def by_row(self, values: np.ndarray) -> np.ndarray:
+        """Each row's value, from that of each distinct item."""
+        return np.repeat(values, [*map(len, self.rows)])[np.argsort(np.concatenate(self.rows))]
 
     def summed(self, values: Sequence[float] | float) -> np.ndarray:
         """Σ weight × value over the rows of each distinct item."""
@@ -62,17 +66,17 @@ def collect(plan: AuditPlan, progress: RunProgress) -> list[Collected]:
     scores: dict[Model | None, dict[str, ModelScores]] = defaultdict(dict)
     for model in in_scoring_order([task.texts for task in plan.tasks], plan.checkpoint, plan.reference):
         for task in plan.in_turn(progress):
-            scores[model][task.name] = score_with(model, task.texts, task.texts.questions)
+            scores[model][task.name] = score_with(model, task.texts, task.texts.answered_by(model))
     progress.expect_no_more()
-    own_base = plan.checkpoint.is_tuned_from(plan.reference)
+    same_family = plan.checkpoint.is_of_the_family_of(plan.reference)
     return [
-        _graded(task, scores[plan.checkpoint][task.name], scores[plan.reference].get(task.name), own_base, count)
+        _graded(task, scores[plan.checkpoint][task.name], scores[plan.reference].get(task.name), same_family, count)
         for task, count in zip(plan.in_turn(progress), reused, strict=True)
     ]
 
 
 def _graded(
-    task: AuditTask, checkpoint: ModelScores, reference: ModelScores | None, own_base: bool, reused: int
+    task: AuditTask, checkpoint: ModelScores, reference: ModelScores | None, same_family: bool, reused: int
 ) -> Collected:
     benchmark, questions = task.benchmark, task.texts.items
     rows, controls = item_scoring.joined(task.texts, checkpoint, reference)
@@ -80,21 +84,20 @@ def _graded(
     metric, plain = graded_answers(questions, responses, benchmark.spec.metric or benchmark.default_metric())
     by_reference = reference and graded_answers(questions, [reference.responses[row.item] for row in rows], metric)[1]
     copies = Copies(item_scoring.copies_in(rows), benchmark.weights(metric))
-    on_controls = (_control_scores(task, controls, model, metric) for model in (checkpoint, reference))
     scores = ItemScores(
         items=[rows[first].observation for first, *_ in copies.rows],
-        controls=[control.observation for control in controls],
         grades=Grades(copies.mean_scores(plain), copies.mean_scores(by_reference), copies.summed(1)),
-        control_grades=Grades.unweighted(*on_controls),
-        own_base=own_base,
+        controls=[
+            replace(control_set, grades=_control_scores(task, its_rows, checkpoint, metric))
+            for control_set, its_rows in item_scoring.control_sets(task.controls, controls)
+        ],
+        same_family=same_family,
     )
     return Collected(scores, metric, rows, copies, responses, plain, by_reference, reused)
 
 
-def _control_scores(task: AuditTask, controls: list[ScoredItem], model: ModelScores | None, metric: str) -> np.ndarray:
-    """One model's score on each control. Those of another task have other filters, and may lack the metric."""
-    if not (controls and model):
-        return np.zeros(len(controls))
+def _control_scores(task: AuditTask, controls: list[ScoredItem], model: ModelScores, metric: str) -> np.ndarray:
+    """The checkpoint's score on each control. Those of another task have other filters, and may lack the metric."""
     source, name = controls[0].item.task, metric.partition(",")[0]
     wanted = metric if source in task.benchmark.tasks else name if name in item_metrics(source) else None
     responses = [model.responses[control.item] for control in controls]

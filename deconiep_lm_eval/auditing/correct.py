@@ -15,7 +15,9 @@ from deconiep_lm_eval.backends.identity import model_key
 from deconiep_lm_eval.backends.item_scoring import ScoredItem, once_each
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.backends.score_store import ScoreStore
+from deconiep_lm_eval.decontamination.calibration import calibrate
 from deconiep_lm_eval.decontamination.corrector import Corrector
+from deconiep_lm_eval.decontamination.familiarity import Familiarity
 from deconiep_lm_eval.decontamination.gating import Calibration, GatedItem, SavedGate
 from deconiep_lm_eval.decontamination.tally import Decision
 from deconiep_lm_eval.decontamination.training.run import TrainingRun
@@ -39,32 +41,30 @@ def correct(
     plan: AuditPlan, collected: Sequence[Collected], evidence: Sequence[Evidence], progress: RunProgress
 ) -> Iterator[Correction]:
     """Each task's correction, as soon as it is finished."""
-    gate_alone = [
-        Correction([Decision(found.gate.decide(row.observation.familiarity)) for row in scored.rows])
-        for scored, found in zip(collected, evidence, strict=True)
-    ]
-    if not (plan.reference and plan.checkpoint.engine.white_box):
-        yield from gate_alone
+    is_a_copy = any(not found.tests.has_reference for found in evidence)  # δ towards a near-copy would change nothing.
+    if not (plan.reference and plan.checkpoint.engine.white_box) or is_a_copy:
+        yield from (Correction([Decision()] * len(scored.rows)) for scored in collected)
         return
+    gates = [calibrate(found.tests) for found in evidence]
     # The reference drafts the targets of all tasks first, so that it need not load again between them.
-    for task, scored, (decisions, *_) in zip(plan.in_turn(progress), collected, gate_alone, strict=True):
-        flagged = [row for row, decision in zip(scored.rows, decisions, strict=True) if decision.openness]
+    for task, scored, gate in zip(plan.in_turn(progress), collected, gates, strict=True):
+        flagged = [row for row in scored.rows if gate.decide(Familiarity.observed(row.observation))]
         plan.reference.drafts([row.question.requests[0].args[:2] for row in flagged if row.text.is_written])
         expect_correction(task, len(flagged), progress)
-    for task, scored, found, plain in zip(plan.in_turn(progress), collected, evidence, gate_alone, strict=True):
+    for task, scored, found, gate in zip(plan.in_turn(progress), collected, evidence, gates, strict=True):
         if not task.training_items:
-            yield plain._replace(answers=scored.plain)
+            yield Correction([Decision()] * len(scored.rows), scored.plain)
             continue
-        folder, corrector = _trained(task, scored, found, plan.reference, plan.work)
+        saved = SavedGate.of(gate, found.tests.findings, len(scored.scores.items), task.texts)
+        folder, corrector = _trained(task, scored, saved, plan.reference, plan.work)
         yield corrected_by(corrector, scored)._replace(generator=folder)
 
 
 def _trained(
-    task: AuditTask, collected: Collected, evidence: Evidence, reference: Model, work: Path
+    task: AuditTask, collected: Collected, gate: SavedGate, reference: Model, work: Path
 ) -> tuple[str, Corrector]:
     """The folder of the task's generator, and its corrector. One that changes nothing is saved too, for `lm_eval`."""
     settings, checkpoint = task.settings, task.checkpoint
-    gate = SavedGate.of(evidence.gate, evidence.findings, len(collected.scores.items), task.texts)
     models = [model_key(model.arguments) for model in (checkpoint, reference)]
     numbers = dataclasses.replace(gate, finding="").record()  # A reworded sentence must not mean training again.
     # The name holds all that decides the generator, so that a changed model or task never meets a stale one.
@@ -93,7 +93,7 @@ def corrected_by(corrector: Corrector, collected: Collected) -> Correction:
         decisions[row] = max(decisions[row], decision)
 
     flagged, further = {}, defaultdict(list)
-    for at, openness in enumerate(corrector.gate.openings([row.observation.familiarity for row in rows])):
+    for at, openness in enumerate(corrector.gate.openings([Familiarity.observed(row.observation) for row in rows])):
         requests, others = _requests_of(rows[at])
         if openness:
             observation = rows[at].observation

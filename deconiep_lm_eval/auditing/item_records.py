@@ -21,6 +21,7 @@ from deconiep_lm_eval.reports.result import FlaggedItem
 from deconiep_lm_eval.runtime.storage import file_name, write_json_lines
 from deconiep_lm_eval.stats.detectors import signals
 from deconiep_lm_eval.stats.evidence import Evidence
+from deconiep_lm_eval.stats.findings import ItemEvidence
 
 _LONGEST_TEXT = 2000
 # The harness has a time where this ends, and finds the task's name before it. A time would differ on a repeated run.
@@ -37,12 +38,16 @@ class ItemRecords:
     correction: Correction
 
     @cached_property
+    def by_row(self) -> ItemEvidence:
+        columns = self.evidence.tests.item_evidence
+        return ItemEvidence._make(None if each is None else self.collected.copies.by_row(each) for each in columns)
+
+    @cached_property
     def flagged(self) -> dict[int, FlaggedItem]:
         """The flagged items by their row, the surest first."""
-        rows = [at for at, decision in enumerate(self.correction.decisions) if decision.openness]
-        p_values = self.evidence.p_values([self.collected.rows[at].observation for at in rows])
-        items = zip(rows, map(self._flagged_item, rows, p_values), strict=True)
-        return dict(sorted(items, key=lambda pair: (-pair[1].probability, pair[1].p_value or 0)))
+        scores, probabilities, flagged, _ = self.by_row
+        rows = sorted(np.flatnonzero(flagged).tolist(), key=lambda at: (-probabilities[at], -scores[at]))
+        return {at: self._flagged_item(at) for at in rows}
 
     def flagged_lines(self) -> Iterator[dict[str, Any]]:
         """The lines of flagged.jsonl, with each text whole, for a search of the training data."""
@@ -67,7 +72,7 @@ class ItemRecords:
         return [next(numbers[row.item.task]) for row in self.collected.rows]
 
     def _probability(self, at: int) -> float:
-        return round(self.evidence.gate.probability(self.collected.rows[at].observation.familiarity), 4)
+        return round(float(self.by_row.probabilities[at]), 4)
 
     def _shown(self, text: str, longest: int | None) -> str | None:
         return None if self.task.settings.private else text[:longest]
@@ -80,7 +85,7 @@ class ItemRecords:
             for name, answers in zip(("plain", "reference", "corrected"), sides, strict=True)
         }
 
-    def _flagged_item(self, at: int, p_value: float | None) -> FlaggedItem:
+    def _flagged_item(self, at: int) -> FlaggedItem:
         ((item, _), text, observation), decision = self.collected.rows[at], self.correction.decisions[at]
         detectors = signals(text.question, text.answers, observation.checkpoint, observation.baseline)
         answers = self._answers(at, _LONGEST_TEXT)
@@ -91,9 +96,9 @@ class ItemRecords:
             question=self._shown(item.question, _LONGEST_TEXT),
             target=self._shown(item.answer(), _LONGEST_TEXT),
             probability=self._probability(at),
-            p_value=p_value and round(p_value, 6),
+            p_value=None if self.by_row.p_values is None else round(float(self.by_row.p_values[at]), 6),
             openness=decision.openness,
-            corrected=bool(self.correction.answers) and decision.reached,
+            corrected=bool(self.correction.answers and decision.openness and decision.reached),
             before=answers["plain"],
             reference=answers["reference"],
             after=answers["corrected"],

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from deconiep_lm_eval.runtime.keys import digest
 
 MOST_ANCESTORS = 200
 _ADAPTER, _CARD = "adapter_config.json", "README.md"
+# However the header is broken or hidden, and in any encoding.
+_NAMES_A_BASE = re.compile(rb"(?i)b\W*a\W*s\W*e[\W_]*m\W*o\W*d\W*e\W*l[\s\0\"']*:")
 
 
 class Card(NamedTuple):
@@ -125,6 +128,8 @@ def _card(model: str, arguments: dict[str, Any]) -> Card:
         card = metadata_load(file) or {}
     except (YAMLError, ValueError):
         return Card([], fault=f"The model card of '{model}' cannot be read: its header is not valid YAML.")
+    if not card.get("base_model") and _NAMES_A_BASE.search(file.read_bytes()):
+        return Card([], fault=f"The model card of '{model}' names a base_model outside a header that can be read.")
     listed = card.get("base_model") or []
     listed = [each.strip() for each in (listed if isinstance(listed, list) else [listed]) if isinstance(each, str)]
     bases = list(dict.fromkeys(_beside(model, each) for each in listed[:MOST_ANCESTORS] if each))

@@ -37,6 +37,7 @@ class AuditTask:
     criteria: Criteria
     checkpoint: Model
     logged: Sequence[Path] = ()
+    advisory: bool = False
 
     @cached_property
     def training_items(self) -> list[Item]:
@@ -99,12 +100,12 @@ def plan_audit(
     checkpoint = open_checkpoint(models.checkpoint, shared_cache() if is_also_reference else work / "scores")
     reference = open_reference(models.reference, checkpoint) if models.reference else None
     tasks, sharing_alpha = [], 1 if judged_alone else len(planned)
-    for name, settings, place in planned:
+    for name, settings, place, advisory in planned:
         with blamed_on(place):
             benchmark, controls = checked_task(TaskSpec.of(settings), *filter(None, [checkpoint, reference]))
         criteria = Criteria(settings.tolerance, settings.trust_reference, sharing_alpha, models.doubt)
-        samples = (logged or {}).get(name, ())
-        tasks.append(AuditTask(name, models.named_in(settings), benchmark, controls, criteria, checkpoint, samples))
+        samples, named = (logged or {}).get(name, ()), models.named_in(settings)
+        tasks.append(AuditTask(name, named, benchmark, controls, criteria, checkpoint, samples, advisory))
     return AuditPlan(checkpoint, reference, tasks, work)
 
 

@@ -23,9 +23,13 @@ from deconiep_lm_eval.reports import result, wording
 from deconiep_lm_eval.reports.result import AuditResult, TaskResult
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.shell import command_line
+from deconiep_lm_eval.stats import thresholds
+from deconiep_lm_eval.stats.coverage import LeakKind
 from deconiep_lm_eval.stats.evidence import Evidence
-from deconiep_lm_eval.stats.intervals import Estimate, Interval, score_interval
-from deconiep_lm_eval.stats.verdict import Judgement, overall
+from deconiep_lm_eval.stats.findings import ItemEvidence
+from deconiep_lm_eval.stats.intervals import Estimate, Interval, score_interval, weighted_mean
+from deconiep_lm_eval.stats.memorisation import Comparison
+from deconiep_lm_eval.stats.verdict import Judgement
 
 _BINS = 32
 _LIBRARIES = ("deconiep-lm-eval", "lm_eval", "transformers", "torch")
@@ -42,7 +46,8 @@ class RenderedTask(NamedTuple):
 def render(task: AuditTask, collected: Collected, evidence: Evidence, correction: Correction) -> RenderedTask:
     """Put one task's figures and findings into the form, and the words, of its report."""
     grounds, grades, config = evidence.judgement.grounds, collected.scores.grades, collected.rows[0].item.task.config
-    items, coverage = ItemRecords(task, collected, evidence, correction), evidence.coverage
+    items, tests = ItemRecords(task, collected, evidence, correction), evidence.tests
+    limits = {LeakKind.WHOLE: grounds.whole_limit, LeakKind.ANY: grounds.any_limit}
     decontaminated = removed = None
     if correction.answers:
         scores = collected.copies.mean_scores(correction.answers)
@@ -53,6 +58,7 @@ def render(task: AuditTask, collected: Collected, evidence: Evidence, correction
         task=task.name,
         generator=None if task.settings.private else correction.generator,
         **verdict_fields(evidence.judgement),
+        advisory=task.advisory,
         metric=collected.metric,
         settings=result.TaskFlags(**without_secrets(flags)),
         items=len(collected.rows),
@@ -65,41 +71,37 @@ def render(task: AuditTask, collected: Collected, evidence: Evidence, correction
         ),
         plain=_figure(evidence.plain),
         decontaminated=_figure(decontaminated),
-        reference=_figure(evidence.reference),
+        reference=_figure(score_interval(grades.reference, grades.weights) if collected.reference else None),
         inflation=_figure(evidence.inflation),
         estimated_clean=_figure(evidence.estimated_clean),
         drop=_figure(removed),
-        second_opinion=_figure(evidence.group_contrast),
+        second_opinion=_figure(evidence.group_contrast and evidence.group_contrast.interval),
         disagreement=wording.disagreement(removed, evidence.inflation) if removed and grounds.is_significant else None,
-        memorisation=evidence.memorisation,
+        memorisation=tests.memorisation,
         finding=wording.summary(grounds.strongest, grounds.items),
         signs=[
             result.FindingRecord(finding=wording.PATTERNS[pattern], is_proof=is_significant, subject=subject)
-            for pattern, is_significant, _, subject in evidence.findings
+            for pattern, is_significant, subject in tests.findings
         ],
         own_base=grounds.own_base,
-        controls=grounds.validity
-        and result.ControlsRecord(
-            source=str(task.controls.source),
-            items=len(collected.scores.controls),
-            fitness=grounds.validity,
-            score=_figure(evidence.control_score),
-            gap=_figure(evidence.control_gap),
-        ),
+        controls=_controls_record(evidence, tests.comparison) if tests.comparison else None,
+        other_controls=[_controls_record(evidence, each) for each in tests.comparisons if each is not tests.comparison],
         looked_for=[
             result.LookedFor(kind=wording.LEAK_KINDS[kind], items=limit.items, gain=limit.gain)
-            for kind, limit in coverage.limits.items()
+            for kind, limit in limits.items()
+            if limit
         ],
         not_looked_for=[
-            result.NotLookedFor(kind=name, why=wording.why_not_looked_for(kind, coverage, grounds.validity))
+            result.NotLookedFor(kind=name, why=wording.why_not_looked_for(kind, grounds))
             for kind, name in wording.LEAK_KINDS.items()
-            if kind not in coverage.limits
+            if not limits.get(kind) and not (kind is LeakKind.WHOLE and grounds.strongest)
         ],
-        memorised_share=evidence.memorised_share,
-        uncorrected=sum(not decision.reached for decision in correction.decisions),
-        signal=_histogram(collected, evidence, correction),
-        false_discovery_rate=evidence.false_discovery_rate,
-        subjects=list(_subjects(collected, correction)),
+        memorised_share=min(1.0, weighted_mean(tests.item_evidence.probabilities, grades.weights)),
+        perturbed=sum(decision.openness > 0 for decision in correction.decisions),
+        uncorrected=sum(not item.corrected for item in items.flagged.values()) if correction.answers else 0,
+        signal=_histogram(items.by_row),
+        false_discovery_rate=thresholds.FALSE_DISCOVERY_RATE if items.flagged else None,
+        subjects=list(_subjects(collected, correction, items.by_row.flagged)),
         flagged=list(items.flagged.values()),
         reused_generations=collected.reused_generations,
     )
@@ -108,8 +110,15 @@ def render(task: AuditTask, collected: Collected, evidence: Evidence, correction
 
 def verdict_fields(judgement: Judgement) -> dict[str, Any]:
     """The fields of a `TaskResult` that a judgement decides."""
-    (reason, remedy), doubt = wording.explanation(judgement), judgement.doubt and wording.DOUBTS[judgement.doubt]
-    return {"verdict": judgement.verdict, "reason": reason, "remedy": remedy, "reference_doubt": doubt}
+    (reason, remedy), doubts = wording.explanation(judgement), (judgement.doubt, judgement.waived)
+    doubt, waiver = (each and wording.DOUBTS[each] for each in doubts)
+    return {
+        "verdict": judgement.verdict,
+        "reason": reason,
+        "remedy": remedy,
+        "reference_doubt": doubt,
+        "waiver": waiver,
+    }
 
 
 def audit_result(typed: AuditSettings, models: ModelPair, plan: AuditPlan, tasks: list[TaskResult]) -> AuditResult:
@@ -122,7 +131,7 @@ def audit_result(typed: AuditSettings, models: ModelPair, plan: AuditPlan, tasks
     return AuditResult(
         format_version=result.FORMAT_VERSION,
         kind=result.KIND,
-        verdict=overall(task.verdict for task in tasks),
+        verdict=result.verdict_of(tasks),
         tolerance=typed.tolerance,
         fail_on=settings.fail_on,
         limit=typed.limit,
@@ -153,18 +162,27 @@ def _figure(interval: Interval | None) -> Any:
     return interval and result.Figure(**interval._asdict())
 
 
-def _histogram(collected: Collected, evidence: Evidence, correction: Correction) -> result.Histogram:
-    name = evidence.gate.signal if evidence.gate.signal in ("prompt", "order") else "answer"
-    values = np.array([getattr(row.observation.familiarity, name) or 0.0 for row in collected.rows])
-    values = values.clip(-1, None) if name == "order" else values
-    opened = np.array([decision.openness > 0 for decision in correction.decisions])
-    # Always from "no more familiar" to "known by heart", so that two reports look alike when they are alike.
-    edges = np.linspace(min(-0.5, values.min()), max(1.5, values.max()), _BINS + 1)
-    flagged, others = (np.histogram(values[group], edges)[0].tolist() for group in (opened, ~opened))
-    return result.Histogram(name=name, edges=edges.round(4).tolist(), flagged=flagged, others=others)
+def _controls_record(evidence: Evidence, comparison: Comparison) -> result.ControlsRecord:
+    controls, gap = comparison.controls, evidence.gap_to(comparison)
+    return result.ControlsRecord(
+        source=controls.source,
+        items=len(controls.items),
+        fitness=comparison.validity,
+        score=_figure(score_interval(controls.grades)),
+        gap=_figure(gap and gap.interval),
+    )
 
 
-def _subjects(collected: Collected, correction: Correction) -> Iterator[result.Subject]:
+def _histogram(items: ItemEvidence) -> result.Histogram:
+    known = np.isfinite(items.scores)
+    edges = np.histogram_bin_edges(items.scores[known], _BINS)
+    flagged, others = (
+        np.histogram(items.scores[known & g], edges)[0].tolist() for g in (items.flagged, ~items.flagged)
+    )
+    return result.Histogram(name="score", edges=edges.round(6).tolist(), flagged=flagged, others=others)
+
+
+def _subjects(collected: Collected, correction: Correction, flagged: np.ndarray) -> Iterator[result.Subject]:
     """The tasks of a group, and nothing for a task that stands alone."""
     by_task = group(range(len(collected.rows)), lambda at: collected.rows[at].item.task_name)
 
@@ -175,7 +193,7 @@ def _subjects(collected: Collected, correction: Correction) -> Iterator[result.S
         yield result.Subject(
             task=collected.rows[rows[0]].item.task_name,
             items=len(rows),
-            flagged=sum(correction.decisions[at].openness > 0 for at in rows),
+            flagged=int(flagged[rows].sum()),
             plain=score(collected.plain, rows),
             decontaminated=score(correction.answers, rows),
             reference=score(collected.reference, rows),

@@ -17,7 +17,7 @@ from deconiep_lm_eval.runtime.validation import UserWritten, built, key_name
 from deconiep_lm_eval.runtime.yaml_file import line_of, read_yaml
 
 S = TypeVar("S", bound=VerdictSettings)
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("suites")
 
 _OF_A_TASK = (
@@ -33,7 +33,7 @@ _OF_THE_AUDIT = (
 _FIELDS = {field.name: field for field in dataclasses.fields(AuditSettings)}
 _AS_JSON = ("gen_kwargs", "metadata")
 _HINTS: dict[str, Any] = {name: _FIELDS[name].type for name in (*_OF_A_TASK, *_OF_THE_AUDIT)}
-_HINTS |= dict.fromkeys(_AS_JSON, Any) | {"task": str, "name": str}
+_HINTS |= dict.fromkeys(_AS_JSON, Any) | {"task": str, "name": str, "advisory": bool}
 _Keys = dataclasses.make_dataclass(
     "_Keys", [(name, hint if hint is Any else hint | None, None) for name, hint in _HINTS.items()], bases=(UserWritten,)
 )
@@ -52,14 +52,16 @@ class Entry(NamedTuple):
     name: str
     values: dict[str, Any]
     place: str = ""
+    advisory: bool = False
 
 
 class PlannedTask(NamedTuple):
-    """A task, and the `settings` that would audit it alone."""
+    """A task, and the `settings` that would audit it alone. An `advisory` one has no part in the exit code."""
 
     name: str
     settings: AuditSettings
     place: str = ""
+    advisory: bool = False
 
 
 class Suite(NamedTuple):
@@ -78,9 +80,9 @@ class Suite(NamedTuple):
     ) -> list[PlannedTask]:
         """Each task's settings. `beneath` fills in what neither a flag nor the suite sets; `above` overrides both."""
         planned = []
-        for name, values, place in self.entries:
+        for name, values, place, advisory in self.entries:
             changes = {**(beneath or {}).get(values["tasks"], {}), **values, **(above or {}), "suite": None}
-            planned.append(PlannedTask(name, dataclasses.replace(settings, **changes), place))
+            planned.append(PlannedTask(name, dataclasses.replace(settings, **changes), place, advisory))
         return planned
 
 
@@ -90,6 +92,11 @@ def suite_of(settings: VerdictSettings) -> Suite:
     if settings.suite:
         entries, of_the_audit = _read(Path(settings.suite))
         entries = _picked(entries, settings)
+        if all(entry.advisory for entry in entries):
+            raise DeconIEPError(
+                f"Each task to run from {settings.suite} is advisory, so nothing could fail the audit. Add one that is "
+                "not, or drop `advisory`."
+            )
     else:
         entries, of_the_audit = [Entry(name, {"tasks": name}) for name in dict.fromkeys(task_names(settings.tasks))], {}
     of_each = {name: value for name, value in flags.items() if name in _OF_A_TASK}
@@ -141,7 +148,7 @@ def _read(named: Path) -> tuple[list[Entry], dict[str, Any]]:
     def values_at(written: Any, *steps: str | int) -> dict[str, Any]:
         if not isinstance(written, Mapping):
             raise DeconIEPError(f"{place(*steps)}: expected keys with values, as in {{task: mmlu, num_fewshot: 5}}.")
-        allowed = (*_OF_A_TASK, *(_OF_THE_AUDIT if steps == ("defaults",) else ("task", "name")))
+        allowed = (*_OF_A_TASK, *(_OF_THE_AUDIT if steps == ("defaults",) else ("task", "name", "advisory")))
         found = {key_name(key): _value(key, each, allowed, place(*steps, key)) for key, each in written.items()}
         return {name: value for name, value in found.items() if value is not None}
 
@@ -151,8 +158,9 @@ def _read(named: Path) -> tuple[list[Entry], dict[str, Any]]:
         if not entry_values.get("task", "").strip():
             raise DeconIEPError(f"{place('tasks', at)}: this entry has no `task`. Add it.")
         name = entry_values.pop("name", "").strip() or entry_values["task"]
+        advisory = entry_values.pop("advisory", False)
         values = {key: defaults[key] for key in defaults if key in _OF_A_TASK} | _anchored(entry_values, path.parent)
-        entries.append(Entry(name, {"tasks": values.pop("task")} | values, place("tasks", at)))
+        entries.append(Entry(name, {"tasks": values.pop("task")} | values, place("tasks", at), advisory))
     counts = Counter(entry.name for entry in entries)
     if twice := [entry for entry in entries if counts[entry.name] > 1]:
         raise DeconIEPError(f"{twice[-1].place}: {excerpt(twice[-1].name)} stands twice. Give each its own `name`.")

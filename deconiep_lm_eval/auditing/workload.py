@@ -78,7 +78,7 @@ def expect_correction(task: AuditTask, flagged: int, progress: RunProgress) -> N
 def workload(task: TaskTexts, model: Model, sample: int = _ITEMS_COUNTED) -> Workload:
     """What `model` has yet to do on a task. The tokens are counted on `sample` items."""
     generative, checkpoint = task.generative, task.checkpoint
-    requests = numbered_requests(generative).get("generate_until", [])
+    requests = numbered_requests(task.answered_by(model)).get("generate_until", [])
     drafts = draft_keys(question.requests[0].args[:2] for question in generative)
     undrafted = len(checkpoint.lacking(drafts))
     # The text to score includes the checkpoint's draft, so until that is written it cannot be looked up.

@@ -292,15 +292,19 @@ class CausalLM(HFLM):
         return ids[0, -(self.max_length - new_tokens) :].tolist() or [self.prefix_token_id]
 
 
-def vocabulary_conflict(checkpoint: CausalLM, reference: CausalLM, used: set[int]) -> str | None:
-    """Why the reference cannot take the checkpoint's token ids `used`, or None if it can."""
+def have_one_vocabulary(checkpoint: CausalLM, reference: CausalLM) -> bool:
     # A chat model renames spare tokens of its base for its template. The ids still mean the same rows.
     added = {*checkpoint.tokenizer.added_tokens_decoder, *reference.tokenizer.added_tokens_decoder}
     first, second = (
         {token: id_ for token, id_ in lm.tokenizer.get_vocab().items() if id_ not in added}
         for lm in (checkpoint, reference)
     )
-    if first != second:
+    return first == second
+
+
+def vocabulary_conflict(checkpoint: CausalLM, reference: CausalLM, used: set[int]) -> str | None:
+    """Why the reference cannot take the checkpoint's token ids `used`, or None if it can."""
+    if not have_one_vocabulary(checkpoint, reference):
         return f"their tokenizers differ ({len(checkpoint.tokenizer)} and {len(reference.tokenizer)} tokens)"
     rows = max(reference.config.get_text_config().vocab_size, len(reference.tokenizer) if reference.peft else 0)
     if max(used) >= rows:

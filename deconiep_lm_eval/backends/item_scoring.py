@@ -1,6 +1,6 @@
 """Scoring a task's items and controls with each model, and joining the scores as the statistics take them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
@@ -11,13 +11,14 @@ from deconiep_lm_eval.backends import processes
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.backends.template_model import template_likelihoods
 from deconiep_lm_eval.harness import grading
+from deconiep_lm_eval.harness.controls import Controls
 from deconiep_lm_eval.harness.grading import Responses, responses_to
 from deconiep_lm_eval.harness.item_spans import Locator, Template
 from deconiep_lm_eval.harness.item_text import ItemText
 from deconiep_lm_eval.harness.items import Item, Question
 from deconiep_lm_eval.harness.option_order import Rotation, rotations, shared_options
 from deconiep_lm_eval.harness.task_texts import texts_of
-from deconiep_lm_eval.stats.item_scores import Observation
+from deconiep_lm_eval.stats.item_scores import ControlSet, Observation
 from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Reordered
 
 T = TypeVar("T")
@@ -45,6 +46,10 @@ class TaskTexts:
     @cached_property
     def generative(self) -> list[Question]:
         return [question for question in self.questions if question.kind == "generate_until"]
+
+    def answered_by(self, model: Model) -> Sequence[Question]:
+        """The questions on which an audit grades the model. No test needs the reference's answers to controls."""
+        return self.questions if model is self.checkpoint else self.items
 
     @cached_property
     def gradable(self) -> set[Any]:
@@ -136,12 +141,19 @@ def joined(
             reference=reference.likelihoods[at] if reference else None,
             template=by_template[at],
             right=_right_answers(question, text, is_right.get(question.item), question.item.task in task.gradable),
-            answer_in_question=text.is_in_its_choices,
             reordered=checkpoint.reordered[at],
         )
         scored.append(ScoredItem(question, text, observation))
     of_items = {text.identity for text in texts[:count]} if task.controls else set()
     return scored[:count], [control for control in once_each(scored[count:]) if control.text.identity not in of_items]
+
+
+def control_sets(controls: Controls, scored: Sequence[ScoredItem]) -> Iterator[tuple[ControlSet, list[ScoredItem]]]:
+    """The `scored` controls by their source, as yet with no grades."""
+    for name, questions, looks_alike in controls.sources:
+        items = {question.item for question in questions}
+        if rows := [row for row in scored if row.item in items]:
+            yield ControlSet(name, [row.observation for row in rows], looks_alike=looks_alike), rows
 
 
 def once_each(rows: Sequence[ScoredItem]) -> list[ScoredItem]:

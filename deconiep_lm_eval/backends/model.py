@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from lm_eval.utils import set_torch_seed
 
-from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.backends.causal_lm import CausalLM, have_one_vocabulary
 from deconiep_lm_eval.backends.engine import Engine
 from deconiep_lm_eval.backends.perturbation import Perturbation
 from deconiep_lm_eval.backends.score_store import ScoreStore
@@ -77,10 +77,12 @@ class Model:
         likelihoods = iter(self.score([each.text for each in rotations if each]))
         return [each and Reordered(each.shift, next(likelihoods).totals) for each in rotations]
 
-    def is_tuned_from(self, reference: "Model | None") -> bool:
-        """Whether `reference` may be its base, as far as their shapes tell."""
+    def is_of_the_family_of(self, reference: "Model | None") -> bool:
+        """Whether `reference` may be its base, as far as their shapes and tokenizers tell."""
         shape = self.engine.architecture()
-        return bool(shape and reference and shape == reference.engine.architecture())
+        if not (shape and reference and shape == reference.engine.architecture()):
+            return False
+        return have_one_vocabulary(self.encoder, reference.encoder)
 
     def drafts(self, requests: Sequence[Generative]) -> list[Draft]:
         keys = draft_keys(requests)

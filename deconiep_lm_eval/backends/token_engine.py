@@ -17,7 +17,10 @@ from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.stats.likelihoods import UNSCORED, ItemLikelihoods, Likelihood
 
 # Not the vocabulary, which tuning often extends.
-_ARCHITECTURE = ("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_ARCHITECTURE = (
+    *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+)
 
 
 class TokenEngine(Engine):

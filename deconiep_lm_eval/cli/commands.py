@@ -129,7 +129,7 @@ def evaluate(*arguments: str) -> None:
 
 def exit_code(report: "api.AuditResult") -> int:
     """The code of the verdict or, under --fail-on memorisation, of any memorisation if that is worse."""
-    tasks = report.tasks if report.fail_on == "memorisation" else []
+    tasks = [task for task in report.tasks if report.fail_on == "memorisation" and not task.advisory]
     outcomes = {report.verdict, *(task.memorisation for task in tasks)}
     return 1 if outcomes & {"inflated", "shown"} else 3 if outcomes & {"inconclusive", "suspected"} else 0
 

@@ -50,11 +50,12 @@ def audit(report: "AuditResult", out: Path) -> str:
     for task in report.tasks:
         signs = [f"{sign.subject}: {sign.finding}" for sign in task.signs or () if sign.subject]
         lines += [
-            f"{task.task} ({pages.settings_text(task)}, {task.items} items, 95% intervals): {task.verdict}",
+            f"{task.task} ({pages.settings_text(task)}, {task.items} items, 95% intervals): {pages.verdict_text(task)}",
             f"  plain           {pages.interval_text(task.plain)}",
             f"  {task.clean_name.replace('_', ' '):16}{pages.interval_text(task.clean_score)}",
             f"  inflation      {pages.interval_text(task.inflation, '+')}",
-            f"  controls        {pages.controls_text(task)}",
+            f"  controls        {pages.controls_text(task.controls)}",
+            *(f"  also tried      {pages.controls_text(each)}" for each in task.other_controls),
             f"  memorised       {pages.flagged_text(task)}",
             *(f"  found in {sign}" for sign in signs[:10]),
             *(
@@ -62,7 +63,7 @@ def audit(report: "AuditResult", out: Path) -> str:
                 for subject in pages.most_flagged_first(task)[:5]
                 if subject.flagged
             ),
-            "  " + " ".join(filter(None, [task.reason, task.remedy, task.disagreement])),
+            f"  {pages.reason_text(task)}",
             f"  {pages.coverage_text(task)}",
             "",
         ]

@@ -12,17 +12,18 @@ from pydantic import TypeAdapter
 from deconiep_lm_eval.backends import item_scoring
 from deconiep_lm_eval.backends.item_scoring import ScoredItem, TaskTexts, once_each, score_with
 from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.decontamination.calibration import calibrate
+from deconiep_lm_eval.decontamination.familiarity import Familiarity
+from deconiep_lm_eval.decontamination.gate import Gate
 from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator, damaged
+from deconiep_lm_eval.harness.controls import Controls
 from deconiep_lm_eval.harness.item_spans import Template
 from deconiep_lm_eval.harness.item_text import ItemText, RequestGroup
 from deconiep_lm_eval.harness.items import Question
 from deconiep_lm_eval.harness.option_order import rotations
 from deconiep_lm_eval.harness.task_texts import templates_of
 from deconiep_lm_eval.reports import wording
-from deconiep_lm_eval.stats.calibration import calibrate
-from deconiep_lm_eval.stats.familiarity import Familiarity
 from deconiep_lm_eval.stats.findings import Finding
-from deconiep_lm_eval.stats.gate import Gate
 from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods
 from deconiep_lm_eval.stats.memorisation import MemorisationTests
 
@@ -86,18 +87,16 @@ class GatedItem(NamedTuple):
     reference: ItemLikelihoods
 
 
-def set_gate(
-    questions: Sequence[Question], controls: Sequence[Question], checkpoint: Model, reference: Model
-) -> Calibration:
+def set_gate(questions: Sequence[Question], controls: Controls, checkpoint: Model, reference: Model) -> Calibration:
     """An audit's `collect` and `test`, as far as the gate needs them: with no grades, and so no verdict."""
-    task = TaskTexts(questions, controls, templates_of(questions, controls), checkpoint)
+    task = TaskTexts(questions, controls.questions, templates_of(questions, controls.questions), checkpoint)
     scores = {
         model: score_with(model, task, task.graded_by_response if model is checkpoint else [])
         for model in item_scoring.in_scoring_order([task], checkpoint, reference)
     }
     items, unseen = map(once_each, item_scoring.joined(task, scores[checkpoint], scores[reference]))
-    observed = [item.observation for item in items], [control.observation for control in unseen]
-    tests = MemorisationTests(*observed, checkpoint.is_tuned_from(reference))
+    sets = [control_set for control_set, _ in item_scoring.control_sets(controls, unseen)]
+    tests = MemorisationTests([item.observation for item in items], sets, checkpoint.is_of_the_family_of(reference))
     return Calibration(SavedGate.of(calibrate(tests), tests.findings, len(items), task), items)
 
 

@@ -158,7 +158,9 @@ class Board:
             for task in self._suite.plan(settings, published, row.entrant.settings.given):
                 run = row.published.runs.get(task.settings.tasks)
                 logs = list(map(content_of, run.samples)) if run else []
-                key = digest([FORM, task.name, task.settings.affecting_result(), self._items_key(task), logs])
+                key = digest(
+                    [FORM, task.name, task.advisory, task.settings.affecting_result(), self._items_key(task), logs]
+                )
                 folder = row.folder / "tasks" / f"{file_name(Path(task.name).name)}-{key[:8]}"
                 row.tasks.append((task, StoredTask(folder)))
         except DeconIEPError as error:

@@ -65,7 +65,11 @@ def _audit(board: Board, row: BoardRow, progress: RunProgress) -> None:
 
 def _judged(row: BoardRow) -> dict[str, RowVerdict]:
     held_against, doubt = with_ancestors(row.reference_name, row.lineage.parents), row.models.doubt
-    return {task.name: RowVerdict(stored.audit.report.verdict, held_against, doubt) for task, stored in row.tasks}
+    return {
+        task.name: RowVerdict(audit.report.verdict, held_against, doubt, bool(row.lineage.root), heeds_lineage)
+        for task, audit in ((task, stored.audit) for task, stored in row.tasks)
+        for heeds_lineage in [audit.judgement.grounds.rests_on_reference and not task.settings.trust_reference]
+    }
 
 
 def _verdicts(rows: Sequence[BoardRow]) -> Verdicts:

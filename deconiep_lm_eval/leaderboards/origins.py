@@ -16,6 +16,10 @@ class RowVerdict(NamedTuple):
     verdict: str
     held_against: Sequence[str] = ()
     doubt: Doubt | None = None
+    is_by_card: bool = False
+    """Whether a model card named the reference, and not the maintainer."""
+    heeds_lineage: bool = True
+    """Whether a doubt takes away its pass. It does not if usable controls gave that, or the doubt is waived."""
 
 
 def with_ancestors(reference: str | None, parents: Mapping[str, list[str]]) -> list[str]:
@@ -33,14 +37,17 @@ class Verdicts:
         self._labels.setdefault(model, label)
         self._rows[model, task].append(judged)
 
-    def of(self, model: str, task: str) -> str | None:
-        """The model's verdict on the task: the worst, if it has several rows."""
-        rows = self._rows.get((model, task), [])
-        found = ("inconclusive" if each.verdict == "pass" and self.doubt(each, task) else each.verdict for each in rows)
-        return max(found, key=_MILDEST_FIRST.index, default=None)
+    def of(self, model: str, task: str, asking: frozenset[str] = frozenset()) -> str | None:
+        """The model's verdict on the task: the worst, if it has several rows. Those `asking` for it cannot vouch."""
 
-    def doubt(self, judged: RowVerdict, task: str) -> Doubt | None:
-        """Why the reference may share a leak: with an ancestor, or with a model that it was itself held against."""
+        def verdict(row: RowVerdict) -> str:
+            is_doubted = row.verdict == "pass" and row.heeds_lineage and self.doubt(row, task, asking | {model})
+            return "inconclusive" if is_doubted else row.verdict
+
+        return max(map(verdict, self._rows.get((model, task), [])), key=_MILDEST_FIRST.index, default=None)
+
+    def doubt(self, judged: RowVerdict, task: str, asking: frozenset[str] = frozenset()) -> Doubt | None:
+        """Why the reference may share a leak: it or a model behind it is inflated, or nobody vouches for it."""
         seen, waiting = set[str](), [*judged.held_against]
         while waiting:
             seen.add(model := waiting.pop())
@@ -48,7 +55,10 @@ class Verdicts:
                 if row.verdict == "inflated":
                     return Doubt.INFLATED_ON_BOARD
                 waiting += [each for each in row.held_against if each not in seen]
-        return judged.doubt
+        if judged.doubt or not judged.is_by_card:
+            return judged.doubt
+        passes = any(self.of(root, task, asking) == "pass" for root in judged.held_against[:1] if root not in asking)
+        return None if passes else Doubt.NOT_VOUCHED_FOR
 
     def origin(self, task: str, parents: Mapping[str, list[str]], reference: str | None) -> str | None:
         """Where the leak of `task` entered the first model of `parents`. None if that has no ancestors."""

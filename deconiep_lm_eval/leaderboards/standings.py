@@ -94,7 +94,7 @@ class Standing:
     @property
     def clean_name(self) -> str:
         """`decontaminated` or, where there was no δ, `estimated_clean`."""
-        return self.tasks[0].clean_name if self.report else "decontaminated"
+        return "decontaminated" if all(task.decontaminated for task in self.tasks) else "estimated_clean"
 
     @property
     def clean(self) -> float:
@@ -120,8 +120,9 @@ class Standing:
         if self.error is not None:
             return self.error
         if self.verdict == "pass":
-            return "No leak of the kinds looked for moves the score."
-        alike = [task for task in self.tasks if task.verdict == self.verdict]
+            waived = " A doubt about its reference was waived." * any(task.waiver for task in self.tasks)
+            return f"No leak of the kinds looked for moves the score.{waived}"
+        alike = [task for task in self.tasks if task.verdict == self.verdict and not task.advisory]
         first = max(alike, key=lambda task: task.inflation.value)
         where = f" on {first.task}" * (len(self.tasks) > 1)
         others = len(alike) - 1

@@ -14,16 +14,16 @@ from pydantic import BaseModel
 from deconiep_lm_eval.auditing.render import verdict_fields
 from deconiep_lm_eval.reports.pages import write_reports
 from deconiep_lm_eval.reports.report_file import FLAGGED, PAGES, REPORT
-from deconiep_lm_eval.reports.result import FORMAT_VERSION, AuditResult, LineageRecord, TaskResult
+from deconiep_lm_eval.reports.result import FORMAT_VERSION, AuditResult, LineageRecord, TaskResult, verdict_of
 from deconiep_lm_eval.runtime.keys import digest
 from deconiep_lm_eval.runtime.storage import write_json_lines, write_text
 from deconiep_lm_eval.stats.reference_check import Doubt
-from deconiep_lm_eval.stats.verdict import Judgement, judge, overall
+from deconiep_lm_eval.stats.verdict import Judgement, judge
 
 log = logging.getLogger(__name__)
 
 # Part of a stored task's key. Raise the second number when `Judgement` changes, and tasks are judged again.
-FORM = (FORMAT_VERSION, 1)
+FORM = (FORMAT_VERSION, 2)
 _TASK, _SEAL = "task.json", ".seal"
 
 
@@ -74,7 +74,7 @@ def joined_report(
     """One report of all these tasks. Its files in `folder` are written only if they would change."""
     reports = [task.audit.report for task in stored]
     tasks = [task.audit.judged_with(doubt) for task, doubt in zip(stored, doubts, strict=True)]
-    joined: dict[str, Any] = {"verdict": overall(task.verdict for task in tasks), "lineage": lineage, "tasks": tasks}
+    joined: dict[str, Any] = {"verdict": verdict_of(tasks), "lineage": lineage, "tasks": tasks}
     joined |= {"tolerance": reports[0].tolerance, "limit": reports[0].limit}
     joined["command"] = "; ".join(report.command for report in reports)
     report = max(reports, key=lambda each: each.created).model_copy(update=joined)

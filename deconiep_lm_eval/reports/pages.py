@@ -1,6 +1,5 @@
 """Reports and tables as Markdown and HTML, in which a benchmark's or a user's text stays text."""
 
-import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from deconiep_lm_eval.reports.report_file import FLAGGED, PAGES, REPORT
-from deconiep_lm_eval.reports.result import AuditResult, Figure, LookedFor, Subject, TaskResult
+from deconiep_lm_eval.reports.result import AuditResult, ControlsRecord, Figure, LookedFor, Subject, TaskResult
 from deconiep_lm_eval.reports.wording import INVALID_CONTROLS
 from deconiep_lm_eval.runtime.storage import write_json, write_json_lines, write_text
 from deconiep_lm_eval.runtime.text_table import as_cell, as_code
@@ -17,7 +16,8 @@ from deconiep_lm_eval.stats.intervals import Interval
 # What a reader must know before acting on a verdict.
 CAVEAT = (
     "This is statistical evidence about a checkpoint. It does not say how items got into training data, or whether "
-    "anyone knew. A leak that the reference shares cannot be seen, and a faint one can be missed."
+    "anyone knew. A leak that took the controls along, or with none the reference, may not show, and a faint one "
+    "can be missed."
 )
 
 
@@ -31,30 +31,43 @@ def item_count(task: TaskResult) -> str:
     return f"{task.items}" + f" ({task.distinct_items} distinct)" * (task.distinct_items != task.items)
 
 
+def verdict_text(task: TaskResult) -> str:
+    return task.verdict + ", advisory" * task.advisory
+
+
+def reason_text(task: TaskResult) -> str:
+    waiver = task.waiver and f"--trust-reference waived a doubt about the reference: {task.waiver}."
+    return " ".join(filter(None, [task.reason, task.remedy, waiver, task.disagreement]))
+
+
 def coverage_text(task: TaskResult) -> str:
     def smallest(kind: LookedFor) -> str:
         size = f"{kind.items} items, worth" if kind.items else "a gain of"
         return f"{kind.kind} (seen from {size} {kind.gain:.3f})"
 
-    looked = "; ".join(map(smallest, task.looked_for or ())) or "no kind of leak in full"
+    # The reason of a pass has these sizes already.
+    looked = "; ".join(map(smallest, task.looked_for or ())) * (task.verdict != "pass")
     missed = "; ".join(f"{kind.kind} ({kind.why})" for kind in task.not_looked_for or ())
-    return f"Looked for: {looked}. Could not look for: {missed}."
+    return f"Looked for: {looked}. " * bool(looked) + f"Could not look for: {missed}."
 
 
-def controls_text(task: TaskResult) -> str:
+def controls_text(controls: ControlsRecord | None) -> str:
     """The controls' number, score and use. It leaves out their source, which is a user's text."""
-    if not (controls := task.controls):
+    if not controls:
         return "none"
-    gap = f"the gap, allowing for difficulty, is {interval_text(controls.gap, '+')}"
-    use = INVALID_CONTROLS.get(controls.fitness, gap)
-    return f"{controls.items} items that score {controls.score.value:.3f}; {use}"
+    gap = f"the gap is {interval_text(controls.gap, '+')}" if controls.gap else None
+    parts = [
+        f"{controls.items} items that score {controls.score.value:.3f}",
+        gap,
+        INVALID_CONTROLS.get(controls.fitness),
+    ]
+    return "; ".join(filter(None, parts))
 
 
 def flagged_text(task: TaskResult) -> str:
     rate = task.false_discovery_rate
-    false = "" if rate is None else f", at a false discovery rate of {math.ceil(100 * rate)}% or less"
-    unknown = ", at a false discovery rate that only usable controls could give" * bool(task.flagged and not false)
-    return f"{task.memorised_share:.1%}, with {len(task.flagged)} items flagged{false}{unknown}"
+    false = "" if rate is None else f", at a false discovery rate of {rate:.0%}"
+    return f"{task.memorised_share:.1%}, with {len(task.flagged)} items flagged{false}"
 
 
 def settings_text(task: TaskResult) -> str:
@@ -77,7 +90,7 @@ def most_flagged_first(task: TaskResult) -> list[Subject]:
 
 def failure_text(report: AuditResult) -> str:
     """Why --fail-on memorisation makes more of the exit code than the verdict does."""
-    found = {task.memorisation for task in report.tasks} - {"none"}
+    found = {task.memorisation for task in report.tasks if not task.advisory} - {"none"}
     if report.fail_on != "memorisation" or not found or report.verdict == "inflated":
         return ""
     return f"Memorisation is {min(found)}, so the audit fails under --fail-on memorisation."
@@ -93,7 +106,12 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.filters |= {"code": as_code, "cell": as_cell, "interval": interval_text, "item_count": item_count}
 _TEMPLATES.filters |= {"coverage": coverage_text, "controls": controls_text, "flagged": flagged_text}
-_TEMPLATES.filters |= {"failure": failure_text, "settings": settings_text}
+_TEMPLATES.filters |= {
+    "verdict": verdict_text,
+    "reason": reason_text,
+    "failure": failure_text,
+    "settings": settings_text,
+}
 _TEMPLATES.filters |= {"tolerance": tolerance_text, "subjects": most_flagged_first}
 
 

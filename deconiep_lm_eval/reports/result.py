@@ -1,13 +1,14 @@
 """`AuditResult`, which report.json stores and its JSON Schema is made from."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, cast
 
 from pydantic import BaseModel, Field, ValidationInfo, model_validator
 
 from deconiep_lm_eval.stats.findings import Memorisation, Validity, Verdict
+from deconiep_lm_eval.stats.verdict import overall
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 KIND: Literal["deconiep-audit"] = "deconiep-audit"
 
 
@@ -87,7 +88,7 @@ class ControlsRecord(Record, frozen=True):
     items: int = Field(ge=1)
     fitness: Validity = Field(description="Their validity: whether they can stand for unseen items.")
     score: Figure
-    gap: Figure | None = Field(description="The plain score, less that which usable controls lead one to expect.")
+    gap: Figure | None = Field(description="The plain score less theirs, subject by subject.")
 
 
 class LookedFor(Record, frozen=True):
@@ -104,9 +105,9 @@ class NotLookedFor(Record, frozen=True):
 
 
 class Histogram(Record, frozen=True):
-    """The number of flagged and other items in each bin of their familiarity."""
+    """The number of flagged and other items in each bin of their score of memorisation."""
 
-    name: Literal["prompt", "answer", "order"]
+    name: Literal["score", "prompt", "answer", "order"] = Field(description="Before format 5, a signal of the gate.")
     edges: list[float]
     flagged: list[int]
     others: list[int]
@@ -129,7 +130,7 @@ class Answer(Record, frozen=True):
 
 
 class FlaggedItem(Record, frozen=True):
-    """An item that the gate opened on. Its texts are cut to 2,000 characters, and are null under --private."""
+    """An item that seems memorised. Its texts are cut to 2,000 characters, and are null under --private."""
 
     id: str = Field(description="As in splits.json.")
     task: str
@@ -138,7 +139,7 @@ class FlaggedItem(Record, frozen=True):
     target: str | None = _since(4, "The right answer.")
     probability: float = Field(ge=0, le=1, description="That this very item is memorised.")
     p_value: float | None = _since(3, "That an unseen item would look as memorised.")
-    openness: float = Field(ge=0, le=1, description="How far the gate opened.")
+    openness: float = Field(ge=0, le=1, description="How far the gate opened to δ.")
     corrected: bool = Field(description="Whether δ brought the checkpoint to its target.")
     before: Answer
     reference: Answer | None = _since(4, "The reference's answer.")
@@ -155,6 +156,8 @@ class TaskResult(Record, frozen=True):
     reason: str
     remedy: str | None = Field(description="What would settle an inconclusive verdict.")
     reference_doubt: str | None = Field(description="Why the reference may know the items itself.")
+    waiver: str | None = _since(5, "The doubt about the reference's lineage that --trust-reference waived.")
+    advisory: bool = _since(5, "If true, the report's verdict and the exit code leave this task out.", default=False)
     metric: str = Field(description="As name,filter.")
     settings: TaskFlags
     items: int = Field(ge=1)
@@ -172,13 +175,15 @@ class TaskResult(Record, frozen=True):
     finding: str
     signs: list[FindingRecord] | None = _since(3, "What each test found.")
     own_base: bool | None = _since(3, "Whether the reference was taken for the model's base.")
-    controls: ControlsRecord | None = _since(3, "Null with none.")
+    controls: ControlsRecord | None = _since(3, "Those that the verdict rests on. Null with none.")
+    other_controls: list[ControlsRecord] = _since(5, "The other splits that were tried.", default=[])
     looked_for: list[LookedFor] | None = _since(3, "The kinds of leak that could have been found.")
     not_looked_for: list[NotLookedFor] | None = _since(3, "The other kinds.")
     memorised_share: float = Field(ge=0, le=1, description="The mean probability that an item is memorised.")
+    perturbed: int | None = _since(5, "The items that the gate opened on. Before format 5, these were the flagged.")
     uncorrected: int = Field(ge=0, description="The flagged items that δ did not bring to their target.")
     signal: Histogram
-    false_discovery_rate: float | None = _since(3, "Of the flagged items, by usable controls.")
+    false_discovery_rate: float | None = _since(3, "Of the flagged items.")
     subjects: list[Subject] = _since(4, "The tasks of a group.", default=[])
     samples: str | None = _since(4, "The folder of --log_samples, relative to the report.")
     flagged: list[FlaggedItem] = Field(description="The surest first.")
@@ -192,6 +197,11 @@ class TaskResult(Record, frozen=True):
     @property
     def clean_score(self) -> Figure:
         return self.decontaminated or self.estimated_clean
+
+
+def verdict_of(tasks: Sequence[TaskResult]) -> Verdict:
+    """The verdict of the tasks that count or, in the report of advisory ones alone, of those."""
+    return overall([task.verdict for task in tasks if not task.advisory] or [task.verdict for task in tasks])
 
 
 class AuditResult(Record, Mapping[str, Any], frozen=True):

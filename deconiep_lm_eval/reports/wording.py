@@ -1,50 +1,38 @@
 """The sentence for each value that the `test` step gives. No other module puts a finding or a verdict into words."""
 
-from deconiep_lm_eval.config import MIN_ITEMS
-from deconiep_lm_eval.stats import control_tests, order_test, verbatim_tests
-from deconiep_lm_eval.stats.coverage import Coverage, LeakKind
+from deconiep_lm_eval.stats import by_heart_test, control_test, order_test
+from deconiep_lm_eval.stats.coverage import LeakKind
 from deconiep_lm_eval.stats.findings import Finding, Pattern, Validity
 from deconiep_lm_eval.stats.intervals import Interval
 from deconiep_lm_eval.stats.reference_check import Doubt
-from deconiep_lm_eval.stats.verdict import Judgement, Reason
+from deconiep_lm_eval.stats.thresholds import LEAST_CONTROLS
+from deconiep_lm_eval.stats.verdict import Grounds, Judgement, Reason
 
 PATTERNS: dict[Pattern, str] = {
-    verbatim_tests.NEARLY_ALL: "nearly every question is known word for word",
-    verbatim_tests.SOME: "some questions are known word for word",
-    verbatim_tests.RECITED: "long answers are recited word for word",
-    verbatim_tests.TOGETHER: "the more familiar a question is, the more familiar is its answer",
+    control_test.ABOVE_CONTROLS: "items are more familiar than their controls",
+    by_heart_test.SOME_QUESTIONS: "some questions are known by heart",
+    by_heart_test.SOME_ANSWERS: "some long answers are known by heart",
+    by_heart_test.MOST_QUESTIONS: "most questions are far more familiar than unseen text is",
+    by_heart_test.MOST_ANSWERS: "most long answers are far more familiar than unseen text is",
     order_test.ORDER: "answers are right in the published order of the options, and wrong in another",
-    control_tests.FAMILIAR_QUESTIONS: "questions are more familiar than the controls'",
-    control_tests.FAMILIAR_WORDING: "long answers' wording is more familiar than the controls'",
-    control_tests.FAMILIAR_ANSWERS: "answers are more familiar than the controls'",
-    control_tests.WIDE_MARGINS: "right answers lead by more than the controls' do",
 }
 DOUBTS = {
-    Doubt.SAME_SCORES: "it scores every item exactly as the checkpoint does",
-    Doubt.KNOWS_QUESTIONS: "it knows many questions word for word, and answers those correctly",
-    Doubt.RECITES_ANSWERS: "it recites many long answers word for word",
-    Doubt.MORE_MEMORISED: "it shows the signs of memorisation that the checkpoint lacks",
-    Doubt.BASE_NOT_FOUND: "its own base could not be found",
+    Doubt.NEAR_COPY: "it scores the items almost exactly as the checkpoint does, as a copy would",
+    Doubt.KNOWS_ITEMS: "it knows many items by heart",
+    Doubt.BASE_NOT_FOUND: "the model cards could not be followed to a first base",
     Doubt.INFLATED_ON_BOARD: "it, or a model behind it, is inflated on this board",
+    Doubt.NOT_VOUCHED_FOR: "only a model card names it, and it has not passed on this board",
 }
 LEAK_KINDS = {
     LeakKind.WHOLE: "whole items",
-    LeakKind.ANSWERS: "answers alone",
-    LeakKind.FAINT: "faint, reworded or reformatted items",
-    LeakKind.SHARED: "what the reference or the controls share",
+    LeakKind.ANY: "a leak of any kind",
+    LeakKind.SHARED: "a shared leak",
 }
 INVALID_CONTROLS: dict[Validity | None, str] = {
     None: "there are no controls",
     "too few": "the controls are too few",
-    "different": "the controls differ from the items",
+    "different": "the controls are not like the items",
     "seen": "the checkpoint seems to have seen the controls",
-}
-_NOT_LOOKED_FOR = {
-    LeakKind.WHOLE: "{invalid}, and the checkpoint's own base is not the reference",
-    LeakKind.ANSWERS: "{invalid}, and the answers are neither long ones with a reference to compare, nor letters to "
-    "reorder",
-    LeakKind.FAINT: "{invalid}",
-    LeakKind.SHARED: "it leaves no difference to see",
 }
 _NEW_CONTROLS = "Name items of the same kind that the checkpoint cannot have seen, with --controls"
 
@@ -53,7 +41,7 @@ def summary(strongest: Finding | None, items: int) -> str:
     """What the tests of so many items found, in a clause. It leaves out a subject's name, which is a user's text."""
     if strongest and strongest.is_significant:
         return _clause(strongest)
-    if items < MIN_ITEMS:
+    if items < LEAST_CONTROLS:
         return "too few items to look for memorisation"
     return "no significant evidence of memorisation" if strongest else "no sign of memorisation"
 
@@ -67,19 +55,23 @@ def explanation(judgement: Judgement) -> tuple[str, str | None]:
     match judgement.reason:
         case Reason.EXCEEDS_TOLERANCE:
             return f"Items are memorised: {finding}. Their gain exceeds {tolerance}.", None
-        case Reason.WITHIN_TOLERANCE if grounds.is_significant:
-            return f"Items are memorised: {finding}. But their gain is {tolerance} or less.", None
-        case Reason.WITHIN_TOLERANCE if finding:
-            return f"There is a sign of a leak: {finding}. But its gain is {tolerance} or less.", None
+        case Reason.ALL_MEMORISED:
+            lead = f"The checkpoint leads its base by {grounds.lead.value:.2f}" if grounds.lead else ""
+            return f"Items are memorised: {finding}. {lead}, and only controls could show how much is skill.", None
         case Reason.WITHIN_TOLERANCE:
-            gain = f"The gain from whole items known by heart is {tolerance} or less."
-            return f"No leak of the kinds looked for was found. {gain}", None
-        case Reason.REFERENCE_KNOWS_ITEMS:
-            remedy = "Use a reference that was trained before the benchmark appeared, or pass --trust-reference."
+            return _cleared(grounds, tolerance), None
+        case Reason.DOUBTFUL_REFERENCE:
+            remedy = f"{_NEW_CONTROLS}, or use a reference that was trained before the benchmark appeared."
             return f"The reference may know these items itself, which would hide a leak: {doubt}.", remedy
         case Reason.DOUBTFUL_LINEAGE:
-            remedy = "Name an earlier model, or none, as the reference, or pass --trust-reference."
+            remedy = f"{_NEW_CONTROLS}, name a base that you trust with --reference, or pass --trust-reference."
             return f"No leak shows against the reference, but it may share one: {doubt}.", remedy
+        case Reason.ZERO_SCORE:
+            remedy = "Look at the answers with --log_samples. Check the chat template, --gen_kwargs and --metric."
+            return (
+                "The plain score is 0. That usually means that the answers were misread.",
+                remedy,
+            )
         case Reason.UNSCORED_ITEMS:
             reason = f"{grounds.unscored_share:.0%} of the items have no text to score, so their leak would not show."
             return reason, "Use a task that shows each item's text in its prompt or its choices."
@@ -89,29 +81,50 @@ def explanation(judgement: Judgement) -> tuple[str, str | None]:
             reason = f"There is a sign of a leak, but it is not significant: {finding}."
             return f"{reason} Chance or honest training could explain it.", more
         case Reason.EXCEEDS_CONTROLS:
-            return "The items score above their controls. Chance, harder controls or a leak could explain it.", more
+            gap = f"The items score {grounds.gap.value:.2f} above their controls." if grounds.gap else ""
+            return f"{gap} Chance, harder controls or a leak could explain it.", more
         case Reason.BLIND:
             blind = f"Nothing shows how the checkpoint treats items that it has not seen: {invalid}"
             remedy = f"{_NEW_CONTROLS}, or give its base as --reference."
             return f"{blind}, and its own base is not the reference.", remedy
         case Reason.UNCHECKED_LEAD:
-            lead = f"The checkpoint leads its reference by {grounds.unchecked_lead:.2f}."
-            remedy = f"{_NEW_CONTROLS}, or pass --trust-reference."
-            return f"{lead} Skill and a leak in another format would look the same, since {invalid}.", remedy
+            lead = f"The checkpoint leads its reference by {grounds.lead.value:.2f}." if grounds.lead else ""
+            return f"{lead} Skill and a leak would look the same, since {invalid}.", f"{_NEW_CONTROLS}."
         case Reason.TOO_FEW_ITEMS:
-            needed = f"About {judgement.items_needed:,} items{', and as many controls,' * (not grounds.own_base)}"
+            count, controls = judgement.items_needed, ", and as many controls," * (not grounds.rests_on_reference)
             return (
                 f"{grounds.items} items are too few to tell whether the gain exceeds {tolerance}. Copies of an item "
                 "count once.",
-                f"{'More items' if grounds.is_blind else needed} would settle it, if they are like these. Raise or "
-                "drop --limit, or set a --tolerance that the benchmark's size can resolve.",
+                f"{f'About {count:,}' if count else 'More'} items{controls} would settle it, if they are like these. "
+                "Raise or drop --limit, or set a --tolerance that the benchmark's size can resolve.",
             )
 
 
-def why_not_looked_for(kind: LeakKind, coverage: Coverage, validity: Validity | None) -> str:
-    if kind in coverage.too_few_items:
-        return "the items are too few"
-    return _NOT_LOOKED_FOR[kind].format(invalid=INVALID_CONTROLS.get(validity))
+def _cleared(grounds: Grounds, tolerance: str) -> str:
+    """What a pass means: what was found, the sizes that would have been, and what it does not clear."""
+    found = "No leak was found."
+    if finding := grounds.strongest:
+        found = (
+            f"{'Items are memorised' if finding.is_significant else 'There is a sign of a leak'}: {_clause(finding)}."
+        )
+        found += f" But the gain is {tolerance} or less."
+    sizes = []
+    if whole := grounds.whole_limit:
+        sizes.append(f"a leak of {whole.items} whole items, worth {whole.gain:.3f}")
+    if grounds.any_limit:
+        beyond = " over the reference's score" * grounds.rests_on_reference
+        sizes.append(f"a leak of any kind that adds {grounds.any_limit.gain:.3f}{beyond}")
+    only_after = "This clears only what the checkpoint learned after its reference." * grounds.rests_on_reference
+    would_show = f"The audit would have found {', or '.join(sizes)}." * bool(sizes)
+    return " ".join(filter(None, [found, would_show, only_after]))
+
+
+def why_not_looked_for(kind: LeakKind, grounds: Grounds) -> str:
+    if kind is LeakKind.SHARED:
+        return f"one that {'the reference has' if grounds.rests_on_reference else 'the controls have'} too may not show"
+    if grounds.any_limit:
+        return "no number of them would stand out"
+    return f"{INVALID_CONTROLS[grounds.validity]}, and no base of its own vouches for the checkpoint"
 
 
 def disagreement(removed: Interval, inflation: Interval) -> str | None:

@@ -1,25 +1,29 @@
-"""Which kinds of leak an audit looked for, the smallest that it would have seen, and which it could not look for."""
+"""The smallest leak that an audit would have found, measured on its own items."""
 
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
 from enum import Enum, auto
+from itertools import accumulate
 from typing import NamedTuple
 
-from deconiep_lm_eval.stats.intervals import Estimate
-from deconiep_lm_eval.stats.memorisation import MemorisationTests
-from deconiep_lm_eval.stats.order_test import least_reordered
-from deconiep_lm_eval.stats.verbatim_tests import LEAST_GROUP, least_recited
+import numpy as np
+from scipy.stats import norm
 
-# The standard errors of items − controls at which a gain is detected with a power of 80%, at an alpha of 1%.
-_ERRORS_TO_DETECT = 3.2
-# A mixture finds a group of this share, or of this many in a large benchmark.
-_GROUP_SHARE, _GROUP_AT_MOST = 0.01, 25
+from deconiep_lm_eval.stats import thresholds
+from deconiep_lm_eval.stats.by_heart_test import ByHeartTest
+from deconiep_lm_eval.stats.control_test import ControlTest
+from deconiep_lm_eval.stats.intervals import Estimate
+
+# Each size of leak is planted so many times. The by-heart test is slow.
+_PLANTINGS, _SLOW_PLANTINGS = 50, 10
 
 
 class LeakKind(Enum):
     WHOLE = auto()
-    ANSWERS = auto()
-    FAINT = auto()
+    ANY = auto()
     SHARED = auto()
-    """A leak that the reference or the controls have too."""
+    """A leak that the controls have too or, with none, the reference."""
 
 
 class DetectionLimit(NamedTuple):
@@ -29,32 +33,39 @@ class DetectionLimit(NamedTuple):
     gain: float
 
 
-class Coverage(NamedTuple):
-    """The detection limit of each kind of leak that has one."""
+def fewest_against_controls(test: ControlTest) -> int | None:
+    """The fewest items known by heart that would make a finding. None if no number would."""
+    plain, leaked, controls = test.scores[~test.is_control], test.scores_if_leaked(), test.sides()[1]
 
-    limits: dict[LeakKind, DetectionLimit]
-    too_few_items: set[LeakKind]
-    """The kinds that have none for this reason, and not for want of valid controls."""
+    def is_found(planted: np.ndarray) -> bool:
+        return bool(test.finding((np.where(planted, leaked, plain)[np.isfinite(plain)], controls)))
 
-    def gain(self, kind: LeakKind) -> float | None:
-        return self.limits[kind].gain if kind in self.limits else None
+    return _fewest(is_found, len(plain), _PLANTINGS)
 
 
-def coverage_of(tests: MemorisationTests, score: float, minus_controls: Estimate | None) -> Coverage:
-    """The detection limits. k leaked items of n add k / n × (1 − score). `minus_controls` needs usable controls."""
-    items, coverage, has_controls = tests.items, Coverage({}, set()), tests.validity == "usable"
-    fewest = tests.control_tests.fewest_detectable
-    by_question, by_answer = (fewest("question"), fewest("answer")) if has_controls else (None, None)
-    in_a_group = max(LEAST_GROUP, min(round(_GROUP_SHARE * len(items)), _GROUP_AT_MOST))
-    smallest_by_test = {
-        LeakKind.WHOLE: [by_question, in_a_group if tests.own_base else None],
-        LeakKind.ANSWERS: [by_answer, least_recited(items), least_reordered(items)],
-    }
-    for kind, sizes in smallest_by_test.items():
-        if (least := min(filter(None, sizes), default=None)) and least <= len(items):
-            coverage.limits[kind] = DetectionLimit(least, least / len(items) * (1 - score))
-        elif least or has_controls:
-            coverage.too_few_items.add(kind)
-    if minus_controls:
-        coverage.limits[LeakKind.FAINT] = DetectionLimit(None, min(1.0, _ERRORS_TO_DETECT * minus_controls.error))
-    return coverage
+def fewest_by_heart(test: ByHeartTest) -> int | None:
+    """As `fewest_against_controls`."""
+
+    def is_found(planted: np.ndarray) -> bool:
+        return bool(replace(test, items=test.items.with_leak(planted)).groups)
+
+    return _fewest(is_found, len(test.items.tasks), _SLOW_PLANTINGS)
+
+
+def least_gain(difference: Estimate, alpha: float) -> float:
+    """The least gain that a z-test of this difference finds, whatever other trace the leak leaves."""
+    return min(1.0, float(norm.isf(alpha) + norm.ppf(thresholds.POWER)) * difference.error)
+
+
+def _fewest(is_found: Callable[[np.ndarray], bool], items: int, plantings: int) -> int | None:
+    """The least size, up to half of the items, at which enough leaks that are planted at random are found."""
+
+    def suffices(size: int) -> bool:
+        rng = np.random.default_rng(size)
+        misses = accumulate(not is_found(rng.permutation(items) < size) for _ in range(plantings))
+        return all(missed <= round((1 - thresholds.POWER) * plantings) for missed in misses)
+
+    powers = (min(2**power, items // 2) for power in range(1, items.bit_length()))
+    if not (enough := next(filter(suffices, powers), None)):
+        return None
+    return bisect_left(range(enough), True, enough // 2 + 1, key=suffices)

@@ -1,21 +1,15 @@
-"""The `test` step: from a task's scores to the gate, the inflation and the verdict."""
+"""The `test` step: from a task's scores to the flagged items, the inflation and the verdict."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-import numpy as np
-
-from deconiep_lm_eval.stats.calibration import calibrate
-from deconiep_lm_eval.stats.coverage import Coverage
-from deconiep_lm_eval.stats.findings import Finding, Memorisation
-from deconiep_lm_eval.stats.gate import Gate
-from deconiep_lm_eval.stats.inflation import InflationEstimator
-from deconiep_lm_eval.stats.intervals import Interval, score_interval, weighted_mean
-from deconiep_lm_eval.stats.item_scores import ItemScores, Observation
-from deconiep_lm_eval.stats.memorisation import MemorisationTests
-from deconiep_lm_eval.stats.rank_tests import conformal_p_values
-from deconiep_lm_eval.stats.reference_check import reference_doubt
+from deconiep_lm_eval.stats import coverage, inflation, thresholds
+from deconiep_lm_eval.stats.by_heart_test import MOST
+from deconiep_lm_eval.stats.coverage import DetectionLimit
+from deconiep_lm_eval.stats.intervals import Estimate, Interval, score_interval
+from deconiep_lm_eval.stats.item_scores import ItemScores
+from deconiep_lm_eval.stats.memorisation import Comparison, MemorisationTests
 from deconiep_lm_eval.stats.verdict import Criteria, Grounds, Judgement, judge
 
 
@@ -23,81 +17,141 @@ from deconiep_lm_eval.stats.verdict import Criteria, Grounds, Judgement, judge
 class Evidence:
     """All that a task's plain scores show. A figure is None where what it needs is lacking, such as controls."""
 
-    judgement: Judgement
-    findings: list[Finding]
-    memorisation: Memorisation
-    gate: Gate
-    coverage: Coverage
-    plain: Interval
-    reference: Interval | None
-    inflation: Interval
-    estimated_clean: Interval
-    group_contrast: Interval | None
-    control_score: Interval | None
-    control_gap: Interval | None
-    memorised_share: float
-    false_discovery_rate: float | None
-    valid_controls: Sequence[Observation]
+    scores: ItemScores
+    criteria: Criteria
+    tests: MemorisationTests
 
-    def p_values(self, items: Sequence[Observation]) -> list[float | None]:
-        """Each item's conformal p-value on the gate's signal, or None without valid controls."""
-        if not (items and self.valid_controls):
-            return [None] * len(items)
-        signal, sides = self.gate.signal, (items, self.valid_controls)
-        values = (np.array([getattr(item.familiarity, signal) or 0.0 for item in side]) for side in sides)
-        return list(conformal_p_values(*values).tolist())
+    @cached_property
+    def judgement(self) -> Judgement:
+        tests, grades = self.tests, self.scores.grades
+        gaps = [gap for each in tests.comparisons if (gap := self.gap_to(each)) and gap.exceeds(0, self._gap_alpha)]
+        is_unchecked = tests.own_base and not self._usable and self._lead.exceeds(0, self._gap_alpha)
+        grounds = Grounds(
+            items=len(tests.items),
+            score=grades.mean,
+            strongest=next(iter(tests.findings), None),
+            inflation=self.inflation,
+            validity=tests.validity,
+            own_base=tests.own_base,
+            reference_doubt=tests.reference_doubt,
+            unscored_share=float(grades.weights @ [not item.checkpoint.question.tokens for item in tests.items]),
+            whole_limit=self._whole_limit(),
+            any_limit=self._baseline and DetectionLimit(None, coverage.least_gain(self._baseline, self._gap_alpha)),
+            gap=max((gap.interval for gap in gaps), default=None),
+            lead=self._lead.interval if is_unchecked else None,
+            all_memorised=any(each.pattern in MOST.values() and not each.subject for each in tests.significant),
+        )
+        return judge(grounds, self.criteria)
+
+    @cached_property
+    def plain(self) -> Interval:
+        return score_interval(self.scores.grades.plain, self.scores.grades.weights)
+
+    @cached_property
+    def inflation(self) -> Interval:
+        """One estimate, with its own interval, within what a score allows. It is 0 unless memorisation is shown."""
+        estimate, ceiling = self._estimate(), self.plain.high
+        if not estimate:
+            return Interval(0.0, 0.0, ceiling)
+        value = min(max(0.0, estimate.value), self.plain.value)
+        high = min(ceiling, value + estimate.margin + self._uncovered)
+        if self._controls_that_show and not self._usable and not self.group_contrast:
+            high = ceiling  # Controls that leaked in part show no more than a bound below.
+        if not self.tests.significant:
+            return Interval(0.0, 0.0, high)
+        return Interval(value, max(0.0, value - estimate.margin), high)
+
+    @property
+    def estimated_clean(self) -> Interval:
+        """plain − inflation, with their margins on each side added in quadrature."""
+        plain, gain = self.plain, self.inflation
+        value = plain.value - gain.value
+        below = math.hypot(plain.value - plain.low, gain.high - gain.value)
+        above = math.hypot(plain.high - plain.value, gain.value - gain.low)
+        return Interval(value, max(0.0, value - below), min(1.0, value + above))
+
+    @cached_property
+    def group_contrast(self) -> Estimate | None:
+        """The inflation by the items that are known by heart, against the others."""
+        groups = self.tests.by_heart[-1].groups if self.tests.has_reference else None
+        return groups and inflation.against_other_items(self.scores.grades, groups.probabilities)
+
+    def gap_to(self, comparison: Comparison) -> Estimate | None:
+        """The score less that of these controls, subject by subject. None if no subject has enough."""
+        return self._gaps[self.tests.comparisons.index(comparison)]
+
+    @cached_property
+    def _gaps(self) -> list[Estimate | None]:
+        return [
+            inflation.against_controls(each.run, self.scores.grades, each.controls.grades)
+            if each.run.subjects.max() >= 0
+            else None
+            for each in self.tests.comparisons
+        ]
+
+    @property
+    def _usable(self) -> Comparison | None:
+        return self.tests.comparison if self.tests.validity == "usable" else None
+
+    @property
+    def _controls_that_show(self) -> Comparison | None:
+        """The controls that can measure a significant finding: usable ones, or those that made it."""
+        comparison = self.tests.comparison
+        return (
+            comparison if comparison and (comparison.strength[0] or (self._usable and self.tests.significant)) else None
+        )
+
+    @property
+    def _lead(self) -> Estimate:
+        return self.scores.grades.mean_minus_reference
+
+    @property
+    def _baseline(self) -> Estimate | None:
+        """The difference that a leak of any kind would raise."""
+        if self._usable:
+            return self.gap_to(self._usable)
+        return self._lead if self.tests.own_base and not self.tests.reference_doubt else None
+
+    @property
+    def _gap_alpha(self) -> float:
+        return thresholds.LENIENT_ALPHA / self.criteria.tasks_audited
+
+    @property
+    def _uncovered(self) -> float:
+        """What the subjects that lack usable controls add to the score."""
+        if not self._usable:
+            return 0.0
+        run, grades = self._usable.run, self.scores.grades
+        return float(grades.weights @ (grades.plain * (run.subjects[~run.is_control] < 0)))
+
+    def _estimate(self) -> Estimate | None:
+        """By the best stand-in for unseen items: controls, the other items, the other order, or the own base."""
+        tests, grades = self.tests, self.scores.grades
+        if (controls := self._controls_that_show) and (self._usable or not self.group_contrast):
+            sides = controls.run, grades, controls.controls.grades
+            return inflation.against_controls(*sides, inflation.cut_of(*sides))
+        if self._usable:
+            return self._baseline
+        if self.group_contrast:
+            return self.group_contrast
+        if tests.order.findings:
+            return inflation.against_other_order(tests.order, grades)
+        return None if tests.findings else self._baseline
+
+    def _whole_limit(self) -> DetectionLimit | None:
+        """k leaked items of n add k / n × (1 − score). It is not measured where a leak is found already."""
+        if self.tests.findings or not self._baseline:
+            return None
+        if self._usable:
+            fewest = coverage.fewest_against_controls(self._usable.run)
+        else:
+            fewest = coverage.fewest_by_heart(self.tests.by_heart[-1])
+        if not fewest:
+            return None
+        return DetectionLimit(fewest, fewest / len(self.tests.items) * (1 - self.plain.value) + self._uncovered)
 
 
 def test(scores: ItemScores, criteria: Criteria) -> Evidence:
-    """Test a task for memorisation, set the gate, estimate the inflation, and judge it."""
-    tests = MemorisationTests(scores.items, scores.controls, scores.own_base, criteria.tasks_audited)
-    gate, grades = calibrate(tests), scores.grades
-    estimator = InflationEstimator(tests, gate, grades, scores.control_grades, criteria.trust_reference)
-    grounds = Grounds(
-        items=len(tests.items),
-        strongest=next(iter(tests.findings), None),
-        inflation=estimator.inflation,
-        validity=tests.validity,
-        own_base=tests.own_base,
-        reference_doubt=reference_doubt(tests, grades.reference >= 0.5),
-        unscored_share=float(grades.weights @ [not item.checkpoint.question.tokens for item in tests.items]),
-        undetectable_gain=estimator.undetectable_gain,
-        is_blind=estimator.is_blind,
-        exceeds_controls=estimator.exceeds_controls,
-        unchecked_lead=grades.mean_minus_reference.value if estimator.exceeds_reference_unchecked else None,
-    )
-    plain = score_interval(grades.plain, grades.weights)
-    valid_controls = scores.controls if tests.validity == "usable" else ()
-    return Evidence(
-        judgement=judge(grounds, criteria),
-        findings=tests.findings,
-        memorisation=tests.memorisation,
-        gate=gate,
-        coverage=estimator.coverage,
-        plain=plain,
-        reference=score_interval(grades.reference, grades.weights) if tests.has_reference else None,
-        inflation=estimator.inflation,
-        estimated_clean=_difference(plain, estimator.inflation),
-        group_contrast=estimator.group_contrast.interval if estimator.group_contrast else None,
-        control_score=score_interval(scores.control_grades.plain) if scores.controls else None,
-        control_gap=estimator.minus_controls.interval if estimator.minus_controls else None,
-        memorised_share=min(1.0, weighted_mean(estimator.memorised, grades.weights)),
-        false_discovery_rate=_false_discovery_rate(gate, scores.items, valid_controls),
-        valid_controls=valid_controls,
-    )
-
-
-def _difference(score: Interval, inflation: Interval) -> Interval:
-    """score − inflation, with their margins on each side added in quadrature."""
-    value = score.value - inflation.value
-    below = math.hypot(score.value - score.low, inflation.high - inflation.value)
-    above = math.hypot(score.high - score.value, inflation.value - inflation.low)
-    return Interval(value, max(0.0, value - below), min(1.0, value + above))
-
-
-def _false_discovery_rate(gate: Gate, items: Sequence[Observation], controls: Sequence[Observation]) -> float | None:
-    """((1 + flagged controls) / (1 + controls)) / (flagged items / items). As if no item leaked, so it errs high."""
-    flagged_items, flagged_controls = (sum(gate.decide(o.familiarity) > 0 for o in side) for side in (items, controls))
-    if not (flagged_items and controls):
-        return None
-    return min(1.0, (1 + flagged_controls) / (1 + len(controls)) * len(items) / flagged_items)
+    """Test a task for memorisation, estimate the inflation, and judge it."""
+    tests = MemorisationTests(scores.items, scores.controls, scores.same_family, criteria.tasks_audited)
+    return Evidence(scores, criteria, tests)

@@ -1,149 +1,87 @@
-"""The inflation: what memorised items add to a score, estimated from plain scores alone."""
+"""The inflation: the score, less what unseen items lead one to expect. Its interval is the bootstrap's."""
 
-from dataclasses import dataclass
-from functools import cached_property
+import math
+from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
-from deconiep_lm_eval.stats.coverage import Coverage, LeakKind, coverage_of
-from deconiep_lm_eval.stats.estimators import contrast_by_regression, contrast_by_weighting, items_minus_controls
-from deconiep_lm_eval.stats.gate import Gate
-from deconiep_lm_eval.stats.intervals import Estimate, Interval, score_interval
+from deconiep_lm_eval.stats import thresholds
+from deconiep_lm_eval.stats.control_test import ControlTest
+from deconiep_lm_eval.stats.intervals import Estimate, effective_items
 from deconiep_lm_eval.stats.item_scores import Grades
-from deconiep_lm_eval.stats.memorisation import MemorisationTests
-from deconiep_lm_eval.stats.order_test import right_in_each_order
-from deconiep_lm_eval.stats.rank_tests import discovery_threshold, mann_whitney_p_value
+from deconiep_lm_eval.stats.order_test import OrderTest
+from deconiep_lm_eval.stats.rank_tests import cuts_of, mann_whitney_p_value
 
-# Of the items that stand out from the controls. Subtracting the controls' score takes the false ones' part out again.
-_FALSE_DISCOVERY_RATE = 0.2
-_FAR_ABOVE_REFERENCE, _ALPHA, _EXCEEDS_CONTROLS_ALPHA = 0.04, 0.05, 0.01
+_RESAMPLES = 400
 
 
-@dataclass(frozen=True)
-class InflationEstimator:
-    """Estimates of the inflation from the controls, from the options' order and from the items, and their union."""
+def _bootstrapped(statistic: Callable[[np.ndarray], float], rows: int, grades: Grades) -> Estimate:
+    """A statistic of a weight for each row, and its standard error over random weights (Rubin's bootstrap)."""
+    rng = np.random.default_rng(0)
+    resampled = np.array([statistic(rng.exponential(size=rows)) for _ in range(_RESAMPLES)])
+    return Estimate.of(statistic(np.ones(rows)), resampled.std(keepdims=True), effective_items(grades.weights))
 
-    tests: MemorisationTests
-    gate: Gate
-    grades: Grades
-    control_grades: Grades
-    trust_reference: bool = False
-    """Whether the reference counts as a fair measure of what the checkpoint could know unseen."""
 
-    @cached_property
-    def memorised(self) -> np.ndarray:
-        """Each item's probability of being memorised, by the gate."""
-        return np.array([self.gate.probability(item.familiarity) for item in self.tests.items])
+def against_controls(test: ControlTest, grades: Grades, of_controls: np.ndarray, cut: float = -math.inf) -> Estimate:
+    """Σ w·r over the items whose score is above `cut`, less π₀ Σ v·r over such controls.
 
-    @cached_property
-    def group_contrast(self) -> Estimate | None:
-        return contrast_by_weighting(self.grades, self._in_memorised_group)
+    r is a grade less the mean of its subject's controls, and a subject's controls weigh v as its items weigh w. π₀ is
+    the share of the items that is unseen, as those below the cut show it. With no cut, this is the gap to the controls.
+    No reference has a part in it.
+    """
+    covered = test.subjects >= 0
+    subjects, is_control = test.subjects[covered], test.is_control[covered]
+    plain = np.concatenate([grades.plain, of_controls])[covered]
+    weights = np.concatenate([grades.weights, np.ones(len(of_controls))])[covered]
+    above = test.scores[covered] > cut if math.isfinite(cut) else np.ones(len(plain), bool)
 
-    @cached_property
-    def minus_controls(self) -> Estimate | None:
-        """The items' score minus the controls'. None unless those are usable."""
-        return self._minus_controls() if self.tests.validity == "usable" else None
+    def statistic(resample: np.ndarray) -> float:
+        w, v = (weights * resample[covered] * side for side in (~is_control, is_control))
+        w *= weights[~is_control].sum() / w.sum()
+        v /= np.bincount(subjects, v)[subjects]
+        residuals = (plain - np.bincount(subjects, v * plain)[subjects]) * above
+        v *= np.bincount(subjects, w)[subjects]
+        unseen = min(1.0, w @ ~above / (v @ ~above)) if (v @ ~above) else 0.0
+        return float(w @ residuals - unseen * v @ residuals)
 
-    @cached_property
-    def coverage(self) -> Coverage:
-        return coverage_of(self.tests, self.grades.mean, self.minus_controls)
+    return _bootstrapped(statistic, len(covered), grades)
 
-    @property
-    def is_blind(self) -> bool:
-        """Whether nothing shows how the checkpoint would treat these items unseen."""
-        return self.coverage.gain(LeakKind.WHOLE) is None and not (self.trust_reference and self.tests.has_reference)
 
-    @property
-    def exceeds_reference_unchecked(self) -> bool:
-        """Whether the checkpoint scores far above a reference that is not trusted, with no controls to check that."""
-        if self.minus_controls or self.trust_reference or not self.tests.has_reference:
-            return False
-        difference = self.grades.mean_minus_reference
-        return difference.value > _FAR_ABOVE_REFERENCE and difference.exceeds(0, _ALPHA)
+def cut_of(test: ControlTest, grades: Grades, of_controls: np.ndarray) -> float:
+    """A score under which the items are like the controls, in scores and in grades. Those add noise and no inflation.
 
-    @property
-    def exceeds_controls(self) -> bool:
-        """Whether the items score above the controls. Those may be harder, but it may be all that a leak leaves."""
-        alpha = _EXCEEDS_CONTROLS_ALPHA / self.tests.tasks_audited
-        return bool(self.minus_controls and self.minus_controls.exceeds(0, alpha))
+    It is one step below the highest such cut, for the leaked items that are too few to show.
+    """
+    plain, cuts = np.concatenate([grades.plain, of_controls]), [*cuts_of(test.sides()[1]), -math.inf]
+    for cut, lower in pairwise(cuts):
+        rest = [(test.scores <= cut) & (test.subjects >= 0) & side for side in (~test.is_control, test.is_control)]
+        if all(mann_whitney_p_value(v[rest[0]], v[rest[1]]) > thresholds.REST_ALIKE for v in (test.scores, plain)):
+            return float(lower)
+    return -math.inf
 
-    @cached_property
-    def inflation(self) -> Interval:
-        """The inflation. With no significant finding it is 0, with an interval as high as a missed leak could be."""
-        tests, estimates = self.tests, [*filter(None, (self._by_controls(), self._by_order(), self._by_groups()))]
-        ceiling = score_interval(self.grades.plain, self.grades.weights).high
-        highs = [self.undetectable_gain, *(estimate.high for estimate in estimates)]
-        highs += [self.minus_controls.interval.high] if self.minus_controls and self.exceeds_controls else []
-        if self.exceeds_reference_unchecked or (tests.findings and not estimates):
-            highs.append(self.grades.mean_minus_reference.interval.high)
-        if not estimates and (self.is_blind or tests.significant or (tests.findings and not tests.own_base)):
-            highs.append(ceiling)
-        if not (tests.significant and estimates):
-            return Interval(0.0, 0.0, min(ceiling, max(highs)))
-        # Each errs low where it misses memorised items, so the one that shows most is the best bound below.
-        best = max(estimates, key=lambda estimate: estimate.low)
-        value = min(self.grades.mean, max(0.0, best.value))
-        return Interval(value, min(value, max(0.0, best.low)), min(ceiling, max(value, *highs)))
 
-    @property
-    def undetectable_gain(self) -> float:
-        """What a leak too small to detect, or subjects with no controls, could add. At least Wilson's bound on 0."""
-        grades, lacks_controls = self.grades, self.tests.control_tests.subjects[0] < 0
-        zero = Estimate.mean(np.zeros(len(grades.plain)), grades.weights)
-        uncovered = float(grades.weights @ (grades.minus_reference * lacks_controls)) if self.minus_controls else 0.0
-        return max(zero.interval.high, self.coverage.gain(LeakKind.WHOLE) or 0.0, uncovered)
+def against_other_items(grades: Grades, memorised: np.ndarray) -> Estimate:
+    """The lead over the reference, less the lead on the items that are not `memorised`, by their probabilities."""
+    known = ~np.isnan(memorised)
+    memorised, leads = memorised[known], grades.minus_reference[known]
 
-    def _minus_controls(self, within: tuple[np.ndarray, ...] | None = None) -> Estimate:
-        return items_minus_controls(self.tests.control_tests, self.grades, self.control_grades, within)
+    def statistic(resample: np.ndarray) -> float:
+        weights = (grades.weights * resample)[known]
+        return float(np.average(leads, weights=weights) - np.average(leads, weights=weights * (1 - memorised)))
 
-    def _by_controls(self) -> Interval | None:
-        """Items minus controls, over the `whole` of each or over the `top` that Benjamini–Hochberg selects."""
-        residuals, validity = self.tests.control_tests.combined_residuals, self.tests.validity
-        if residuals is None or validity == "too few":
-            return None
-        whole, threshold = self._minus_controls(), discovery_threshold(*residuals, _FALSE_DISCOVERY_RATE)
-        top = None if threshold is None else self._minus_controls(tuple(side >= threshold for side in residuals))
-        only_top_stands_out = self.tests.significant and mann_whitney_p_value(*residuals) > _ALPHA
-        if not top:
-            estimate = whole.interval
-        elif only_top_stands_out and not whole.exceeds(top.value, _ALPHA):
-            estimate = top.interval
-        else:
-            # The whole is unbiased, and the top is more precise. The top stands unless the whole is clearly above it.
-            value = whole.value if whole.value - whole.error > top.value else top.value
-            estimate = Interval(value, *np.maximum(whole.interval[1:], top.interval[1:]).tolist())
-        if validity == "different":
-            estimate = estimate._replace(low=min(estimate.low, top.interval.low if top else 0.0))
-        return estimate if validity == "usable" else estimate._replace(high=1.0)
+    return _bootstrapped(statistic, len(known), grades)
 
-    def _by_order(self) -> Interval | None:
-        """(published − reordered accuracy) × (1 − unseen accuracy): a memorised letter might have been right unseen."""
-        if self.minus_controls or not any(finding.signal == "order" for finding in self.tests.findings):
-            return None
-        published, reordered = right_in_each_order(self.tests.items).T
-        weights = self.grades.weights * (scored := ~np.isnan(published))
-        difference = Estimate.mean((published - reordered)[scored], weights[scored] / weights.sum()).interval
-        guess = float(np.mean([1 / len(item.answers) for item in self.tests.items if item.reordered]))
-        unseen_accuracy = np.average(reordered[scored], weights=weights[scored]) / max(0.1, 1 - difference.value)
-        wrong_unseen = 1 - min(0.9, max(guess, unseen_accuracy))
-        return Interval(difference.value * wrong_unseen, difference.low * wrong_unseen * weights.sum(), difference.high)
 
-    @property
-    def _in_memorised_group(self) -> np.ndarray:
-        in_group = self.tests.verbatim.in_group
-        return self.memorised if in_group is None else in_group
+def against_other_order(test: OrderTest, grades: Grades) -> Estimate:
+    """p − r / (1 − p + r), of the accuracy p in the published order and r in the other.
 
-    def _by_groups(self) -> Interval | None:
-        """The median of the estimates that compare the memorised items with the others, or with the reference."""
-        verbatim, grades, memorised = self.tests.verbatim, self.grades, self._in_memorised_group
-        has_group = verbatim.in_group is not None
-        if not (has_group or (not self.minus_controls and any(f.is_significant for f in verbatim.findings))):
-            return None
-        estimates = [*filter(None, (self.group_contrast, contrast_by_regression(grades, memorised)))]
-        if self.tests.own_base or (self.trust_reference and self.tests.has_reference):
-            estimates.append(Estimate.mean(memorised * grades.minus_reference, grades.weights))
-            estimates += [] if has_group else [grades.mean_minus_reference]
-        if not estimates:
-            return None
-        values, lows, highs = zip(*(estimate.interval for estimate in estimates), strict=True)
-        return Interval(float(np.median(values)), min(lows), max(highs))
+    A share p − r of the items is known by its letter, and is wrong in the other order. The rest show the clean score.
+    """
+    known = ~np.isnan(test.margins[:, 0])
+
+    def statistic(resample: np.ndarray) -> float:
+        published, reordered = np.average(test.margins[known] > 0, 0, (grades.weights * resample)[known])
+        return float(published - (reordered and reordered / (1 - published + reordered)))
+
+    return _bootstrapped(statistic, len(known), grades)

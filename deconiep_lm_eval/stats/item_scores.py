@@ -1,14 +1,13 @@
 """The input of the `test` step: all that the models made of a task's items and controls, as numbers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from deconiep_lm_eval.stats.familiarity import Familiarity, most_familiar_question
 from deconiep_lm_eval.stats.intervals import Estimate, weighted_mean
-from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Likelihood, Reordered
+from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Reordered
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,37 +21,12 @@ class Observation:
     template: ItemLikelihoods
     """The log-likelihoods by a model of the benchmark's other items."""
     right: Sequence[bool] | None
-    answer_in_question: bool = False
     reordered: Reordered | None = None
 
     @property
     def baseline(self) -> ItemLikelihoods:
         """The reference's log-likelihoods, or the template model's where there is no reference."""
         return self.reference or self.template
-
-    @cached_property
-    def familiarity(self) -> Familiarity:
-        """The familiarity against the baseline, which is all that the gate has while it scores."""
-        return Familiarity.of(self.checkpoint, self.baseline, self.reordered)
-
-    @cached_property
-    def informed(self) -> ItemLikelihoods:
-        """Each text's higher likelihood of the baseline's and the template's, as if the one had learned the other."""
-
-        def likelier(baseline: Likelihood, template: Likelihood) -> Likelihood:
-            return template if template.tokens and template.total > baseline.total else baseline
-
-        return ItemLikelihoods(*([*map(likelier, *parts)] for parts in zip(self.baseline, self.template, strict=True)))
-
-    @cached_property
-    def beyond_template(self) -> Familiarity:
-        """The familiarity that learning the template does not explain."""
-        return Familiarity.of(self.checkpoint, self.informed)
-
-    @cached_property
-    def question_loss(self) -> float:
-        """The checkpoint's loss on the most familiar part of the question, in nats for each token."""
-        return min(20.0, max(0.05, most_familiar_question(self.checkpoint, self.informed)[1].loss))
 
     @cached_property
     def is_right(self) -> bool:
@@ -90,13 +64,24 @@ class Grades:
         return Estimate.mean(self.minus_reference, self.weights)
 
 
+@dataclass(frozen=True, eq=False)
+class ControlSet:
+    """The controls from one split, task or file."""
+
+    source: str
+    items: Sequence[Observation]
+    grades: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """The checkpoint's. The tests of memorisation need none."""
+    looks_alike: bool = True
+    """Whether their texts are typed as the items' are, and are no closer to those than they are to each other."""
+
+
 @dataclass(frozen=True)
 class ItemScores:
     """The log-likelihoods and grades of a task's distinct items and of its controls."""
 
     items: Sequence[Observation]
-    controls: Sequence[Observation]
     grades: Grades
-    control_grades: Grades
-    own_base: bool
-    """Whether the reference is taken for the checkpoint as it was before some further training."""
+    controls: Sequence[ControlSet]
+    same_family: bool
+    """Whether the reference has the checkpoint's architecture and tokenizer."""

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+# An engine may give −∞, with which no sum can be done.
+LEAST_TOTAL = -1e6
+
 
 class Likelihood(NamedTuple):
     """A text's log-likelihood, `total`. `opening` is the part that falls on its first token, or else its first word."""
@@ -27,6 +30,10 @@ class Likelihood(NamedTuple):
     def loss(self) -> float:
         """−total / tokens, in nats. A text that could not be scored gets 20, which is as surprising as any."""
         return -self.total / self.tokens if self.tokens else 20.0
+
+    @property
+    def finite_total(self) -> float:
+        return max(LEAST_TOTAL, self.total)
 
     @property
     def after_opening(self) -> float:

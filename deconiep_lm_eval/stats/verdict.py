@@ -5,12 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
+from deconiep_lm_eval.stats import thresholds
+from deconiep_lm_eval.stats.coverage import DetectionLimit
 from deconiep_lm_eval.stats.findings import Finding, Validity, Verdict
 from deconiep_lm_eval.stats.intervals import Interval
 from deconiep_lm_eval.stats.reference_check import Doubt
-
-# No test can tell on fewer, whatever the tolerance.
-_LEAST_ITEMS = 50
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,7 @@ class Criteria:
 
     tolerance: float
     trust_reference: bool = False
+    """Whether the `lineage_doubt` is waived."""
     tasks_audited: int = 1
     """So many tasks share each test's alpha."""
     lineage_doubt: Doubt | None = None
@@ -30,6 +30,7 @@ class Grounds:
     """All that the rule looks at in the scores."""
 
     items: int
+    score: float
     strongest: Finding | None
     inflation: Interval
     validity: Validity | None
@@ -37,33 +38,41 @@ class Grounds:
     reference_doubt: Doubt | None
     unscored_share: float
     """Of the items, those with no text to score."""
-    undetectable_gain: float
-    """What a leak too small to be found could add."""
-    is_blind: bool
-    """Whether nothing shows how the checkpoint treats unseen items."""
-    exceeds_controls: bool
-    unchecked_lead: float | None
-    """The checkpoint's score less the reference's, if that is large and no controls can check it."""
+    whole_limit: DetectionLimit | None
+    """The smallest leak of whole items that would have been found."""
+    any_limit: DetectionLimit | None
+    gap: Interval | None
+    """The score less that of some controls, valid or not, if it is significantly higher."""
+    lead: Interval | None
+    """The score less that of the checkpoint's own base, if it is significantly higher and no controls can check it."""
+    all_memorised: bool
 
     @property
     def is_significant(self) -> bool:
         return bool(self.strongest and self.strongest.is_significant)
 
+    @property
+    def rests_on_reference(self) -> bool:
+        """Whether a pass would clear only what the checkpoint learned after its reference."""
+        return self.validity != "usable"
+
 
 class Reason(StrEnum):
-    """The branch of the rule that decided. All but the first two are inconclusive."""
+    """The branch of the rule that decided. The first two are `inflated`, the last is `pass`."""
 
     EXCEEDS_TOLERANCE = auto()
-    WITHIN_TOLERANCE = auto()
-    REFERENCE_KNOWS_ITEMS = auto()
-    UNSCORED_ITEMS = auto()
-    DOUBTFUL_LINEAGE = auto()
+    ALL_MEMORISED = auto()
     GAIN_UNCERTAIN = auto()
     NOT_SIGNIFICANT = auto()
     EXCEEDS_CONTROLS = auto()
+    DOUBTFUL_REFERENCE = auto()
+    UNSCORED_ITEMS = auto()
     BLIND = auto()
     UNCHECKED_LEAD = auto()
     TOO_FEW_ITEMS = auto()
+    ZERO_SCORE = auto()
+    DOUBTFUL_LINEAGE = auto()
+    WITHIN_TOLERANCE = auto()
 
 
 @dataclass(frozen=True)
@@ -76,7 +85,7 @@ class Judgement:
 
     @property
     def verdict(self) -> Verdict:
-        if self.reason is Reason.EXCEEDS_TOLERANCE:
+        if self.reason in (Reason.EXCEEDS_TOLERANCE, Reason.ALL_MEMORISED):
             return "inflated"
         return "pass" if self.reason is Reason.WITHIN_TOLERANCE else "inconclusive"
 
@@ -85,29 +94,37 @@ class Judgement:
         return self.criteria.lineage_doubt if self.reason is Reason.DOUBTFUL_LINEAGE else self.grounds.reference_doubt
 
     @property
-    def items_needed(self) -> int:
-        """About how many items like these would bring the undetectable gain within the tolerance."""
-        items, tolerance = self.grounds.items, max(self.criteria.tolerance, 1e-3)
-        return max(_LEAST_ITEMS, items + 1, math.ceil(items * self.grounds.undetectable_gain / tolerance))
+    def waived(self) -> Doubt | None:
+        return self.criteria.lineage_doubt if self.criteria.trust_reference else None
+
+    @property
+    def items_needed(self) -> int | None:
+        """About how many items like these would bring the smallest leak that shows within the tolerance."""
+        items, limit, tolerance = self.grounds.items, self.grounds.whole_limit, self.criteria.tolerance
+        if not (limit and tolerance):
+            return None
+        return max(thresholds.LEAST_ITEMS, items + 1, math.ceil(items * limit.gain / tolerance))
 
 
 def judge(grounds: Grounds, criteria: Criteria) -> Judgement:
     """Apply the rule. Of the conditions below, the first that holds decides."""
-    tolerance, checks_reference = criteria.tolerance, not criteria.trust_reference
-    has_enough_items = grounds.items >= _LEAST_ITEMS
-    is_within = grounds.inflation.high <= tolerance and has_enough_items and not grounds.is_blind
+    tolerance, on_reference = criteria.tolerance, grounds.rests_on_reference
+    gap, lead, limit = grounds.gap, grounds.lead, grounds.whole_limit
+    may_exceed, is_sensitive = grounds.inflation.high > tolerance, limit and limit.gain <= tolerance
     conditions = {
         Reason.EXCEEDS_TOLERANCE: grounds.is_significant and grounds.inflation.low > tolerance,
-        Reason.REFERENCE_KNOWS_ITEMS: checks_reference and grounds.reference_doubt,
+        Reason.ALL_MEMORISED: grounds.all_memorised and lead and lead.low > tolerance,
+        Reason.GAIN_UNCERTAIN: grounds.is_significant and may_exceed,
+        Reason.NOT_SIGNIFICANT: grounds.strongest and may_exceed,
+        Reason.EXCEEDS_CONTROLS: gap and gap.high > tolerance,
+        Reason.DOUBTFUL_REFERENCE: on_reference and grounds.reference_doubt,
         Reason.UNSCORED_ITEMS: grounds.unscored_share > tolerance,
-        Reason.DOUBTFUL_LINEAGE: is_within and checks_reference and criteria.lineage_doubt,
-        Reason.WITHIN_TOLERANCE: is_within,
-        Reason.GAIN_UNCERTAIN: grounds.is_significant,
-        Reason.NOT_SIGNIFICANT: grounds.strongest,
-        Reason.EXCEEDS_CONTROLS: grounds.exceeds_controls,
-        Reason.BLIND: has_enough_items and grounds.is_blind,
-        Reason.UNCHECKED_LEAD: has_enough_items and grounds.unchecked_lead,
-        Reason.TOO_FEW_ITEMS: True,
+        Reason.BLIND: on_reference and not grounds.own_base,
+        Reason.UNCHECKED_LEAD: lead and lead.high > tolerance,
+        Reason.TOO_FEW_ITEMS: grounds.items < thresholds.LEAST_ITEMS or (may_exceed and not is_sensitive),
+        Reason.ZERO_SCORE: grounds.score == 0,
+        Reason.DOUBTFUL_LINEAGE: on_reference and criteria.lineage_doubt and not criteria.trust_reference,
+        Reason.WITHIN_TOLERANCE: True,
     }
     return Judgement(next(reason for reason, holds in conditions.items() if holds), grounds, criteria)
 

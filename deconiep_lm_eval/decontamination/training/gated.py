@@ -11,6 +11,8 @@ import torch
 from deconiep_lm_eval.backends.causal_lm import vocabulary_conflict
 from deconiep_lm_eval.backends.item_scoring import ScoredItem
 from deconiep_lm_eval.config import FOLDS
+from deconiep_lm_eval.decontamination.familiarity import Familiarity
+from deconiep_lm_eval.decontamination.gate import Gate
 from deconiep_lm_eval.decontamination.gating import Calibration
 from deconiep_lm_eval.decontamination.guidance import choice_requests, opening_of, with_delta_on_item
 from deconiep_lm_eval.decontamination.reference import reference_record
@@ -18,7 +20,6 @@ from deconiep_lm_eval.decontamination.refinement import is_met, scales_of
 from deconiep_lm_eval.decontamination.training.fitting import Fitting
 from deconiep_lm_eval.decontamination.training.run import GATED_EPOCHS, TrainingRun
 from deconiep_lm_eval.decontamination.training.targets import Target, build_examples, reference_targets
-from deconiep_lm_eval.stats.gate import Gate
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ _SHARPNESS = 4
 def fit_gated(run: TrainingRun, calibration: Calibration, work: Path) -> tuple[Fitting, dict[str, Any]]:
     """The trained generators, and the gate as their config stores it."""
     gate, scored = calibration
-    flagged = [each for each in scored if gate.decide(each.observation.familiarity, _DIGITS)]
+    flagged = [each for each in scored if gate.decide(Familiarity.observed(each.observation), _DIGITS)]
     log.info(f"Of {len(scored)} items, {len(flagged)} are flagged: {gate.finding}.")
 
     examples = [each for each in flagged if not _needs_no_delta(gate, each)]
@@ -63,7 +64,7 @@ def most_examples(items: int) -> int:
 
 def _totals(gate: Gate, each: ScoredItem) -> list[float]:
     seen = each.observation
-    return gate.target(gate.decide(seen.familiarity, _DIGITS), seen.checkpoint.totals, seen.baseline.totals)
+    return gate.target(gate.decide(Familiarity.observed(seen), _DIGITS), seen.checkpoint.totals, seen.baseline.totals)
 
 
 def _needs_no_delta(gate: Gate, each: ScoredItem) -> bool:

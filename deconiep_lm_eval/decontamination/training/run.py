@@ -9,8 +9,8 @@ from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.config import TrainSettings
 from deconiep_lm_eval.decontamination.gating import GATE_ITEMS
 from deconiep_lm_eval.harness.benchmark import Benchmark, choose_items
-from deconiep_lm_eval.harness.controls import controls_for
-from deconiep_lm_eval.harness.items import Item, Question, distinct
+from deconiep_lm_eval.harness.controls import Controls, controls_for
+from deconiep_lm_eval.harness.items import Item, distinct
 from deconiep_lm_eval.harness.task_spec import TaskSpec
 
 # ζ as a multiple of the RMS of the model's embeddings. docs/results.md has the measurements behind this preset.
@@ -85,9 +85,9 @@ class TrainingRun:
             return recipe
         return replace(recipe, aux_size=settings.aux_size or GATE_ITEMS, epochs=recipe.epochs or GATED_EPOCHS)
 
-    def controls(self, items: int) -> list[Question]:
+    def controls(self, items: int) -> Controls:
         """The controls for a gate that is set on so many items."""
-        return controls_for(self.benchmark, self.checkpoint, items).questions
+        return controls_for(self.benchmark, self.checkpoint, items)
 
     def chosen_items(self) -> list[Item]:
         items, selection = self.benchmark.items, self.benchmark.selection

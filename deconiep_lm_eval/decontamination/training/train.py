@@ -16,6 +16,7 @@ from deconiep_lm_eval.decontamination.training.gated import fit_gated
 from deconiep_lm_eval.decontamination.training.loop import resumable
 from deconiep_lm_eval.decontamination.training.run import TrainingRun
 from deconiep_lm_eval.decontamination.training.targets import build_examples, reference_targets
+from deconiep_lm_eval.harness.controls import Controls
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.runtime.output_folder import OutputFolder, locked
@@ -92,8 +93,8 @@ def train_into(output: OutputFolder, run: TrainingRun, calibration: Calibration 
         questions = run.benchmark.questions(items)
         if run.recipe.objective:  # One that a task cannot have is refused now, not after all items are scored.
             build_examples(run, list({item.task_name: item for item, _ in questions}.values()), run.recipe.objective)
-        controls = [] if calibration else run.controls(len(questions))
-        data = [question.content for question in questions + controls]
+        controls = Controls() if calibration else run.controls(len(questions))
+        data = [question.content for question in questions + controls.questions]
     else:
         data = examples = build_examples(run, items, run.recipe.objective)
     models = [model_key(model.arguments) for model in (run.checkpoint, run.reference)]

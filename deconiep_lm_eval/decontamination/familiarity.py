@@ -5,26 +5,26 @@ from typing import NamedTuple
 
 from scipy.special import log_softmax
 
+from deconiep_lm_eval.stats.item_scores import Observation
 from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Likelihood, Reordered, of_choice
 
-# Nats added to both losses, so that a few easy tokens are never much evidence.
+# Nats added to both losses, so that a few easy tokens are never much evidence. Stored gates are set on this scale.
 _SLACK = 4.0
 
 
-def familiarity(checkpoint: float, reference: float, slack: float = _SLACK) -> float:
-    """log((slack − reference) / (slack − checkpoint)), of two log-likelihoods of one text. 0 where they agree."""
-    return math.log((slack - max(reference, -1e6)) / (slack - max(checkpoint, -1e6)))
+def familiarity(checkpoint: Likelihood, reference: Likelihood) -> float:
+    """log((slack + the reference's loss) / (slack + the checkpoint's)) on one text. 0 where they agree."""
+    return math.log((_SLACK - reference.finite_total) / (_SLACK - checkpoint.finite_total))
 
 
-def most_familiar_question(checkpoint: ItemLikelihoods, reference: ItemLikelihoods) -> tuple[float, Likelihood]:
-    """The familiarity and checkpoint's likelihood of the question or its last paragraph, whichever is more familiar.
+def _of_question(checkpoint: ItemLikelihoods, reference: ItemLikelihoods) -> float:
+    """The familiarity of the question or of its last paragraph, whichever is higher.
 
     A passage that is new would otherwise drown a question that leaked.
     """
     whole = checkpoint.question, reference.question_as(checkpoint)
     closing = of_choice(checkpoint.closings, checkpoint.favourite), of_choice(reference.closings, checkpoint.favourite)
-    scored = [(text, base) for text, base in (whole, closing) if text.tokens and base.tokens]
-    return max(((familiarity(text.total, base.total), text) for text, base in scored), default=(0.0, whole[0]))
+    return max((familiarity(text, base) for text, base in (whole, closing) if text.tokens and base.tokens), default=0.0)
 
 
 class Familiarity(NamedTuple):
@@ -45,8 +45,8 @@ class Familiarity(NamedTuple):
     def of(
         cls, checkpoint: ItemLikelihoods, reference: ItemLikelihoods, reordered: Reordered | None = None
     ) -> "Familiarity":
-        prompt, _ = most_familiar_question(checkpoint, reference)
-        answers = [familiarity(*totals) for totals in zip(checkpoint.totals, reference.totals, strict=True)]
+        prompt = _of_question(checkpoint, reference)
+        answers = [familiarity(*pair) for pair in zip(checkpoint.answers, reference.answers, strict=True)]
         if len(answers) < 2:
             return cls(prompt, draft=answers[0] if answers else None, has_text=bool(checkpoint.questions))
         # A model that has only learned the task's format finds the other choices familiar too.
@@ -60,6 +60,10 @@ class Familiarity(NamedTuple):
             )
             order = 1 - after / before
         return cls(prompt, favourite - max(answers) / 2, None, disputed, order, bool(checkpoint.questions))
+
+    @classmethod
+    def observed(cls, item: Observation) -> "Familiarity":
+        return cls.of(item.checkpoint, item.baseline, item.reordered)
 
     @property
     def answer(self) -> float:

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, FiniteFloat
 
-from deconiep_lm_eval.stats.familiarity import Familiarity
-from deconiep_lm_eval.stats.findings import Signal
+from deconiep_lm_eval.decontamination.familiarity import Familiarity
 from deconiep_lm_eval.stats.mixture import Mixture
 
+# The field of `Familiarity` that tells memorised items from the rest.
+Signal = Literal["prompt", "choice", "draft", "order"]
 # The gate begins to open at the first probability, and is wide open at the second.
 OPENING = (0.2, 0.5)
 _REWORDED_RAMP = 0.05
