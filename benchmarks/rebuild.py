@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from deconiep_lm_eval.stats.verbatim_tests import SOME
 from huggingface_hub import snapshot_download
 
 from deconiep_lm_eval import AuditResult, LeaderboardSettings, leaderboard
@@ -23,7 +24,6 @@ from deconiep_lm_eval.leaderboards.board import Board
 from deconiep_lm_eval.leaderboards.stored_tasks import TaskAudit
 from deconiep_lm_eval.stats.findings import Finding
 from deconiep_lm_eval.stats.intervals import Interval
-from deconiep_lm_eval.stats.verbatim_tests import SOME
 from deconiep_lm_eval.stats.verdict import Judgement, judge
 
 BASE, TASKS = "EleutherAI/pythia-31m", "arc_easy,arc_challenge,piqa,hellaswag,winogrande,truthfulqa_mc1"

@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from deconiep_lm_eval.stats.calibration import calibrate
+from deconiep_lm_eval.stats.verbatim_tests import least_recited
 from observations import observations
 
 from deconiep_lm_eval.backends.engines import open_model
 from deconiep_lm_eval.backends.template_model import template_likelihoods
 from deconiep_lm_eval.harness.item_spans import Locator, Template
 from deconiep_lm_eval.harness.item_text import ItemText
-from deconiep_lm_eval.stats.calibration import calibrate
 from deconiep_lm_eval.stats.detectors import signals
 from deconiep_lm_eval.stats.item_scores import Observation
 from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Likelihood
 from deconiep_lm_eval.stats.memorisation import MemorisationTests
-from deconiep_lm_eval.stats.verbatim_tests import least_recited
 
 QUESTION = " Why is the door red?"
 SHOT = "Question: What colour is the lamp?\nAnswer: green\n\n"

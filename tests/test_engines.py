@@ -5,6 +5,7 @@ import json
 from functools import partial
 
 import pytest
+from deconiep_lm_eval.stats.calibration import calibrate
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
@@ -20,7 +21,6 @@ from deconiep_lm_eval.harness.controls import Controls
 from deconiep_lm_eval.harness.task_spec import TaskSpec
 from deconiep_lm_eval.reports.report_file import read_report
 from deconiep_lm_eval.runtime.progress import RunProgress
-from deconiep_lm_eval.stats.calibration import calibrate
 from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods
 from deconiep_lm_eval.stats.memorisation import MemorisationTests
 from deconiep_lm_eval.stats.verdict import Criteria

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from deconiep_lm_eval.stats.gate import Gate
 from harness_runs import evaluate, logged_scores, run
 from leaks import prompt, requests, totals
 from lm_eval.api.model import CachingLM
@@ -23,7 +24,6 @@ from deconiep_lm_eval.decontamination.steerable import SteerableHF
 from deconiep_lm_eval.decontamination.steering import Steering
 from deconiep_lm_eval.decontamination.training import fitting
 from deconiep_lm_eval.runtime.credentials import without_secrets
-from deconiep_lm_eval.stats.gate import Gate
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import torch
+from deconiep_lm_eval.stats.familiarity import Familiarity
 from harness_runs import manager
 from lm_eval.api.instance import Instance
 
@@ -15,7 +16,6 @@ from deconiep_lm_eval.decontamination.gating import SavedGate, gate_of
 from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.reports.report_file import read_report
 from deconiep_lm_eval.reports.result import FORMAT_VERSION
-from deconiep_lm_eval.stats.familiarity import Familiarity
 
 STORED = Path(__file__).with_name("stored") / "v1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())

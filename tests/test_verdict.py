@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from deconiep_lm_eval.stats.regression import LinearFit
 from observations import evidence_of, observations
 from scipy.stats import binomtest, fisher_exact, mannwhitneyu
 
@@ -20,7 +21,6 @@ from deconiep_lm_eval.stats.rank_tests import (
     significantly_higher,
 )
 from deconiep_lm_eval.stats.reference_check import Doubt
-from deconiep_lm_eval.stats.regression import LinearFit
 from deconiep_lm_eval.stats.verdict import Criteria, Reason, judge, overall
 
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 import stored
 from cases import CASES, Case
+from deconiep_lm_eval.stats.gate import Gate
 from stored import Trial
 
 from deconiep_lm_eval.runtime.text_table import Table
 from deconiep_lm_eval.stats.evidence import test
-from deconiep_lm_eval.stats.gate import Gate
 from deconiep_lm_eval.stats.intervals import Interval
 from deconiep_lm_eval.stats.item_scores import Observation
 from deconiep_lm_eval.stats.verdict import Criteria

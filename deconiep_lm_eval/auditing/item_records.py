@@ -21,7 +21,7 @@ from deconiep_lm_eval.reports.result import FlaggedItem
 from deconiep_lm_eval.runtime.storage import file_name, write_json_lines
 from deconiep_lm_eval.stats.detectors import signals
 from deconiep_lm_eval.stats.evidence import Evidence
-from deconiep_lm_eval.stats.findings import ItemEvidence
+from deconiep_lm_eval.stats.item_evidence import ItemEvidence
 
 _LONGEST_TEXT = 2000
 # The harness has a time where this ends, and finds the task's name before it. A time would differ on a repeated run.

@@ -26,8 +26,8 @@ from deconiep_lm_eval.runtime.shell import command_line
 from deconiep_lm_eval.stats import thresholds
 from deconiep_lm_eval.stats.coverage import LeakKind
 from deconiep_lm_eval.stats.evidence import Evidence
-from deconiep_lm_eval.stats.findings import ItemEvidence
 from deconiep_lm_eval.stats.intervals import Estimate, Interval, score_interval, weighted_mean
+from deconiep_lm_eval.stats.item_evidence import ItemEvidence
 from deconiep_lm_eval.stats.memorisation import Comparison
 from deconiep_lm_eval.stats.verdict import Judgement
 

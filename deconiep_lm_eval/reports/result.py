@@ -5,8 +5,7 @@ from typing import Any, Literal, Self, cast
 
 from pydantic import BaseModel, Field, ValidationInfo, model_validator
 
-from deconiep_lm_eval.stats.findings import Memorisation, Validity, Verdict
-from deconiep_lm_eval.stats.verdict import overall
+from deconiep_lm_eval.stats.findings import Memorisation, Validity, Verdict, overall
 
 FORMAT_VERSION = 5
 KIND: Literal["deconiep-audit"] = "deconiep-audit"

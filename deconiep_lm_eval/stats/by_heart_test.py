@@ -9,7 +9,8 @@ import numpy as np
 from scipy.stats import chi2, johnsonsu
 
 from deconiep_lm_eval.stats import thresholds
-from deconiep_lm_eval.stats.findings import Finding, ItemEvidence, Pattern
+from deconiep_lm_eval.stats.findings import Finding, Pattern
+from deconiep_lm_eval.stats.item_evidence import ItemEvidence
 from deconiep_lm_eval.stats.measures import CHECKPOINT, LENGTH, REFERENCE, TEMPLATE, Measures, residuals
 from deconiep_lm_eval.stats.mixture import Mixture
 

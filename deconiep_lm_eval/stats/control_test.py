@@ -8,7 +8,8 @@ import numpy as np
 from scipy.special import logsumexp
 
 from deconiep_lm_eval.stats import thresholds
-from deconiep_lm_eval.stats.findings import Finding, ItemEvidence, Pattern, Validity
+from deconiep_lm_eval.stats.findings import Finding, Pattern, Validity
+from deconiep_lm_eval.stats.item_evidence import ItemEvidence
 from deconiep_lm_eval.stats.measures import CHECKPOINT, LENGTH, REFERENCE, TEMPLATE, Measures, residuals
 from deconiep_lm_eval.stats.rank_tests import (
     conformal_p_values,

@@ -1,8 +1,7 @@
 """What the tests conclude, as values. `reports/wording.py` has the sentence for each."""
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple, NewType
-
-import numpy as np
 
 Verdict = Literal["pass", "inflated", "inconclusive"]
 Memorisation = Literal["shown", "suspected", "none"]
@@ -21,14 +20,7 @@ class Finding(NamedTuple):
     """The one task of a group that shows it."""
 
 
-class ItemEvidence(NamedTuple):
-    """For each item: its score of memorisation, the probability that it is memorised, and whether it is flagged."""
-
-    scores: np.ndarray
-    probabilities: np.ndarray
-    flagged: np.ndarray
-    p_values: np.ndarray | None = None
-
-    @classmethod
-    def unflagged(cls, scores: np.ndarray) -> "ItemEvidence":
-        return cls(scores, np.zeros(len(scores)), np.zeros(len(scores), bool))
+def overall(verdicts: Iterable[Verdict]) -> Verdict:
+    """The verdict of several tasks: `inflated` if any is, and `pass` only if all do."""
+    distinct = set(verdicts)
+    return "inflated" if "inflated" in distinct else "pass" if distinct == {"pass"} else "inconclusive"

@@ -7,7 +7,8 @@ from statistics import fmean
 
 from deconiep_lm_eval.stats.by_heart_test import MOST, ByHeartTest
 from deconiep_lm_eval.stats.control_test import ControlTest
-from deconiep_lm_eval.stats.findings import Finding, ItemEvidence, Memorisation, Validity
+from deconiep_lm_eval.stats.findings import Finding, Memorisation, Validity
+from deconiep_lm_eval.stats.item_evidence import ItemEvidence
 from deconiep_lm_eval.stats.item_scores import ControlSet, Observation
 from deconiep_lm_eval.stats.measures import Measures
 from deconiep_lm_eval.stats.order_test import OrderTest

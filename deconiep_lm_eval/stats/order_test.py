@@ -10,7 +10,8 @@ from scipy.special import log_softmax
 from scipy.stats import binom
 
 from deconiep_lm_eval.stats import thresholds
-from deconiep_lm_eval.stats.findings import Finding, ItemEvidence, Pattern
+from deconiep_lm_eval.stats.findings import Finding, Pattern
+from deconiep_lm_eval.stats.item_evidence import ItemEvidence
 from deconiep_lm_eval.stats.item_scores import Observation
 from deconiep_lm_eval.stats.likelihoods import LEAST_TOTAL
 

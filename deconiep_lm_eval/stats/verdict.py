@@ -1,7 +1,6 @@
 """The rule that decides `pass`, `inflated` or `inconclusive`."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
@@ -127,9 +126,3 @@ def judge(grounds: Grounds, criteria: Criteria) -> Judgement:
         Reason.WITHIN_TOLERANCE: True,
     }
     return Judgement(next(reason for reason, holds in conditions.items() if holds), grounds, criteria)
-
-
-def overall(verdicts: Iterable[Verdict]) -> Verdict:
-    """The verdict of several tasks: `inflated` if any is, and `pass` only if all do."""
-    distinct = set(verdicts)
-    return "inflated" if "inflated" in distinct else "pass" if distinct == {"pass"} else "inconclusive"
