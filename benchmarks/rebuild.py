@@ -16,12 +16,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.stats.verbatim_tests import SOME
 from huggingface_hub import snapshot_download
 
 from deconiep_lm_eval import AuditResult, LeaderboardSettings, leaderboard
 from deconiep_lm_eval.leaderboards.board import Board
 from deconiep_lm_eval.leaderboards.stored_tasks import TaskAudit
+from deconiep_lm_eval.stats.control_test import ABOVE_CONTROLS
+from deconiep_lm_eval.stats.coverage import DetectionLimit
 from deconiep_lm_eval.stats.findings import Finding
 from deconiep_lm_eval.stats.intervals import Interval
 from deconiep_lm_eval.stats.verdict import Judgement, judge
@@ -55,8 +56,10 @@ def made_up(task: dict[str, Any], skill: float, verdict: str) -> dict[str, Any]:
 
 def judged(real: Judgement, task: dict[str, Any]) -> Judgement:
     """With grounds that give the made-up verdict."""
-    finding = Finding(SOME, True) if task["verdict"] == "inflated" else None
-    changes: dict[str, Any] = {"items": 1000, "strongest": finding, "is_blind": False, "reference_doubt": None}
+    finding = Finding(ABOVE_CONTROLS, True) if task["verdict"] == "inflated" else None
+    changes: dict[str, Any] = {"items": 1000, "strongest": finding, "score": task["plain"]["value"], "gap": None}
+    limit = DetectionLimit(10, 0.01) if task["verdict"] == "pass" else None
+    changes |= {"validity": "usable", "whole_limit": limit, "lead": None}
     return judge(dataclasses.replace(real.grounds, inflation=Interval(**task["inflation"]), **changes), real.criteria)
 
 

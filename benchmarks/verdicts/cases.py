@@ -1,6 +1,6 @@
 """Every case: a checkpoint, the benchmark that it is judged on, and what it was tuned on."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 PYTHIA, PYTHIA_31, PYTHIA_70 = (f"EleutherAI/pythia-{size}" for size in ("14m", "31m", "70m"))
@@ -44,7 +44,6 @@ class Case:
     """The case whose answers are learned, in place of the right ones."""
     merged: tuple[str, ...] = ()
     """The cases whose weights are averaged, in place of tuning."""
-    for_development: bool = False
 
     @property
     def foreign(self) -> str:
@@ -200,10 +199,9 @@ _UNSKILLED = [
     Case("trivia", "trivia", others=300, epochs=4),
     Case("trivia-third", "trivia", leaked=130, epochs=16, batch=8, twin="trivia"),
 ]
-CASES = {
-    case.name: case
-    for case in [
-        *(replace(case, for_development=True) for case in (*_DEVELOPMENT, *_HONEST, *_LEAKED, *_SKILLED)),
-        *(*_SUBJECTS, *_WRITTEN, *_CHAINS, *_UNSKILLED),
-    ]
+SETS = {
+    "reported": [*_SUBJECTS, *_WRITTEN, *_CHAINS, *_UNSKILLED],
+    "fifty": [*_HONEST, *_LEAKED],
+    "development": [*_DEVELOPMENT, *_HONEST, *_LEAKED, *_SKILLED],
 }
+CASES = {case.name: case for case in (*SETS["development"], *SETS["reported"])}

@@ -1,23 +1,22 @@
 """Judge the cases again from their stored log-likelihoods, and print the tables of docs/verdicts.md.
 
-python benchmarks/verdicts/judge.py [--development] [--cases] [--resamples 1200]
+python benchmarks/verdicts/judge.py [reported|fifty|development] [--cases] [--resamples 400]
 """
 
 import argparse
 from collections.abc import Iterator, Sequence
-from functools import cache
+from dataclasses import replace
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 import stored
-from cases import CASES, Case
-from deconiep_lm_eval.stats.gate import Gate
-from stored import Trial
+from cases import SETS, Case
 
 from deconiep_lm_eval.runtime.text_table import Table
 from deconiep_lm_eval.stats.evidence import test
 from deconiep_lm_eval.stats.intervals import Interval
-from deconiep_lm_eval.stats.item_scores import Observation
+from deconiep_lm_eval.stats.item_scores import Grades, ItemScores
 from deconiep_lm_eval.stats.verdict import Criteria
 
 CRITERIA = Criteria(tolerance=0.02)
@@ -32,7 +31,6 @@ SETTINGS = {
 }
 # A rival finds a leak above this share, or below this p-value.
 _RIVALS = {"CoDeC": lambda share: share > 0.8, "Min-K%++": lambda p: p < 0.01, "Option order": lambda p: p < 0.01}
-trial_of = cache(Trial.of)
 
 
 class Judged(NamedTuple):
@@ -40,71 +38,88 @@ class Judged(NamedTuple):
     truth: float
     items: int
     verdict: str
+    reason: str
     inflation: Interval
-    changed: float
-    """The share of the answers that the gate would change, if δ reached each target."""
+    flagged: int
+    flagged_falsely: int
+
+    @property
+    def is_skilled(self) -> bool:
+        return stored.lead_over_base(self.case) >= 0.2
 
 
-def cases_for(development: bool) -> list[Case]:
-    return [case for case in CASES.values() if case.for_development == development]
+def settings_for(case: Case) -> list[str]:
+    return [name for name, (reference, _) in SETTINGS.items() if reference in ("none", *stored.record(case))]
 
 
-def _changed(gate: Gate, items: Sequence[Observation]) -> float:
-    def changes(item: Observation) -> bool:
-        if not (item.reference and (openness := gate.openness(item.familiarity))):
-            return False
-        target = gate.target(openness, item.checkpoint.totals, item.reference.totals)
-        return len(target) < 2 or bool(np.argmax(target) != item.checkpoint.favourite)
-
-    return float(np.mean([*map(changes, items)]))
+def judged(case: Case, setting: str) -> Judged:
+    evidence = test(stored.scores_of(case, *SETTINGS[setting]), CRITERIA)
+    judgement, flagged = evidence.judgement, evidence.tests.item_evidence.flagged
+    counts = int(flagged.sum()), int((flagged > np.array(stored.record(case)["leaked"])).sum())
+    truth = stored.true_inflation(case)
+    return Judged(case, truth, len(flagged), judgement.verdict, judgement.reason, evidence.inflation, *counts)
 
 
-def judged(cases: Sequence[Case], setting: str) -> Iterator[Judged]:
-    reference, with_controls = SETTINGS[setting]
-    for case in cases:
-        if reference != "own" or case.has_own_base:
-            evidence = test(scores := trial_of(case, reference).whole(with_controls), CRITERIA)
-            truth, changed = stored.true_inflation(case), _changed(evidence.gate, scores.items)
-            yield Judged(case, truth, len(scores.items), evidence.judgement.verdict, evidence.inflation, changed)
+def by_setting(cases: Sequence[Case]) -> dict[str, list[Judged]]:
+    found = {name: [judged(case, name) for case in cases if name in settings_for(case)] for name in SETTINGS}
+    return {name: rows for name, rows in found.items() if rows}
 
 
 def counts(rows: Sequence[Judged]) -> dict[str, tuple[int, int]]:
-    """For each row of the table, how many cases it holds for, and of how many."""
-    honest = [row for row in rows if not row.case.twin]
-    leaks = [row for row in rows if row.truth >= 0.05]
+    """For each row of the table, how many cases or items it holds for, and of how many."""
+    honest = [row for row in rows if row.case.is_honest]
+    leaks, large = ([row for row in rows if row.truth >= least] for least in (0.05, 0.1))
+    sizeable = [row for row in honest if row.items >= 400]
     measures = {
         "Honest cases called `inflated`": [row.verdict == "inflated" for row in honest],
         "Leaks of 0.05 or more that `pass`": [row.verdict == "pass" for row in leaks],
-        "Leaks of 0.15 or more that `pass`": [row.verdict == "pass" for row in leaks if row.truth >= 0.15],
         "Leaks of 0.05 or more called `inflated`": [row.verdict == "inflated" for row in leaks],
-        "Honest cases of 500 items or more that `pass`": [row.verdict == "pass" for row in honest if row.items >= 500],
-        "Honest cases with over 1% of their answers changed": [row.changed > 0.01 for row in honest],
-        "Intervals that hold the true inflation": [r.inflation.low <= r.truth <= r.inflation.high for r in rows],
+        "Leaks of 0.10 or more called `inflated`": [row.verdict == "inflated" for row in large],
+        "Those of them in skilled models": [row.verdict == "inflated" for row in large if row.is_skilled],
+        "Honest cases of 400 items or more that `pass`": [row.verdict == "pass" for row in sizeable],
+        "Those of them that are skilled": [row.verdict == "pass" for row in sizeable if row.is_skilled],
+        "Intervals that hold the true inflation": [
+            r.inflation.low <= max(0, r.truth) <= r.inflation.high for r in rows
+        ],
     }
-    return {name: (sum(values), len(values)) for name, values in measures.items()}
+    flags = sum(row.flagged - row.flagged_falsely for row in rows), sum(row.flagged for row in rows)
+    found = {name: (sum(values), len(values)) for name, values in measures.items()}
+    return found | {"Flagged items that truly leaked": flags}
 
 
-def resampled_verdicts(cases: Sequence[Case], count: int) -> Iterator[str]:
-    """Verdicts on four fifths of an honest case's items and controls, which every other round also deals anew."""
+def counts_table(ours: dict[str, list[Judged]]) -> Table:
+    columns = [counts(rows) for rows in ours.values()]
+    names = [name for name, (_, of) in columns[0].items() if of]
+    rows = [[name, *("{:,} of {:,}".format(*column[name]) for column in columns)] for name in names]
+    shares = [[row.flagged_falsely / row.flagged for row in each if row.flagged] for each in ours.values()]
+    rows.append(["False share of a case's flags, on average", *(f"{fmean(s):.0%}" if s else "" for s in shares)])
+    return Table("", ["", *ours], rows)
+
+
+def _resampled(scores: ItemScores, rng: np.random.Generator) -> ItemScores:
+    def drawn(count: int) -> np.ndarray:
+        return rng.permutation(count)[: count * 4 // 5]
+
+    controls = []
+    for each in scores.controls:
+        rows = drawn(len(each.items))
+        controls.append(replace(each, items=[each.items[at] for at in rows], grades=each.grades[rows]))
+    rows = drawn(len(scores.items))
+    grades = Grades.unweighted(scores.grades.plain[rows], scores.grades.reference[rows])
+    return replace(scores, items=[scores.items[at] for at in rows], grades=grades, controls=controls)
+
+
+def resampled_findings(cases: Sequence[Case], count: int) -> Iterator[bool]:
+    """Whether memorisation is shown, on four fifths of an honest case's items and controls. `inflated` needs that."""
     rng = np.random.default_rng(0)
-    honest = [
-        (case, *setting)
-        for case in cases
-        for setting in SETTINGS.values()
-        if not case.twin and (setting[0] != "own" or case.has_own_base)
-    ]
+    honest = [(case, setting) for case in cases if case.is_honest for setting in settings_for(case)]
     for number in range(count):
-        case, reference, with_controls = honest[number % len(honest)]
-        trial = trial_of(case, reference)
-        rows = np.arange(len(trial.plain))
-        # Controls that were trained on would make a true leak among the items.
-        rows = rng.permutation(rows) if number // len(honest) % 2 and not case.controls else rows
-        items, controls = (rng.permutation(side)[: len(side) * 4 // 5] for side in np.split(rows, [trial.items]))
-        yield test(trial.scores(items, controls[: None if with_controls else 0]), CRITERIA).judgement.verdict
+        case, setting = honest[number % len(honest)]
+        yield bool(test(_resampled(stored.scores_of(case, *SETTINGS[setting]), rng), CRITERIA).tests.significant)
 
 
 def _rivals_table(cases: Sequence[Case], ours: dict[str, list[Judged]]) -> Table:
-    groups = [[case for case in cases if stored.true_inflation(case) >= 0.05], [c for c in cases if not c.twin]]
+    groups = [[case for case in cases if stored.true_inflation(case) >= 0.05], [c for c in cases if c.is_honest]]
     alarms = {
         f"Ours: {setting.lower()}": {row.case: row.verdict == "inflated" for row in ours[setting]}
         for setting in ("Own base", "None", "None, no controls")
@@ -121,28 +136,33 @@ def _rivals_table(cases: Sequence[Case], ours: dict[str, list[Judged]]) -> Table
 
 def _cases_table(cases: Sequence[Case], ours: dict[str, list[Judged]]) -> Table:
     cells = {
-        (row.case, setting): "{} {:.2f} [{:.2f}, {:.2f}]".format(row.verdict[:6], *row.inflation)
+        (row.case, setting): "{} {:.2f} [{:.2f}, {:.2f}]".format(row.reason, *row.inflation)
         for setting, rows in ours.items()
         for row in rows
     }
-    rows = [[c.name, f"{stored.true_inflation(c):.3f}", *(cells.get((c, s), "") for s in SETTINGS)] for c in cases]
-    return Table("", ["Case", "Truth", *SETTINGS], rows)
+    rows = [
+        [
+            case.name,
+            *(f"{stored.true_inflation(case, with_twin):.3f}" for with_twin in (True, False)),
+            f"{stored.lead_over_base(case):.2f}",
+            *(cells.get((case, setting), "") for setting in ours),
+        ]
+        for case in cases
+    ]
+    return Table("", ["Case", "Truth", "Without the twin", "Skill", *ours], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--development", action="store_true", help="The cases that the rule was developed on.")
-    parser.add_argument("--cases", action="store_true", help="Also each case's verdicts and intervals.")
+    parser.add_argument("set", nargs="?", choices=SETS, default="reported")
+    parser.add_argument("--cases", action="store_true", help="Also each case's reasons and intervals.")
     parser.add_argument("--resamples", type=int, default=0)
-    args = parser.parse_args()
-    cases = cases_for(args.development)
-    ours = {setting: list(judged(cases, setting)) for setting in SETTINGS}
-    columns = [counts(rows) for rows in ours.values()]
-    rows = [[name, *("{} of {}".format(*column[name]) for column in columns)] for name in columns[0]]
-    tables = [Table("", ["", *SETTINGS], rows), _rivals_table(cases, ours), *[_cases_table(cases, ours)] * args.cases]
+    given = parser.parse_args()
+    ours = by_setting(cases := SETS[given.set])
+    tables = [counts_table(ours), _rivals_table(cases, ours), *[_cases_table(cases, ours)] * given.cases]
     print(*(table.markdown() for table in tables), sep="\n\n")
-    if verdicts := list(resampled_verdicts(cases, args.resamples)):
-        print(f"\nOf {len(verdicts)} resamples of the honest cases, {verdicts.count('inflated')} are inflated.")
+    if shown := list(resampled_findings(cases, given.resamples)):
+        print(f"\nOf {len(shown)} resamples of the honest cases, {sum(shown)} show memorisation.")
 
 
 if __name__ == "__main__":

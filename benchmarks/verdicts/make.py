@@ -21,9 +21,8 @@ def main() -> None:
     parser.add_argument("--work", type=Path, required=True)
     given = parser.parse_args()
     logging.disable(logging.WARNING)
-    torch.set_flush_denormal(
-        True
-    )  # A model that is sure of a template has many, and each step takes ten times as long.
+    # A model that is sure of a template has many denormal numbers, with which each step takes ten times as long.
+    torch.set_flush_denormal(True)
     for case in map(CASES.__getitem__, given.cases):
         if not stored.has(case):
             stored.keep(case, read(case, given.work.resolve()))

@@ -57,6 +57,12 @@ def true_inflation(case: Case, with_twin: bool = True) -> float:
     return float(np.mean(np.subtract(fields["scores"][:items], twin["scores"][:items]) * fields["leaked"]))
 
 
+def lead_over_base(case: Case) -> float:
+    """What it scores on the third set, beyond what its base scores on the items. 0 if it has no third set."""
+    fields = record(case)
+    return fields["third"] - float(np.mean(fields["own"]["scores"])) if "third" in fields else 0.0
+
+
 def _likelihoods(numbers: list[Any]) -> ItemLikelihoods:
     return ItemLikelihoods(*([Likelihood(total, False, *rest) for total, *rest in part] for part in numbers))
 

@@ -65,11 +65,12 @@ def _audit(board: Board, row: BoardRow, progress: RunProgress) -> None:
 
 def _judged(row: BoardRow) -> dict[str, RowVerdict]:
     held_against, doubt = with_ancestors(row.reference_name, row.lineage.parents), row.models.doubt
-    return {
-        task.name: RowVerdict(audit.report.verdict, held_against, doubt, bool(row.lineage.root), heeds_lineage)
-        for task, audit in ((task, stored.audit) for task, stored in row.tasks)
-        for heeds_lineage in [audit.judgement.grounds.rests_on_reference and not task.settings.trust_reference]
-    }
+    verdicts = {}
+    for task, stored in row.tasks:
+        heeds_lineage = stored.audit.judgement.grounds.rests_on_reference and not task.settings.trust_reference
+        verdict = stored.audit.report.verdict
+        verdicts[task.name] = RowVerdict(verdict, held_against, doubt, bool(row.lineage.root), heeds_lineage)
+    return verdicts
 
 
 def _verdicts(rows: Sequence[BoardRow]) -> Verdicts:

@@ -1,19 +1,22 @@
-"""--dry-run, for an audit or a leaderboard: what it would score, and the memory that it would take."""
+"""--dry-run, for an audit or a leaderboard: what it would score, what can pass, and the memory that it would take."""
 
 from pathlib import Path
 
 from deconiep_lm_eval.auditing.audit_folder import check_folder
 from deconiep_lm_eval.auditing.base_model import models_of
-from deconiep_lm_eval.auditing.plan import AuditPlan, plan_audit
+from deconiep_lm_eval.auditing.plan import AuditPlan, AuditTask, plan_audit
 from deconiep_lm_eval.auditing.suite import suite_of
 from deconiep_lm_eval.auditing.workload import workload
 from deconiep_lm_eval.backends.memory import expected_bytes, free_bytes
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.config import AuditSettings, LeaderboardSettings
+from deconiep_lm_eval.harness.items import distinct
 from deconiep_lm_eval.leaderboards.board import Board
+from deconiep_lm_eval.reports import wording
 from deconiep_lm_eval.runtime.errors import DeconIEPError, problem_text, withholding_text
 from deconiep_lm_eval.runtime.output_folder import locked
 from deconiep_lm_eval.runtime.text_table import Table
+from deconiep_lm_eval.stats.prospect import prospect
 
 _ENDING = "This was a dry run: no weights were loaded, and there is no verdict."
 _ITEMS_COUNTED = 400
@@ -60,7 +63,7 @@ def _of_a_board(board: Board) -> list[str]:
 
 
 def forecast(plan: AuditPlan, title: str) -> str:
-    """A table of each task's work, and a line on each model's memory."""
+    """A table of each task's work, a line on whether it can pass, and a line on each model's memory."""
     rows = []
     for task in plan.tasks:
         checkpoint, *references = loads = [workload(task.texts, model, _ITEMS_COUNTED) for model in plan.models]
@@ -70,8 +73,16 @@ def forecast(plan: AuditPlan, title: str) -> str:
         cached = [f"{checkpoint.cached:.0%}", f"{references[0].cached:.0%}" if references else "no reference"]
         rows.append([task.name, *(f"{count:,}" for count in counts), *cached])
     header = ["task", "shots", "items", "controls", "tokens to read", "to write, at most"]
+    outlooks = "\n".join(_outlook(plan, task) for task in plan.tasks)
     memory = "\n".join(_memory(plan, model) for model in plan.models)
-    return Table(title, [*header, "cached, checkpoint", "cached, reference"], rows, memory).text()
+    return Table(title, [*header, "cached, checkpoint", "cached, reference"], rows, f"{outlooks}\n\n{memory}").text()
+
+
+def _outlook(plan: AuditPlan, task: AuditTask) -> str:
+    items = [item.task_name for item in distinct(task.benchmark.items)]
+    controls = [([q.item.task_name for q in each.questions], each.looks_alike) for each in task.controls.sources]
+    found = prospect(items, controls, plan.checkpoint.is_of_the_family_of(plan.reference), task.criteria)
+    return f"{task.name}{', which is advisory,' * task.advisory} {wording.outlook(found)}"
 
 
 def _memory(plan: AuditPlan, model: Model) -> str:

@@ -4,8 +4,9 @@ from deconiep_lm_eval.stats import by_heart_test, control_test, order_test
 from deconiep_lm_eval.stats.coverage import LeakKind
 from deconiep_lm_eval.stats.findings import Finding, Pattern, Validity
 from deconiep_lm_eval.stats.intervals import Interval
+from deconiep_lm_eval.stats.prospect import Prospect, Way
 from deconiep_lm_eval.stats.reference_check import Doubt
-from deconiep_lm_eval.stats.thresholds import LEAST_CONTROLS
+from deconiep_lm_eval.stats.thresholds import LEAST_CONTROLS, LEAST_ITEMS
 from deconiep_lm_eval.stats.verdict import Grounds, Judgement, Reason
 
 PATTERNS: dict[Pattern, str] = {
@@ -68,10 +69,7 @@ def explanation(judgement: Judgement) -> tuple[str, str | None]:
             return f"No leak shows against the reference, but it may share one: {doubt}.", remedy
         case Reason.ZERO_SCORE:
             remedy = "Look at the answers with --log_samples. Check the chat template, --gen_kwargs and --metric."
-            return (
-                "The plain score is 0. That usually means that the answers were misread.",
-                remedy,
-            )
+            return "The plain score is 0. That usually means that the answers were misread.", remedy
         case Reason.UNSCORED_ITEMS:
             reason = f"{grounds.unscored_share:.0%} of the items have no text to score, so their leak would not show."
             return reason, "Use a task that shows each item's text in its prompt or its choices."
@@ -104,10 +102,8 @@ def _cleared(grounds: Grounds, tolerance: str) -> str:
     """What a pass means: what was found, the sizes that would have been, and what it does not clear."""
     found = "No leak was found."
     if finding := grounds.strongest:
-        found = (
-            f"{'Items are memorised' if finding.is_significant else 'There is a sign of a leak'}: {_clause(finding)}."
-        )
-        found += f" But the gain is {tolerance} or less."
+        opening = "Items are memorised" if finding.is_significant else "There is a sign of a leak"
+        found = f"{opening}: {_clause(finding)}. But the gain is {tolerance} or less."
     sizes = []
     if whole := grounds.whole_limit:
         sizes.append(f"a leak of {whole.items} whole items, worth {whole.gain:.3f}")
@@ -117,6 +113,25 @@ def _cleared(grounds: Grounds, tolerance: str) -> str:
     only_after = "This clears only what the checkpoint learned after its reference." * grounds.rests_on_reference
     would_show = f"The audit would have found {', or '.join(sizes)}." * bool(sizes)
     return " ".join(filter(None, [found, would_show, only_after]))
+
+
+def outlook(prospect: Prospect) -> str:
+    """What follows a task's name in a dry run: whether it can pass, and what would let it."""
+    invalid, otherwise = INVALID_CONTROLS.get(prospect.validity), f"{_NEW_CONTROLS}, or make it advisory in a suite."
+    match prospect.way:
+        case Way.BY_CONTROLS if prospect.least_score < 0.005:
+            return "can pass."
+        case Way.BY_CONTROLS:
+            remedy = "More items or controls, or a wider --tolerance, would lower that."
+            return f"can pass if the checkpoint scores {prospect.least_score:.2f} or more. {remedy}"
+        case Way.BY_OWN_BASE:
+            return f"can pass only if the checkpoint is no better at it than its base, since {invalid}. {otherwise}"
+        case Way.TOO_FEW_ITEMS:
+            return f"cannot pass with under {LEAST_ITEMS} distinct items. Raise or drop --limit, or make it advisory."
+        case Way.BLIND:
+            return f"cannot pass, since {invalid} and the reference is not the checkpoint's base. {otherwise}"
+        case Way.DOUBTFUL_LINEAGE:
+            return f"cannot pass, since {invalid} and its lineage is in doubt. Name its base with --reference."
 
 
 def why_not_looked_for(kind: LeakKind, grounds: Grounds) -> str:

@@ -1,6 +1,7 @@
 """The test against controls: one score of memorisation for each item, and one test of the items' scores."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -22,6 +23,18 @@ from deconiep_lm_eval.stats.rank_tests import (
 ABOVE_CONTROLS = Pattern("above_controls")
 
 
+def subjects_of(items: Sequence[str], controls: Sequence[str]) -> np.ndarray:
+    """Each row's subject, by its task, or -1 where that has too few controls. All are 0 if the sides share no task."""
+    of_items, of_controls = Counter(items), Counter(controls)
+    if not of_items.keys() & of_controls.keys():
+        return np.zeros(len(items) + len(controls), int)
+    # A subject's items share the error of its few controls, which a test of the whole would not allow for.
+    per_item = thresholds.LEAST_SHARE_OF_EXPECTED * len(controls) / len(items)
+    needed = {task: max(thresholds.LEAST_SUBJECT_CONTROLS, per_item * count) for task, count in of_items.items()}
+    numbers = {task: at for at, task in enumerate(sorted(t for t in of_items if of_controls[t] >= needed[t]))}
+    return np.array([numbers.get(task, -1) for task in (*items, *controls)])
+
+
 @dataclass(frozen=True)
 class ControlTest:
     """The items against one set of controls. Each array has the items and then the controls."""
@@ -38,17 +51,7 @@ class ControlTest:
 
     @cached_property
     def subjects(self) -> np.ndarray:
-        """Each row's subject, or -1 where that has too few controls. All are 0 if the two sides share no task."""
-        items, controls = Counter(self.items.tasks), Counter(self.controls.tasks)
-        if not items.keys() & controls.keys():
-            return np.zeros(len(self.is_control), int)
-        # A subject's items share the error of its few controls, which a test of the whole would not allow for.
-        per_item = thresholds.LEAST_SHARE_OF_EXPECTED * controls.total() / items.total()
-        covered = [
-            t for t in sorted(items) if controls[t] >= max(thresholds.LEAST_SUBJECT_CONTROLS, per_item * items[t])
-        ]
-        numbers = {task: number for number, task in enumerate(covered)}
-        return np.array([numbers.get(task, -1) for task in (*self.items.tasks, *self.controls.tasks)])
+        return subjects_of(self.items.tasks.tolist(), self.controls.tasks.tolist())
 
     @cached_property
     def _tables(self) -> dict[str, np.ndarray]:
