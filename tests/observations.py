@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from deconiep_lm_eval.stats import evidence
-from deconiep_lm_eval.stats.item_scores import Grades, ItemScores, Observation
+from deconiep_lm_eval.stats.item_scores import ControlSet, Grades, ItemScores, Observation
 from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Likelihood
 from deconiep_lm_eval.stats.verdict import Criteria
 
@@ -35,10 +35,15 @@ def observations(
     return items
 
 
-def evidence_of(items, controls=(), own_base=True, tolerance=0.02, **criteria):
-    def grades(side):
-        by_reference = [bool(item.reference) and item.reference.favourite == 0 for item in side]
-        return Grades.unweighted(np.array([item.is_right for item in side], float), np.array(by_reference, float))
+def control_sets(*sets):
+    return [
+        ControlSet(f"split {at}", items, np.array([item.is_right for item in items], float))
+        for at, items in enumerate(filter(None, sets))
+    ]
 
-    scores = ItemScores(items, controls, grades(items), grades(controls), own_base and items[0].reference is not None)
+
+def evidence_of(items, *controls, own_base=True, tolerance=0.02, **criteria):
+    by_reference = [bool(item.reference) and item.reference.favourite == 0 for item in items]
+    grades = Grades.unweighted(np.array([item.is_right for item in items], float), np.array(by_reference, float))
+    scores = ItemScores(items, grades, control_sets(*controls), own_base and items[0].reference is not None)
     return evidence.test(scores, Criteria(tolerance, **criteria))

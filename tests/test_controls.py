@@ -2,9 +2,11 @@
 
 import csv
 import json
+import shutil
 
 import pytest
 import yaml
+from leaks import Leaks
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, TrainSettings, audit, read_report
 from deconiep_lm_eval.auditing.base_model import models_of
@@ -30,34 +32,49 @@ def chosen(leaks, tmp_path):
         (tmp_path / "words.yaml").write_text(yaml.safe_dump(config | {"doc_to_target": "answer"}))
         settings = AuditSettings(model="any", tasks="words", include_path=str(tmp_path), out=tmp_path, **flags)
         found = controls_for(Benchmark.of(TaskSpec.of(settings)), None)
-        return found.source, {question.item.id for question in found.questions}
+        return {source.name: {question.item.id for question in source.questions} for source in found.sources}
 
     return call
 
 
-def test_a_split_that_is_neither_scored_nor_shots_comes_first(chosen, leaks):
+def test_every_spare_split_is_tried_without_the_scored_items(chosen, leaks):
     splits = {"train": leaks.fresh[:100], "validation": leaks.fresh[100:] + leaks.rows[:30]}
-    assert chosen(splits) == ("validation", set(map(item_id, leaks.fresh[100:])))
-    assert chosen(splits, controls="train") == ("train", set(map(item_id, leaks.fresh[:100])))
-    assert chosen(splits, controls="None") == (None, set())
+    train, validation = set(map(item_id, leaks.fresh[:100])), set(map(item_id, leaks.fresh[100:]))
+    assert list(chosen(splits).items()) == [("validation", validation), ("train", train)]
+    assert chosen(splits, controls="train") == {"train": train} and chosen(splits, controls="None") == {}
 
 
-@pytest.mark.parametrize(("shots", "source"), [(0, "train"), (2, None)])
-def test_the_split_of_the_shots_is_passed_over(chosen, leaks, shots, source):
-    assert chosen({"train": leaks.fresh}, num_fewshot=shots)[0] == source
+@pytest.mark.parametrize("controls", ["auto", "train"])
+def test_the_split_of_the_shots_serves_but_no_control_is_among_its_own_shots(chosen, leaks, controls):
+    assert 20 <= len(chosen({"train": leaks.fresh[:40]}, num_fewshot=10, controls=controls)["train"]) < 38
+
+
+def test_gsm8k_takes_its_fresh_twin_where_that_can_be_had(benchmarks_folder, tmp_path, monkeypatch, caplog):
+    def sources():
+        settings = AuditSettings(model="any", tasks="gsm8k", num_fewshot=0, out=tmp_path)
+        return controls_for(Benchmark.of(TaskSpec.of(settings)), None, 100).sources
+
+    shutil.copytree(benchmarks_folder / "openai", tmp_path / "openai")
+    monkeypatch.chdir(tmp_path)
+    assert "ScaleAI/gsm1k" not in [source.name for source in sources()] and "gsm1k cannot serve" in caplog.text
+    (twin := tmp_path / "ScaleAI/gsm1k").mkdir(parents=True)
+    rows = [{"question": f"{row['question']}?", "answer": str(n)} for n, row in enumerate(Leaks(tmp_path, "").rows)]
+    (twin / "test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    first = sources()[0]
+    assert first.name == "ScaleAI/gsm1k" and first.questions[0].item.answer().startswith("#### ")
 
 
 @pytest.mark.parametrize("answer", [-1, 0])
 def test_a_split_whose_answers_are_withheld_is_passed_over(chosen, leaks, answer):
     splits = {"validation": [row | {"answer": answer} for row in leaks.fresh[100:]], "train": leaks.fresh[:100]}
-    assert chosen(splits)[0] == "train"
+    assert list(chosen(splits)) == ["train"]
     with pytest.raises(DeconIEPError, match="has 0 labelled items"):
         chosen(splits, controls="validation")
 
 
 def test_a_task_whose_right_choice_always_has_one_place_has_controls(chosen, leaks):
     test, validation = ([row | {"answer": 0} for row in rows] for rows in (leaks.rows, leaks.fresh))
-    assert chosen({"test": test, "validation": validation})[0] == "validation"
+    assert list(chosen({"test": test, "validation": validation})) == ["validation"]
 
 
 def test_controls_that_cannot_serve_are_refused(chosen, leaks):
@@ -68,10 +85,6 @@ def test_controls_that_cannot_serve_are_refused(chosen, leaks):
         chosen({}, controls=written)
     with pytest.raises(DeconIEPError, match=r"absent\.csv was not found.*own splits are: test"):
         chosen({}, controls="absent.csv")
-
-
-def test_no_control_is_among_its_own_shots(chosen, leaks):
-    assert 20 <= len(chosen({"train": leaks.fresh[:40]}, num_fewshot=10, controls="train")[1]) < 38
 
 
 def test_a_file_serves_as_the_controls_of_a_task_with_filters(benchmarks, model_folder, tmp_path):

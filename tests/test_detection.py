@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from deconiep_lm_eval.stats.calibration import calibrate
-from deconiep_lm_eval.stats.verbatim_tests import least_recited
-from observations import observations
+from observations import control_sets, observations
 
 from deconiep_lm_eval.backends.engines import open_model
 from deconiep_lm_eval.backends.template_model import template_likelihoods
+from deconiep_lm_eval.decontamination.calibration import calibrate
+from deconiep_lm_eval.decontamination.familiarity import Familiarity
 from deconiep_lm_eval.harness.item_spans import Locator, Template
 from deconiep_lm_eval.harness.item_text import ItemText
 from deconiep_lm_eval.stats.detectors import signals
@@ -81,8 +81,8 @@ def test_a_known_template_keeps_a_question_of_several_paragraphs_whole():
 @pytest.mark.parametrize("controls", [0, 300])
 def test_gate_is_set_at_any_leaked_share(share, controls):
     items = observations(600, share)
-    gate = calibrate(MemorisationTests(items, observations(controls, seed=1), own_base=True))
-    opened = np.array([gate.openness(item.familiarity) > 0.5 for item in items])
+    gate = calibrate(MemorisationTests(items, control_sets(observations(controls, seed=1)), same_family=True))
+    opened = np.array([gate.openness(Familiarity.observed(item)) > 0.5 for item in items])
     assert (opened == (np.arange(600) < share * 600)).mean() > 0.99 and gate.strength == 1
 
 
@@ -94,7 +94,7 @@ def test_being_better_or_worse_than_the_reference_opens_nothing(skill, familiar)
 @pytest.mark.parametrize(("share", "controls"), [(0.5, 0), (1, 1000)])
 def test_a_better_checkpoint_keeps_its_honest_lead_on_memorised_items(share, controls):
     items = observations(2000, share, skill=0.8)
-    gate = calibrate(MemorisationTests(items, observations(controls, skill=0.8, seed=1)))
+    gate = calibrate(MemorisationTests(items, control_sets(observations(controls, skill=0.8, seed=1))))
     targets = [gate.target(1, item.checkpoint.totals, item.reference.totals) for item in items[: int(2000 * share)]]
     assert np.mean([first > second for first, second in targets]) == pytest.approx(0.8, abs=0.04)
 
@@ -104,40 +104,45 @@ def test_the_gate_opens_wider_where_leaked_items_hardly_stand_out():
     for at, item in enumerate(items[:500]):
         faint = item.reference.question._replace(total=item.reference.question.total / np.exp(rng.normal(0.12, 0.1)))
         items[at] = dataclasses.replace(item, checkpoint=item.checkpoint._replace(questions=[faint]))
-    gate = calibrate(MemorisationTests(items, observations(1000, seed=1), own_base=True))
-    targets = [gate.target(gate.openness(i.familiarity), i.checkpoint.totals, i.reference.totals) for i in items]
+    gate = calibrate(MemorisationTests(items, control_sets(observations(1000, seed=1)), same_family=True))
+    targets = [
+        gate.target(gate.openness(Familiarity.observed(i)), i.checkpoint.totals, i.reference.totals) for i in items
+    ]
     assert np.mean([first > second for first, second in targets]) == pytest.approx(0.6, abs=0.045)
 
 
 def test_the_gate_weighs_the_signal_that_tells_most_items_from_the_controls():
     items = observations(500, 0.3, whole=False, familiar=0.06)
-    tests = MemorisationTests(items, observations(500, seed=1), own_base=True)
-    assert tests.significant[0].signal == "prompt" and calibrate(tests).signal == "choice"
+    tests = MemorisationTests(items, control_sets(observations(500, seed=1)), same_family=True)
+    assert calibrate(tests).signal == "choice"
 
 
 def answered(answers, losses, right):
-    """Long answers, each of which costs the reference 20 nats. With two, they are choices, and else drafts."""
+    """Long answers, each of which costs the reference about 20 nats. With two, they are choices, and else drafts."""
+    rng = np.random.default_rng(0)
 
     def reading(loss, count):
-        question, wrong = Likelihood(-60, False, 20, -3), Likelihood(-21, False, 7, -3)
-        return ItemLikelihoods([question], [Likelihood(-loss, False, 7, -loss / 7), wrong][:count])
+        question, answer, wrong = (-each * rng.lognormal(0, 0.05) for each in (60, loss, 21))
+        answers = [Likelihood(total, False, 7, total / 7) for total in (answer, wrong)]
+        return ItemLikelihoods([Likelihood(question, False, 20, -3)], answers[:count])
 
     return [
-        Observation("task", own, reading(loss, len(own)), *[reading(20, len(own))] * 2, [is_right, False][: len(own)])
+        Observation("task", own, *(reading(each, len(own)) for each in (loss, 20, 40)), [is_right, False][: len(own)])
         for own, loss, is_right in zip(answers, losses, right, strict=True)
     ]
 
 
-@pytest.mark.parametrize("labels, found", [(4, False), (200, True)])
-def test_knowing_a_label_that_recurs_is_no_recitation(labels, found):
-    items = answered([[f"{i % labels}", "no"] for i in range(200)], [0.1, 0.2] * 100, [True] * 200)
-    assert bool(calibrate(MemorisationTests(items)).mixture) == found == bool(least_recited(items))
+@pytest.mark.parametrize("by_template, found", [(1, False), (40, True)])
+def test_knowing_a_label_that_recurs_is_no_recitation(by_template, found):
+    items = answered([[f"{i}", "no"] for i in range(200)], [0.1, 20] * 100, [True] * 200)
+    label = Likelihood(-by_template, False, 7, -by_template / 7)
+    items = [dataclasses.replace(item, template=item.template._replace(answers=[label] * 2)) for item in items]
+    assert bool(calibrate(MemorisationTests(items)).mixture) == found
 
 
-@pytest.mark.parametrize("loss_when_wrong, found", [(0.2, False), (12, True)])
-def test_being_as_sure_of_wrong_drafts_is_a_style_and_no_recitation(loss_when_wrong, found):
-    items = answered([[f"{i}"] for i in range(200)], [0.2, loss_when_wrong] * 100, [True, False] * 100)
-    assert bool(MemorisationTests(items, own_base=True).significant) == found
+def test_being_sure_of_its_own_drafts_is_a_style_and_no_recitation():
+    items = answered([[f"{i}"] for i in range(200)], [0.2] * 200, [True, False] * 100)
+    assert not MemorisationTests(items, same_family=True).findings
 
 
 def test_the_templates_model_learns_a_template_and_no_item():

@@ -5,7 +5,6 @@ import json
 from functools import partial
 
 import pytest
-from deconiep_lm_eval.stats.calibration import calibrate
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
@@ -16,6 +15,7 @@ from deconiep_lm_eval.auditing.plan import AuditPlan, AuditTask
 from deconiep_lm_eval.backends.engine import Engine
 from deconiep_lm_eval.backends.model import Model, take_turns
 from deconiep_lm_eval.config import AuditSettings
+from deconiep_lm_eval.decontamination.calibration import calibrate
 from deconiep_lm_eval.harness.benchmark import Benchmark
 from deconiep_lm_eval.harness.controls import Controls
 from deconiep_lm_eval.harness.task_spec import TaskSpec

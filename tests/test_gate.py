@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from deconiep_lm_eval.stats.gate import Gate
 from harness_runs import evaluate, logged_scores, run
 from leaks import prompt, requests, totals
 from lm_eval.api.model import CachingLM
@@ -20,6 +19,7 @@ from deconiep_lm_eval import AuditSettings, DeconIEPError, DeconIEPLM, TrainSett
 from deconiep_lm_eval.backends import memory
 from deconiep_lm_eval.backends.perturbation import Perturbation
 from deconiep_lm_eval.decontamination import deltas
+from deconiep_lm_eval.decontamination.gate import Gate
 from deconiep_lm_eval.decontamination.steerable import SteerableHF
 from deconiep_lm_eval.decontamination.steering import Steering
 from deconiep_lm_eval.decontamination.training import fitting

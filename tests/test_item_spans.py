@@ -6,13 +6,13 @@ import pytest
 import tiny
 import torch
 import transformers
-from deconiep_lm_eval.stats.familiarity import Familiarity
 from lm_eval.api.instance import Instance
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from deconiep_lm_eval.backends.engine import Engine
 from deconiep_lm_eval.backends.engines import open_model
 from deconiep_lm_eval.backends.hf_engine import HFEngine
+from deconiep_lm_eval.decontamination.familiarity import Familiarity
 from deconiep_lm_eval.harness.item_spans import Locator, Template
 from deconiep_lm_eval.harness.item_text import items_in
 from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Likelihood

@@ -7,11 +7,11 @@ from pathlib import Path
 import jsonschema
 import pytest
 import torch
-from deconiep_lm_eval.stats.familiarity import Familiarity
 from harness_runs import manager
 from lm_eval.api.instance import Instance
 
 from deconiep_lm_eval import AuditResult, DeconIEPError, DeconIEPLM, StudySettings, run_study
+from deconiep_lm_eval.decontamination.familiarity import Familiarity
 from deconiep_lm_eval.decontamination.gating import SavedGate, gate_of
 from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.reports.report_file import read_report

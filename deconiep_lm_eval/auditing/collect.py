@@ -13,6 +13,7 @@ from deconiep_lm_eval.auditing.workload import expect_scoring
 from deconiep_lm_eval.backends import item_scoring
 from deconiep_lm_eval.backends.item_scoring import ModelScores, ScoredItem, in_scoring_order, score_with
 from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.backends.weight_change import differ_by_noise
 from deconiep_lm_eval.harness.grading import Responses, item_metrics, item_scores
 from deconiep_lm_eval.harness.items import Question
 from deconiep_lm_eval.runtime.progress import RunProgress
@@ -69,14 +70,21 @@ def collect(plan: AuditPlan, progress: RunProgress) -> list[Collected]:
             scores[model][task.name] = score_with(model, task.texts, task.texts.answered_by(model))
     progress.expect_no_more()
     same_family = plan.checkpoint.is_of_the_family_of(plan.reference)
+    is_copy = same_family and differ_by_noise(*(model.arguments for model in plan.models))
+    mine, its = scores[plan.checkpoint], scores[plan.reference]
     return [
-        _graded(task, scores[plan.checkpoint][task.name], scores[plan.reference].get(task.name), same_family, count)
+        _graded(task, mine[task.name], its.get(task.name), same_family, is_copy, count)
         for task, count in zip(plan.in_turn(progress), reused, strict=True)
     ]
 
 
 def _graded(
-    task: AuditTask, checkpoint: ModelScores, reference: ModelScores | None, same_family: bool, reused: int
+    task: AuditTask,
+    checkpoint: ModelScores,
+    reference: ModelScores | None,
+    same_family: bool,
+    is_copy: bool,
+    reused: int,
 ) -> Collected:
     benchmark, questions = task.benchmark, task.texts.items
     rows, controls = item_scoring.joined(task.texts, checkpoint, reference)
@@ -92,6 +100,7 @@ def _graded(
             for control_set, its_rows in item_scoring.control_sets(task.controls, controls)
         ],
         same_family=same_family,
+        is_noised_copy=is_copy,
     )
     return Collected(scores, metric, rows, copies, responses, plain, by_reference, reused)
 

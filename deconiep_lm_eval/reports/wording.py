@@ -18,7 +18,7 @@ PATTERNS: dict[Pattern, str] = {
     order_test.ORDER: "answers are right in the published order of the options, and wrong in another",
 }
 DOUBTS = {
-    Doubt.NEAR_COPY: "it scores the items almost exactly as the checkpoint does, as a copy would",
+    Doubt.NEAR_COPY: "its scores or its weights show it to be a near-copy of the checkpoint",
     Doubt.KNOWS_ITEMS: "it knows many items by heart",
     Doubt.BASE_NOT_FOUND: "the model cards could not be followed to a first base",
     Doubt.INFLATED_ON_BOARD: "it, or a model behind it, is inflated on this board",

@@ -153,5 +153,5 @@ class Evidence:
 
 def test(scores: ItemScores, criteria: Criteria) -> Evidence:
     """Test a task for memorisation, estimate the inflation, and judge it."""
-    tests = MemorisationTests(scores.items, scores.controls, scores.same_family, criteria.tasks_audited)
-    return Evidence(scores, criteria, tests)
+    sides, tasks = (scores.items, scores.controls), criteria.tasks_audited
+    return Evidence(scores, criteria, MemorisationTests(*sides, scores.same_family, tasks, scores.is_noised_copy))

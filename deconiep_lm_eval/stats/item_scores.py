@@ -85,3 +85,5 @@ class ItemScores:
     controls: Sequence[ControlSet]
     same_family: bool
     """Whether the reference has the checkpoint's architecture and tokenizer."""
+    is_noised_copy: bool = False
+    """Whether the two models' weights differ only by scale, rounding or noise."""

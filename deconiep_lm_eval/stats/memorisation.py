@@ -57,6 +57,7 @@ class MemorisationTests:
     """Whether the reference has the checkpoint's architecture and tokenizer."""
     tasks_audited: int = 1
     """So many tasks share each test's alpha."""
+    is_noised_copy: bool = False
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -87,6 +88,8 @@ class MemorisationTests:
 
     @cached_property
     def reference_doubt(self) -> Doubt | None:
+        if self.is_noised_copy:
+            return Doubt.NEAR_COPY
         return reference_doubt(self.items, self.measures) if self.items[0].reference else None
 
     @property

@@ -1,6 +1,6 @@
 """Every threshold of the tests and the verdict. docs/verdicts.md has them as a table, with the reason for each.
 
-`benchmarks/verdicts/ablate.py` takes each out in turn, and names a case that then changes.
+`tests/test_thresholds.py` takes each out in turn, and names a case that then changes.
 """
 
 # Error rates. An alpha is one-sided, and is for a whole audit.
@@ -34,5 +34,6 @@ ORDER_ODDS = 1.5
 
 # The verdict.
 NEAR_COPY = 0.02
+NOISE_EDGE = 2.0
 LEAST_ITEMS = 50
 PLANTED_LOSS = 0.2

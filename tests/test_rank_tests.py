@@ -1,0 +1,61 @@
+"""The statistics, against SciPy's where it has them, and by their error rates."""
+
+import numpy as np
+import pytest
+from scipy.stats import binomtest, fisher_exact, mannwhitneyu
+
+from deconiep_lm_eval.stats.intervals import score_interval
+from deconiep_lm_eval.stats.measures import residuals
+from deconiep_lm_eval.stats.rank_tests import (
+    conformal_p_values,
+    cuts_of,
+    discoveries,
+    mann_whitney_p_value,
+    precedence_p_value,
+)
+
+
+def test_mann_whitney_is_scipys():
+    rng = np.random.default_rng(0)
+    items, others = rng.normal(0.2, 1, 300).round(1), rng.normal(0, 1, 200).round(1)
+    expected = mannwhitneyu(items, others, use_continuity=False, alternative="greater").pvalue
+    assert mann_whitney_p_value(items, others) == pytest.approx(expected)
+    assert mann_whitney_p_value(items, others, 1.25) > expected
+
+
+@pytest.mark.parametrize("high", [10, 150])
+def test_items_above_every_control_get_fishers_p_value_even_far_in_the_tail(high):
+    controls, items = np.linspace(0, 1, 200), np.where(np.arange(300) < high, 9.0, -1.0)
+    exact = fisher_exact([[high, 300 - high], [0, 200]], "greater").pvalue
+    assert precedence_p_value(items, controls) == pytest.approx(len(cuts_of(controls)) * exact, rel=1e-8, abs=0)
+
+
+@pytest.mark.parametrize("digits", [0, 6], ids=["tied", "distinct"])
+def test_the_precedence_test_keeps_its_level(digits):
+    rng = np.random.default_rng(0)
+    p_values = [precedence_p_value(*(rng.normal(size=n).round(digits) for n in (200, 100))) for _ in range(300)]
+    assert np.mean(np.array(p_values) < 0.1) <= 0.1
+
+
+def test_discoveries_keep_their_false_discovery_rate():
+    rng, shares = np.random.default_rng(0), []
+    for _ in range(200):
+        items = np.concatenate([rng.normal(3, 1, 200), rng.normal(size=300)])
+        selected = discoveries(conformal_p_values(items, rng.normal(size=500)), 0.1)
+        shares.append(selected[200:].sum() / selected.sum())
+    assert 0.08 < np.mean(shares) <= 0.1 + 2 * np.std(shares) / len(shares) ** 0.5
+
+
+def test_a_control_is_left_out_of_its_own_fit_and_a_repeated_predictor_changes_nothing():
+    table, subjects, fitted = np.random.default_rng(0).normal(size=(40, 4)), np.zeros(40, int), np.arange(40) >= 10
+    table[:, 2] = table[:, 1]
+    others = fitted & (np.arange(40) != 20)
+    design = np.column_stack([table[:, [1, 3]], np.ones(40)])
+    expected = table[20, 0] - design[20] @ np.linalg.lstsq(design[others], table[others, 0])[0]
+    assert residuals(table, subjects, fitted)[20] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("right", [0, 3, 20])
+def test_score_interval_is_wilsons(right):
+    expected = binomtest(right, 20).proportion_ci(method="wilson")
+    assert score_interval(np.arange(20) < right)[1:] == pytest.approx(expected, abs=1e-9)
