@@ -9,14 +9,15 @@ import tiny
 import torch
 from harness_runs import evaluate
 from leaks import WORDS
-from observations import observations
+from observations import control_sets, observations
 
 from deconiep_lm_eval import AuditSettings, audit
 from deconiep_lm_eval.harness.item_spans import Locator
 from deconiep_lm_eval.harness.item_text import ItemText
 from deconiep_lm_eval.harness.option_order import rotation, rotations, shared_options
 from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods, Likelihood, Reordered
-from deconiep_lm_eval.stats.order_test import order_findings
+from deconiep_lm_eval.stats.memorisation import MemorisationTests
+from deconiep_lm_eval.stats.order_test import OrderTest
 
 SHOT = "Which is hot?\nA. ice\nB. snow\nC. fire\nAnswer: C\n\n"
 
@@ -67,8 +68,8 @@ def test_only_a_memorised_letter_is_a_sign(goes_by, found):
         reading = ItemLikelihoods(item.checkpoint.questions, [Likelihood(total, False, 1, total) for total in before])
         changes = {"checkpoint": reading, "right": [at == gold for at in range(4)], "answers": "ABCD"}
         items.append(dataclasses.replace(item, reordered=Reordered(shift, after), **changes))
-    assert [finding.is_significant for finding in order_findings(items, [])] == [True] * found
-    assert not any(finding.is_significant for finding in order_findings(items, items))
+    assert [finding.is_significant for finding in OrderTest(items).findings] == [True] * found
+    assert not MemorisationTests(items, control_sets(items)).significant
 
 
 @pytest.mark.slow

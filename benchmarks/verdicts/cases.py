@@ -140,7 +140,6 @@ _LEAKED = [
 ]
 _SKILLED = [
     Case("requests", "requests", others=2400, epochs=1),
-    Case("requests-long", "requests", PYTHIA_31, others=2000, form="answer", epochs=3, lr=3e-4),
     Case("requests-written", "requests_written", others=2400, epochs=1),
     Case("small-sums", "small_sums", others=2200, epochs=2, lr=1e-3),
     _after("requests", "whole", "requests", leaked=200, epochs=5),

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 from scipy.special import logsumexp
+from scipy.stats import norm
 
 from deconiep_lm_eval.stats import thresholds
 from deconiep_lm_eval.stats.findings import Finding, Pattern, Validity
@@ -62,12 +63,16 @@ class ControlTest:
 
     @cached_property
     def scores(self) -> np.ndarray:
-        """log Σ exp(z), a smooth maximum over the measures. z is a residual over the controls' deviation."""
+        """log Σ exp(z), a smooth maximum over the measures. z is a residual on the scale of the controls' upper tail.
+
+        A skilled model's margins have a long lower tail, and by their deviation no item would stand out above.
+        """
         columns = [np.full(len(self.is_control), -np.inf)]
         for table in (self._tables[name] for name in self.items.telling if name in self._tables):
             found = residuals(table, self.subjects, self._having(table))
-            if spread := np.nanstd(found[self.is_control]):
-                columns.append(np.nan_to_num(found / spread, nan=-np.inf))
+            middle, high = np.nanquantile(found[self.is_control], [0.5, 0.95])
+            if high > middle:
+                columns.append(np.nan_to_num((found - middle) / (high - middle) * norm.ppf(0.95), nan=-np.inf))
         return logsumexp(columns, axis=0)
 
     @cached_property

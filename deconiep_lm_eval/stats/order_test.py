@@ -77,4 +77,4 @@ class OrderTest:
 
         if p_value(thresholds.LENIENT_ODDS) >= thresholds.LENIENT_ALPHA * share:
             return None
-        return Finding(ORDER, p_value(thresholds.ORDER_ODDS) < thresholds.STRICT_ALPHA * share, subject)
+        return Finding(ORDER, p_value(thresholds.STRICT_ODDS) < thresholds.STRICT_ALPHA * share, subject)
