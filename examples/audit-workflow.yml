@@ -24,7 +24,7 @@ jobs:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
         with:
           model: ${{ inputs.model }}
-          tasks: arc_easy,truthfulqa_mc1
+          tasks: arc_easy,arc_challenge
           arguments: |
             --batch_size=16
       - if: always() && steps.audit.outputs.report
