@@ -58,7 +58,9 @@ def test_scores_are_those_of_lm_eval(leaks):
 
 def test_exit_codes(command, tmp_path):
     code, out, _ = command("clean")
-    assert code == 0 and out.startswith("Verdict: pass") and "reference shares cannot be seen" in out
+    assert (
+        code == 0 and out.startswith("Verdict: pass") and "only what the checkpoint learned after its reference" in out
+    )
     code, out, _ = command("clean", "--limit", 30)
     assert code == 3 and "30 items are too few" in out and "would settle it" in out
     assert command("clean", "--limit", 1)[0] == 3
@@ -91,8 +93,7 @@ def test_a_reference_that_knows_the_items_never_passes(command, leaks, checkpoin
     code, out, _ = command(checkpoint, "--reference", leaks.model(reference))
     assert code == 3 and "may know these items itself" in out
     assert (", with 0 items flagged" in out) or checkpoint == "answer"
-    if checkpoint == "clean":
-        assert command(checkpoint, "--reference", leaks.model(reference), "--trust-reference")[0] == 0
+    assert command(checkpoint, "--reference", leaks.model(reference), "--trust-reference")[0] == 3
 
 
 @pytest.mark.slow
@@ -235,11 +236,10 @@ def test_a_revision_may_be_all_digits(tmp_path):
     }
 
 
-def test_short_answers_say_what_they_cannot_show(command, leaks):
-    rows = [row | {"choices": ["red", "green", "door", "lamp"]} for row in leaks.rows]
-    code, out, _ = command("clean", "--tasks", leaks.write("short.jsonl", rows))
-    assert code == 0 and "Could not look for: answers alone" in out
-    assert "answers alone" in [kind["kind"] for kind in read_report(leaks.audited("clean"))["tasks"][0]["looked_for"]]
+def test_a_report_says_what_it_looked_for_and_what_it_could_not(leaks):
+    (task,) = read_report(leaks.audited("clean")).tasks
+    assert [kind.kind for kind in task.looked_for] == ["whole items", "a leak of any kind"]
+    assert [kind.kind for kind in task.not_looked_for] == ["a shared leak"]
 
 
 @pytest.mark.parametrize(

@@ -148,7 +148,33 @@ def test_a_reference_whose_own_base_is_missing_clears_no_one(leaks, tmp_path):
     report = audit(AuditSettings(**given))
     assert (report["verdict"], report["reference"]["name"]) == ("inconclusive", str(parent))
     assert "/no/such" in (tmp_path / "out/report.md").read_text() and "--reference" not in report["command"]
-    assert audit(AuditSettings(**given, trust_reference=True))["verdict"] == "pass"
+    waived = audit(AuditSettings(**given, trust_reference=True))
+    assert waived.verdict == "pass" and "could not be followed" in waived.tasks[0].waiver
+    assert all("could not be followed" in page.read_text() for page in tmp_path.glob("out/report.*"))
+
+
+@pytest.mark.parametrize(
+    "card",
+    [
+        b"<!-- A note -->\n---\nbase_model: team/base\n---\n",
+        b"---\nbase_model: team/base\n",
+        b"---\nBase-Model: team/base\n---\n",
+        "---\nbase_model: team/base\n---\n".encode("utf-16"),
+    ],
+    ids=["comment above", "not closed", "another spelling", "utf-16"],
+)
+def test_a_header_that_cannot_be_read_is_a_doubt(hub, tmp_path, card):
+    hub.repositories |= {"team/parent": files() | {"README.md": card}, "team/child": files("team/parent")}
+    found = models_of(AuditSettings(model="team/child", model_args=f"cache_dir={tmp_path}", tasks="any", out=tmp_path))
+    assert found.reference.source == "team/parent" and found.doubt
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"), [({}, True), ({"other_vocabulary": True}, False), ({"num_key_value_heads": 1}, False)]
+)
+def test_an_own_base_has_the_tokenizer_and_the_heads(model_folder, changes, expected):
+    checkpoint, other = (open_model("", {"pretrained": model_folder(**own)}, None) for own in ({"seed": 1}, changes))
+    assert checkpoint.is_of_the_family_of(other) == expected
 
 
 @pytest.mark.parametrize("named", ["team/own", "{folder}/../model"])

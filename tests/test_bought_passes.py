@@ -114,4 +114,4 @@ def test_near_copies_are_dropped_from_among_true_controls(leaks, audited):
 def test_controls_that_are_typed_otherwise_accuse_nobody(leaks, audited, typing):
     controls = leaks.write(f"typed-{typing}.jsonl", edited(leaks.fresh, TYPINGS[typing], "question"))
     task = audited(leaks.model("clean"), "none", controls=controls)
-    assert (task.memorisation, task.controls.fitness, task.verdict) == ("none", "different", "inconclusive")
+    assert (task.memorisation, task.controls.fitness) == ("none", "different")

@@ -56,8 +56,7 @@ def black_box_plan(leaks, name, tasks, out):
     models = [Model(each, {}, Engine(partial(BlackBox, each))) for each in (settings.model, settings.reference)]
     take_turns(*models)
     benchmark = Benchmark.of(TaskSpec.of(settings), models[0])
-    criteria = Criteria(0.02, trust_reference=True)  # A black box does not show whose base it is.
-    return AuditPlan(*models, [AuditTask(tasks, settings, benchmark, Controls(None, []), criteria, models[0])], out)
+    return AuditPlan(*models, [AuditTask(tasks, settings, benchmark, Controls(), Criteria(0.02), models[0])], out)
 
 
 def audited(*arguments):
@@ -69,7 +68,9 @@ def audited(*arguments):
 def test_a_black_box_gets_the_verdict_and_the_items_of_hf(leaks, tmp_path, name):
     found = audited(leaks, name, leaks.file, tmp_path)
     (expected,) = read_report(leaks.audited(name))["tasks"]
-    assert all(found[key] == expected[key] for key in ("verdict", "plain", "reference"))
+    assert all(found[key] == expected[key] for key in ("memorisation", "plain", "reference"))
+    # A black box does not show whose base it is, so with no controls it cannot pass.
+    assert found["verdict"] == expected["verdict"].replace("pass", "inconclusive")
     assert {item["id"] for item in found["flagged"]} == {item["id"] for item in expected["flagged"]}
     assert found["decontaminated"] is None and not list(tmp_path.iterdir())
 

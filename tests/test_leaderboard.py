@@ -11,7 +11,7 @@ from deconiep_lm_eval.auditing import audit as audit_module
 from deconiep_lm_eval.backends.arguments import parsed_arguments
 from deconiep_lm_eval.leaderboards.board import _card_name
 from deconiep_lm_eval.leaderboards.entrants import Entrant, listed_entrants
-from deconiep_lm_eval.stats import evidence
+from deconiep_lm_eval.stats import memorisation
 
 
 def table(folder):
@@ -70,7 +70,7 @@ def test_an_inherited_leak_is_traced_and_no_row_fails(leaks, tmp_path):
 
 def test_a_model_whose_reference_is_inflated_on_the_board_does_not_pass(leaks, tmp_path, monkeypatch):
     # Without this check, which needs a reference that recites, the board's own is all that stands in the way.
-    monkeypatch.setattr(evidence, "reference_doubt", lambda *_: None)
+    monkeypatch.setattr(memorisation, "reference_doubt", lambda *_: None)
     heir, leaked = descendant(tmp_path / "heir", leaks.model("whole")), leaks.model("whole")
     rows = [f"{heir},{leaked}\n", f"{leaked},{leaks.model('base')}\n"]
     for count, expected in ((1, "pass"), (2, "inconclusive")):
@@ -80,6 +80,16 @@ def test_a_model_whose_reference_is_inflated_on_the_board_does_not_pass(leaks, t
             e for e in leaderboard(LeaderboardSettings(models=str(tmp_path / "models.csv"), **given)) if e.model == heir
         )
         assert found.verdict == read_report((tmp_path / "board" / found.page).parent)["verdict"] == expected
+
+
+def test_a_base_that_only_a_card_names_clears_no_one_on_a_board(leaks, tmp_path):
+    child = descendant(tmp_path / "child", leaks.model("clean"), leaks.model("base"))
+    given = {"models": child, "tasks": leaks.file, "limit": 100, "tolerance": 0.1, "out": tmp_path / "board"}
+    (unvouched,) = leaderboard(LeaderboardSettings(**given))
+    assert unvouched.verdict == "inconclusive" and "only a model card names it" in unvouched.reason
+    (waived,) = leaderboard(LeaderboardSettings(**given, trust_reference=True))
+    assert waived.verdict == "pass" and "waived" in waived.reason and waived.report.tasks[0].waiver
+    assert leaderboard(LeaderboardSettings(**given, reference=leaks.model("base")))[0].verdict == "pass"
 
 
 def test_only_what_is_added_is_audited(cli, model_folder, quiz, leaks, tmp_path, monkeypatch):

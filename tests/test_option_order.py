@@ -66,7 +66,8 @@ def test_only_a_memorised_letter_is_a_sign(goes_by, found):
         picks = {"option": (gold, (gold + shift) % 4), "favourite letter": (0, 0), "letter": (gold, gold)}[goes_by]
         before, after = (3 * (np.arange(4) == pick) + rng.normal(-6, 0.7, 4) for pick in picks)
         reading = ItemLikelihoods(item.checkpoint.questions, [Likelihood(total, False, 1, total) for total in before])
-        changes = {"checkpoint": reading, "right": [at == gold for at in range(4)], "answers": "ABCD"}
+        changes = dict.fromkeys(("checkpoint", "reference", "template"), reading)
+        changes |= {"right": [at == gold for at in range(4)], "answers": "ABCD"}
         items.append(dataclasses.replace(item, reordered=Reordered(shift, after), **changes))
     assert [finding.is_significant for finding in OrderTest(items).findings] == [True] * found
     assert not MemorisationTests(items, control_sets(items)).significant

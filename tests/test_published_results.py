@@ -8,6 +8,7 @@ from harness_runs import STOCK, evaluate
 from lm_eval.loggers import EvaluationTracker
 
 from deconiep_lm_eval import DeconIEPError, LeaderboardSettings, leaderboard
+from deconiep_lm_eval.auditing import logged_answers
 from deconiep_lm_eval.backends.hf_engine import HFEngine
 from deconiep_lm_eval.leaderboards.entrants import Entrant
 from deconiep_lm_eval.leaderboards.published import published_results
@@ -73,17 +74,23 @@ def test_another_plain_score_is_a_warning_with_its_likely_cause(publish, model_f
     assert note in caplog.text and note in (tmp_path / "board/leaderboard.html").read_text()
 
 
-@pytest.mark.parametrize(("change", "reused"), [(None, 6), ("settings", 0), ("weights", 0)])
+@pytest.mark.parametrize(("change", "reused"), [(None, 4), ("settings", 0), ("weights", 0), ("ends", 0)])
 def test_logged_generations_are_reused_where_they_match(publish, model_folder, tmp_path, monkeypatch, change, reused):
+    monkeypatch.setattr(logged_answers, "CHECKED", 2)
     publish(model_folder(seed=int(change == "weights")), "gsm8k", num_fewshot=0, gen_kwargs={"max_gen_toks": 40})
     file = next((tmp_path / "results").rglob("results_*.json"))
     file.write_text(file.read_text().replace(model_folder(seed=1), model_folder()))
+    honest, samples = logged(tmp_path / "results", "resps"), next((tmp_path / "results").rglob("samples_*.jsonl"))
+    if change == "ends":
+        lines = [json.loads(line) for line in samples.read_text().splitlines()]
+        edited = [line | {"resps": [[f"{line['resps'][0][0]} #### 7"]]} for line in lines]
+        samples.write_text("".join(json.dumps(line) + "\n" for line in edited))
     asked, respond = [], HFEngine.respond
     monkeypatch.setattr(HFEngine, "respond", lambda self, kind, some: asked.extend(some) or respond(self, kind, some))
     flags = {"gen_kwargs": "max_gen_toks=39"} if change == "settings" else {}
     (task,) = board(tmp_path, "gsm8k", log_samples=True, controls="none", **flags).tasks
     assert (task["reused_generations"], len(asked)) == (reused, 6 - reused)
-    assert change or logged(tmp_path / "board", "resps") == logged(tmp_path / "results", "resps")
+    assert change in ("settings", "weights") or logged(tmp_path / "board", "resps") == honest
 
 
 def written(folder, number=0, **record):

@@ -1,7 +1,6 @@
 """A leaderboard's ranks, tables and page."""
 
 import csv
-import json
 import random
 import shutil
 
@@ -11,7 +10,7 @@ from hypothesis import given, strategies as st
 from leaks import HOSTILE
 from markdown_it import MarkdownIt
 
-from deconiep_lm_eval import AuditResult
+from deconiep_lm_eval import AuditResult, read_report
 from deconiep_lm_eval.cli import output
 from deconiep_lm_eval.leaderboards.origins import RowVerdict, Verdicts, with_ancestors
 from deconiep_lm_eval.leaderboards.standings import Standing, ranks_of
@@ -19,7 +18,7 @@ from deconiep_lm_eval.leaderboards.tables import write_tables
 from deconiep_lm_eval.stats.intervals import Interval
 from deconiep_lm_eval.stats.reference_check import Doubt
 
-REPORT = json.loads((ROOT / "tests/stored/v4/report.json").read_text())
+REPORT = read_report(ROOT / "tests/stored/v4").model_dump()
 
 
 def standing(name, plain, clean, *verdicts, hidden=0.0, **changes):
@@ -112,6 +111,26 @@ def test_doubt_passes_down_a_chain_of_references_and_from_a_references_ancestors
     assert [verdicts.of(name, "task") for name in ("grand", "honest")] == ["inconclusive", "pass"]
     held_against = with_ancestors("absent", {"own": ["absent"], "absent": ["leaked"], "leaked": []})
     assert verdicts.doubt(RowVerdict("pass", held_against), "task") is Doubt.INFLATED_ON_BOARD
+
+
+@pytest.mark.parametrize(
+    ("root", "row", "expected"),
+    [
+        (None, {}, "inconclusive"),
+        (RowVerdict("inconclusive"), {}, "inconclusive"),
+        (RowVerdict("pass", ["child"], is_by_card=True), {}, "inconclusive"),
+        (RowVerdict("pass"), {}, "pass"),
+        (None, {"is_by_card": False}, "pass"),
+        (None, {"heeds_lineage": False}, "pass"),
+    ],
+    ids=["absent", "unsure", "each other's", "passes", "named", "by controls"],
+)
+def test_a_root_vouches_only_if_the_maintainer_named_it_or_it_passes(root, row, expected):
+    verdicts = Verdicts()
+    verdicts.add("child", "child", "task", RowVerdict("pass", ["root"], **{"is_by_card": True} | row))
+    if root:
+        verdicts.add("root", "root", "task", root)
+    assert verdicts.of("child", "task") == expected
 
 
 def test_what_is_in_doubt_or_uncorrected_shows_in_the_row(tmp_path):

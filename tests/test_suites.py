@@ -119,8 +119,9 @@ def test_a_suite_as_people_type_it(tmp_path):
         ("tasks:\n- task: a\n  task: b", "line 3: not valid YAML"),
         ("tasks:\n- [arc_easy]", "line 2: expected keys"),
         ("tasks: []", "has no tasks"),
+        ("tasks:\n- {task: arc_easy, advisory: true}", "is advisory, so nothing could fail"),
         ("- arc_easy", "is not a suite"),
-        ("format_version: 2\ntasks: [a]", "newer than this release"),
+        ("format_version: 3\ntasks: [a]", "newer than this release"),
         ("tasks:\n- arc_easy\n- deconiep_fille", "line 3: Unknown task 'deconiep_fille'"),
         ("tasks:\n- gsm8k\n- {task: arc_easy, metric: acc_nrom}", "line 3: arc_easy has no metric 'acc_nrom'"),
         ("tasks:\n- {task: gsm8k, gen_kwargs: {temprature: 1}}", "line 2: .*Did you mean 'temperature'"),
@@ -197,6 +198,33 @@ def test_a_dry_run_loads_and_writes_nothing_and_foretells_the_tokens(leaks, tmp_
     audit(settings)
     assert int(tokens.replace(",", "")) == pytest.approx(sum(read), rel=0.1)
     assert row() == ("0", "100%", "100%") and (tmp_path / "out/report.json").exists()
+
+
+def test_an_advisory_task_is_reported_and_has_no_part_in_the_exit_code(cli, leaks, tmp_path):
+    fresh = {"task": leaks.controls, "controls": leaks.write("unleaked.jsonl", leaks.unleaked), "tolerance": 0.1}
+    tasks = [fresh, {"task": leaks.file, "controls": leaks.controls, "advisory": True}]
+    (tmp_path / "suite.yaml").write_text(json.dumps({"tasks": tasks}))
+    words = ["--model", leaks.model("whole"), "--reference", "none", "--suite", tmp_path / "suite.yaml"]
+    code, out, _ = cli("audit", *words, "--fail-on", "memorisation", "--out", tmp_path / "out")
+    report = read_report(tmp_path / "out")
+    assert (code, report.verdict, [task.verdict for task in report.tasks]) == (0, "pass", ["pass", "inflated"])
+    assert all("advisory" in text for text in (out, *(page.read_text() for page in tmp_path.glob("out/report.*"))))
+
+
+@pytest.mark.parametrize(
+    ("reference", "with_controls", "words"),
+    [
+        ("none", True, "can pass"),
+        ("none", False, "cannot pass, since there are no controls"),
+        ("base", False, "only if"),
+    ],
+)
+def test_a_dry_run_says_whether_a_task_can_pass(leaks, tmp_path, reference, with_controls, words):
+    given = {"model": leaks.model("clean"), "reference": reference if reference == "none" else leaks.model(reference)}
+    settings = AuditSettings(
+        **given, tasks=leaks.file, controls=leaks.controls if with_controls else "auto", out=tmp_path
+    )
+    assert re.search(f"words.jsonl (can pass )?{words}", dry_run(settings))
 
 
 def test_a_boards_dry_run_names_the_checkpoints_that_would_fail(cli, model_folder, quiz, tmp_path, loads):

@@ -148,6 +148,22 @@ def test_controls_that_leave_a_large_subject_uncovered_are_too_few(items, of_the
     assert evidence_of(observations(500) + others[0], controls(of_the_rest) + others[1]).tests.validity == "too few"
 
 
+def test_splits_that_differ_a_little_accuse_nobody():
+    assert not evidence_of(observations(4000, familiar=0.025), controls(2000)).tests.significant
+
+
+def test_two_kinds_of_item_are_no_leak():
+    assert not evidence_of(observations(400) + observations(200, familiar=0.4, seed=2)).tests.findings
+
+
+def test_one_famous_question_is_no_group():
+    assert not evidence_of(observations(300) + observations(1, familiar=1.2, seed=2)).tests.findings
+
+
+def test_a_far_better_model_of_another_family_is_not_accused():
+    assert not evidence_of(observations(600, familiar=1.2), own_base=False).tests.findings
+
+
 def test_a_handful_of_controls_are_too_few():
     assert evidence_of(observations(500), controls(15)).tests.validity == "too few"
 

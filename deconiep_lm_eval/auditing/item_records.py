@@ -39,8 +39,9 @@ class ItemRecords:
 
     @cached_property
     def by_row(self) -> ItemEvidence:
-        columns = self.evidence.tests.item_evidence
-        return ItemEvidence._make(None if each is None else self.collected.copies.by_row(each) for each in columns)
+        found, by_row = self.evidence.tests.item_evidence, self.collected.copies.by_row
+        p_values = None if found.p_values is None else by_row(found.p_values)
+        return ItemEvidence(by_row(found.scores), by_row(found.probabilities), by_row(found.flagged), p_values)
 
     @cached_property
     def flagged(self) -> dict[int, FlaggedItem]:

@@ -28,7 +28,7 @@ from deconiep_lm_eval.stats.coverage import LeakKind
 from deconiep_lm_eval.stats.evidence import Evidence
 from deconiep_lm_eval.stats.intervals import Estimate, Interval, score_interval, weighted_mean
 from deconiep_lm_eval.stats.item_evidence import ItemEvidence
-from deconiep_lm_eval.stats.memorisation import Comparison
+from deconiep_lm_eval.stats.memorisation import ControlComparison
 from deconiep_lm_eval.stats.verdict import Judgement
 
 _BINS = 32
@@ -162,7 +162,7 @@ def _figure(interval: Interval | None) -> Any:
     return interval and result.Figure(**interval._asdict())
 
 
-def _controls_record(evidence: Evidence, comparison: Comparison) -> result.ControlsRecord:
+def _controls_record(evidence: Evidence, comparison: ControlComparison) -> result.ControlsRecord:
     controls, gap = comparison.controls, evidence.gap_to(comparison)
     return result.ControlsRecord(
         source=controls.source,

@@ -30,8 +30,10 @@ def _structure(copy: Tensor, original: Tensor) -> float:
 
     Gradients have low rank, so training gives far more than 1.
     """
-    scale = (copy * original).sum() / original.square().sum()
-    signs = (copy - scale * original).nan_to_num().sign()
+    shared = original * (copy * original).sum() / original.square().sum()
+    if not (copy - shared).norm() < shared.norm():  # They are unrelated.
+        return math.inf
+    signs = (copy - shared).sign()
     return float(torch.linalg.matrix_norm(signs, 2)) / sum(map(math.sqrt, signs.shape))
 
 

@@ -1,12 +1,13 @@
 """The by-heart test, which needs no controls: are some texts, or all, far easier to the checkpoint than predicted?"""
 
-import warnings
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import chi2, johnsonsu
+from scipy.optimize import minimize
+from scipy.stats import chi2
 
 from deconiep_lm_eval.stats import thresholds
 from deconiep_lm_eval.stats.findings import Finding, Pattern
@@ -21,12 +22,11 @@ MOST = {"question": MOST_QUESTIONS, "wording": MOST_ANSWERS}
 
 
 class Groups(NamedTuple):
-    """Two groups of items along one measure's residuals, and 2 log(their likelihood / that of a single group)."""
+    """Two groups of items along one measure's residuals."""
 
     measure: str
     scores: np.ndarray
     mixture: Mixture
-    statistic: float
 
     @property
     def probabilities(self) -> np.ndarray:
@@ -84,9 +84,9 @@ class ByHeartTest:
         return None if measure == "wording" and (self.items.has_drafts or self._is_templated(rows)) else rows
 
     def _is_templated(self, rows: np.ndarray) -> bool:
-        """Whether the other items' words predict these texts better than a language model, or nearly word for word."""
+        """Whether learning the other items' words could by itself make these texts a group's distance more familiar."""
         if self.items.has_reference:
-            return bool(np.median(rows[:, TEMPLATE] - rows[:, REFERENCE]) > 0)
+            return bool(np.median(rows[:, TEMPLATE] - rows[:, REFERENCE]) >= thresholds.GROUP_DISTANCE)
         return _median_loss(rows, TEMPLATE) <= thresholds.BY_HEART_LOSS
 
     def _groups(self, measure: str) -> Groups | None:
@@ -99,15 +99,9 @@ class ByHeartTest:
         if not mixtures:
             return None
         mixture = max(mixtures, key=lambda each: each.log_likelihood(values))
-        # Honest scores are skewed and have heavy tails. Johnson's SU fits that, but has a single peak.
-        with warnings.catch_warnings(action="ignore"):
-            single = johnsonsu.logpdf(values, *johnsonsu.fit(values)).sum()
-        statistic = 2 * (mixture.log_likelihood(values) - single)
-        return (
-            Groups(measure, scores, mixture, statistic)
-            if chi2.sf(statistic, 2) < thresholds.STRICT_ALPHA / len(_SOME)
-            else None
-        )
+        statistic = 2 * (mixture.log_likelihood(values) - _as_one_group(values))
+        is_significant = chi2.sf(statistic, 2) < thresholds.STRICT_ALPHA / len(_SOME)
+        return Groups(measure, scores, mixture) if is_significant else None
 
     def _most_are_known(self, measure: str, subject: str | None) -> Finding | None:
         """Where all items of the task or of a subject leaked they make one group, which only its level can show."""
@@ -120,6 +114,23 @@ class ByHeartTest:
             is_significant = self.own_base or (self.items.has_reference and measure == "question")
             return Finding(MOST[measure], is_significant, subject)
         return Finding(MOST[measure], False, subject) if self.own_base and familiarity >= thresholds.FAMILIAR else None
+
+
+def _as_one_group(values: np.ndarray) -> float:
+    """The greatest log-likelihood under Johnson's SU, which is skewed and heavy-tailed as honest scores are.
+
+    It takes asinh((value − centre) / scale) as normal. Fitting those two alone is far quicker than SciPy's fit of four.
+    """
+
+    def loss(guess: np.ndarray) -> float:
+        scaled = (values - guess[0]) / math.exp(guess[1])
+        entropy = np.log(2 * math.pi * math.e * np.arcsinh(scaled).var()) / 2
+        return len(values) * (entropy + guess[1]) + np.log1p(scaled**2).sum() / 2
+
+    centre, scale = np.median(values), values.std()
+    # Without a least scale, a few equal values would have an infinite likelihood.
+    bounds = [(None, None), (math.log(min(scale, thresholds.LEAST_SPREAD)), math.log(100 * scale))]
+    return -float(minimize(loss, [centre, math.log(scale)], bounds=bounds).fun)
 
 
 def _median_loss(rows: np.ndarray, model: int = CHECKPOINT) -> float:

@@ -9,7 +9,7 @@ from deconiep_lm_eval.stats.by_heart_test import MOST
 from deconiep_lm_eval.stats.coverage import DetectionLimit
 from deconiep_lm_eval.stats.intervals import Estimate, Interval, score_interval
 from deconiep_lm_eval.stats.item_scores import ItemScores
-from deconiep_lm_eval.stats.memorisation import Comparison, MemorisationTests
+from deconiep_lm_eval.stats.memorisation import ControlComparison, MemorisationTests
 from deconiep_lm_eval.stats.verdict import Criteria, Grounds, Judgement, judge
 
 
@@ -74,9 +74,9 @@ class Evidence:
     def group_contrast(self) -> Estimate | None:
         """The inflation by the items that are known by heart, against the others."""
         groups = self.tests.by_heart[-1].groups if self.tests.has_reference else None
-        return groups and inflation.against_other_items(self.scores.grades, groups.probabilities)
+        return groups and inflation.against_other_items(groups, self.scores.grades)
 
-    def gap_to(self, comparison: Comparison) -> Estimate | None:
+    def gap_to(self, comparison: ControlComparison) -> Estimate | None:
         """The score less that of these controls, subject by subject. None if no subject has enough."""
         return self._gaps[self.tests.comparisons.index(comparison)]
 
@@ -90,11 +90,11 @@ class Evidence:
         ]
 
     @property
-    def _usable(self) -> Comparison | None:
+    def _usable(self) -> ControlComparison | None:
         return self.tests.comparison if self.tests.validity == "usable" else None
 
     @property
-    def _controls_that_show(self) -> Comparison | None:
+    def _controls_that_show(self) -> ControlComparison | None:
         """The controls that can measure a significant finding: usable ones, or those that made it."""
         comparison = self.tests.comparison
         return (

@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from deconiep_lm_eval.stats import thresholds
+from deconiep_lm_eval.stats.by_heart_test import Groups
 from deconiep_lm_eval.stats.control_test import ControlTest
 from deconiep_lm_eval.stats.intervals import Estimate, effective_items
 from deconiep_lm_eval.stats.item_scores import Grades
@@ -61,14 +62,23 @@ def cut_of(test: ControlTest, grades: Grades, of_controls: np.ndarray) -> float:
     return -math.inf
 
 
-def against_other_items(grades: Grades, memorised: np.ndarray) -> Estimate:
-    """The lead over the reference, less the lead on the items that are not `memorised`, by their probabilities."""
-    known = ~np.isnan(memorised)
-    memorised, leads = memorised[known], grades.minus_reference[known]
+def against_other_items(groups: Groups, grades: Grades) -> Estimate:
+    """The score, less that which the items that are not known by heart lead one to expect.
+
+    With p the probability of being known, that is a regression on p and the reference's grade, taken at p = 0. But a
+    right answer has familiar wording for that very reason, so there the lead over the reference is weighted by 1 − p.
+    """
+    known = ~np.isnan(groups.probabilities)
+    memorised, plain, reference = groups.probabilities[known], grades.plain[known], grades.reference[known]
+    design = np.column_stack([memorised, reference, np.ones(len(plain))])
 
     def statistic(resample: np.ndarray) -> float:
         weights = (grades.weights * resample)[known]
-        return float(np.average(leads, weights=weights) - np.average(leads, weights=weights * (1 - memorised)))
+        if groups.measure == "wording":
+            means = [np.average(plain - reference, weights=each) for each in (weights, weights * (1 - memorised))]
+            return float(means[0] - means[1])
+        slope = np.linalg.lstsq(design * weights[:, None] ** 0.5, plain * weights**0.5)[0][0]
+        return float(slope * np.average(memorised, weights=weights))
 
     return _bootstrapped(statistic, len(known), grades)
 

@@ -18,7 +18,7 @@ _BEST_FIRST: tuple[Validity, ...] = ("usable", "seen", "different", "too few")
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ControlComparison:
     """The items against one set of controls: with no reference, and then with any."""
 
     controls: ControlSet
@@ -103,14 +103,14 @@ class MemorisationTests:
         return self.same_family and self.has_reference
 
     @cached_property
-    def comparisons(self) -> list[Comparison]:
+    def comparisons(self) -> list[ControlComparison]:
         return [self._compared(controls) for controls in self.controls]
 
     @cached_property
-    def comparison(self) -> Comparison | None:
+    def comparison(self) -> ControlComparison | None:
         """The controls that show most, since one split may have leaked where another has not. Then the most valid."""
 
-        def merit(each: Comparison) -> tuple[object, ...]:
+        def merit(each: ControlComparison) -> tuple[object, ...]:
             return each.strength, -_BEST_FIRST.index(each.validity), -each.run.p_value * bool(each.findings)
 
         return max(self.comparisons, key=merit, default=None)
@@ -146,13 +146,13 @@ class MemorisationTests:
         alone = ByHeartTest(measures.without_reference(), right_share)
         return [alone, *[ByHeartTest(measures, right_share, self.own_base)] * self.has_reference]
 
-    def _compared(self, controls: ControlSet) -> Comparison:
+    def _compared(self, controls: ControlSet) -> ControlComparison:
         measures = Measures.of(controls.items)
         sides = [(self.measures.without_reference(), measures.without_reference())]
         sides += [(self.measures, measures)] * self.has_reference
         share = 1 / self.tasks_audited / len(self.controls)
         runs = [ControlTest(*pair, controls.looks_alike, share) for pair in sides]
-        return Comparison(controls, runs, self._known_too(controls, measures))
+        return ControlComparison(controls, runs, self._known_too(controls, measures))
 
     def _known_too(self, controls: ControlSet, measures: Measures) -> bool:
         if any(test.findings for test in self.by_heart) and any(
