@@ -71,7 +71,7 @@ def test_an_inherited_leak_is_traced_and_no_row_fails(leaks, tmp_path):
 def test_a_model_whose_reference_is_inflated_on_the_board_does_not_pass(leaks, tmp_path, monkeypatch):
     # Without this check, which needs a reference that recites, the board's own is all that stands in the way.
     monkeypatch.setattr(memorisation, "reference_doubt", lambda *_: None)
-    heir, leaked = descendant(tmp_path / "heir", leaks.model("whole")), leaks.model("whole")
+    heir, leaked = descendant(tmp_path / "heir", leaks.model("answer")), leaks.model("answer")
     rows = [f"{heir},{leaked}\n", f"{leaked},{leaks.model('base')}\n"]
     for count, expected in ((1, "pass"), (2, "inconclusive")):
         (tmp_path / "models.csv").write_text("model,reference\n" + "".join(rows[:count]))

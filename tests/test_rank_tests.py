@@ -30,6 +30,10 @@ def test_items_above_every_control_get_fishers_p_value_even_far_in_the_tail(high
     assert precedence_p_value(items, controls) == pytest.approx(len(cuts_of(controls)) * exact, rel=1e-8, abs=0)
 
 
+def test_controls_that_all_tie_hide_nothing():
+    assert precedence_p_value(np.ones(50), np.zeros(50)) < 1e-9 and precedence_p_value(np.zeros(50), np.zeros(50)) == 1
+
+
 @pytest.mark.parametrize("digits", [0, 6], ids=["tied", "distinct"])
 def test_the_precedence_test_keeps_its_level(digits):
     rng = np.random.default_rng(0)

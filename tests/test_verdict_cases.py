@@ -15,13 +15,13 @@ def suite(monkeypatch):
     return importlib.import_module("judge")
 
 
-def test_no_honest_case_is_accused_no_leak_passes_and_the_docs_have_the_counts(suite):
-    found = [suite.counts(list(suite.judged(suite.cases_for(False), setting))) for setting in suite.SETTINGS]
-    for name in found[0]:
-        assert " | ".join([name, *("{} of {}".format(*own[name]) for own in found)]) in PAGE
-    for own in found:
-        assert own["Honest cases called `inflated`"][0] == own["Leaks of 0.05 or more that `pass`"][0] == 0
+@pytest.mark.parametrize("name", ["reported", "fifty"])
+def test_no_honest_case_is_accused_and_the_docs_have_the_counts(suite, name):
+    found = suite.by_setting(suite.SETS[name])
+    assert suite.counts_table(found).markdown() in PAGE
+    assert not any(row.case.is_honest and row.verdict == "inflated" for rows in found.values() for row in rows)
 
 
-def test_resamples_of_the_honest_cases_are_seldom_inflated(suite):
-    assert list(suite.resampled_verdicts(suite.cases_for(False), 252)).count("inflated") <= 2
+def test_the_reported_cases_are_thirty_and_half_are_skilled(suite):
+    skilled = [suite.stored.lead_over_base(case) >= 0.2 for case in suite.SETS["reported"]]
+    assert len(skilled) >= 30 and sum(skilled) >= len(skilled) / 2

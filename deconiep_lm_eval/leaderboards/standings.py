@@ -133,7 +133,8 @@ class Standing:
             left = "Not all of that was corrected, so the score may be too high." * is_left
             return " ".join(filter(None, [gain, left, self.origins.get(first.task)])) + more
         most = f"A leak worth up to {100 * first.inflation.high:.0f} points{where} is not ruled out."
-        return (f"The reference may share a leak{where}." if first.reference_doubt else most) + more
+        shared = f"The reference may share a leak{where}: {first.reference_doubt}."
+        return (shared if first.reference_doubt else most) + more
 
 
 def ranked(standings: Sequence[Standing]) -> list[Standing]:

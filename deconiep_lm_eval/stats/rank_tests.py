@@ -21,11 +21,14 @@ def mann_whitney_p_value(items: np.ndarray, controls: np.ndarray, odds: float = 
     return float(ndtr((ndtr(math.log(odds) / 2.4) - auc) / error)) if error else 1.0
 
 
+def _places(controls: int) -> np.ndarray:
+    middle = math.ceil(controls / 2)
+    return np.array([*(4**power for power in range(math.ceil(math.log(middle, 4)))), middle])
+
+
 def cuts_of(controls: np.ndarray) -> np.ndarray:
     """The highest control, the 4th, the 16th and so on, and last their median."""
-    middle = math.ceil(len(controls) / 2)
-    places = [4**power for power in range(math.ceil(math.log(middle, 4)))]
-    return np.sort(controls)[::-1][np.array([*places, middle]) - 1]
+    return np.sort(controls)[-_places(len(controls))]
 
 
 def precedence_p_value(items: np.ndarray, controls: np.ndarray, odds: float = 1.0) -> float:
@@ -34,9 +37,9 @@ def precedence_p_value(items: np.ndarray, controls: np.ndarray, odds: float = 1.
     A few items that stand far out show at the first cut, and many that stand a little out at the last.
     """
 
-    def at(cut: float) -> float:
-        above = int((items > cut).sum())
-        top = above + int((controls >= cut).sum()) - 1
+    def at(cut: float, place: int) -> float:
+        above = int((items > cut).sum())  # An item that ties with the cut does not count, which errs safe.
+        top = above + place - 1
         # `sf` is 1 − `cdf`, which loses p-values under about 1e-9.
         tail = np.arange(above, min(top, len(items)) + 1)
         return nchypergeom_fisher.pmf(tail, len(items) + len(controls), len(items), top, odds).sum() if above else 1.0
@@ -44,7 +47,7 @@ def precedence_p_value(items: np.ndarray, controls: np.ndarray, odds: float = 1.
     if not (len(items) and len(controls)):
         return 1.0
     cuts = cuts_of(controls)
-    return float(min(1.0, len(cuts) * min(map(at, cuts))))
+    return float(min(1.0, len(cuts) * min(map(at, cuts, _places(len(controls))))))
 
 
 def conformal_p_values(items: np.ndarray, controls: np.ndarray) -> np.ndarray:
