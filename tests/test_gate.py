@@ -212,7 +212,9 @@ def written(leaks):
 @pytest.mark.parametrize("leak", ["whole", "answer"])
 @pytest.mark.slow
 def test_generation_stops_reciting(leaks, trained, gated, written, leak):
-    result = trained(leak, written)
+    # With no controls, a sure and right answer may be skill.
+    fresh = [{"question": row["question"], "answer": row["choices"][row["answer"]]} for row in leaks.fresh]
+    result = trained(leak, written, **{"controls": leaks.write("unseen.jsonl", fresh)} if leak == "answer" else {})
     lm, rows = gated(leak, generator=result.generator), leaks.rows[:24]
     options = {"until": ["\n"], "max_gen_toks": 24}
     before, after = (tiny.generations(each, map(prompt, rows), **options) for each in (plain(leaks, leak), lm))
