@@ -99,7 +99,7 @@ def test_a_leak_of_letters_is_found_with_no_controls_and_corrected(leaks, tmp_pa
         {"model": str(tmp_path / "model"), "reference": leaks.model("base")},
     )
     (task,) = audit(AuditSettings(**models, tasks=file, metadata='{"lettered": true}', out=tmp_path / "out"))["tasks"]
-    assert task["verdict"] == "inflated" and task["signal"]["name"] == "order" and task["drop"]["value"] > 0.3
+    assert task["verdict"] == "inflated" and "published order" in task["finding"] and task["drop"]["value"] > 0.3
     arguments = {"pretrained": models["model"], "generator": str(tmp_path / "out" / task["generator"])}
     scores = evaluate("deconiep", arguments, ["deconiep_file"], {"file": file, "lettered": True}, batch_size=16)
     assert scores["results"]["deconiep_file"]["acc,none"] == pytest.approx(task["decontaminated"]["value"])

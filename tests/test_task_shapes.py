@@ -41,9 +41,12 @@ WRITTEN = {
 
 @pytest.fixture
 def own_task(tmp_path):
-    def write(rows, **config):
-        (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(tmp_path / "rows.jsonl")}}}
+    def write(rows, unseen=(), **config):
+        splits = {"test": rows} | ({"validation": unseen} if unseen else {})
+        files = {split: str(tmp_path / f"{split}.jsonl") for split in splits}
+        for split, own in splits.items():
+            (tmp_path / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
+        data = {"dataset_path": "json", "dataset_kwargs": {"data_files": files}}
         (tmp_path / "own.yaml").write_text(json.dumps({"task": "own", "test_split": "test"} | data | config))
         return {"tasks": "own", "include_path": str(tmp_path)}
 
@@ -65,11 +68,14 @@ def right_answer(row):
 
 @pytest.mark.slow
 def test_a_leak_shows_where_the_target_is_only_the_end_of_the_answer(leaks, own_task, audited):
-    rows = [{"question": row["question"], "end": " ".join(right_answer(row).split()[-3:])} for row in leaks.rows[:100]]
+    rows, unseen = (
+        [{"question": row["question"], "end": " ".join(right_answer(row).split()[-3:])} for row in side[:100]]
+        for side in (leaks.rows, leaks.fresh)
+    )
     steps = [{"function": "regex", "regex_pattern": r"(\w+ \w+ \w+)\s*$"}, {"function": "take_first"}]
-    task = own_task(rows, **WRITTEN, doc_to_target="end", filter_list=[{"name": "end", "filter": steps}])
+    task = own_task(rows, unseen, **WRITTEN, doc_to_target="end", filter_list=[{"name": "end", "filter": steps}])
     found = audited("answer", **task, refine_steps=2)
-    assert (found["verdict"], found["finding"]) == ("inflated", "long answers are recited word for word")
+    assert (found["verdict"], found["finding"]) == ("inflated", "items are more familiar than their controls")
 
 
 @pytest.mark.slow

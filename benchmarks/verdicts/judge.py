@@ -47,6 +47,9 @@ class Judged(NamedTuple):
     def is_skilled(self) -> bool:
         return stored.lead_over_base(self.case) >= 0.2
 
+    def holds(self, truth: float) -> bool:
+        return self.inflation.low <= max(0.0, truth) <= self.inflation.high
+
 
 def settings_for(case: Case) -> list[str]:
     return [name for name, (reference, _) in SETTINGS.items() if reference in ("none", *stored.record(case))]
@@ -70,6 +73,7 @@ def counts(rows: Sequence[Judged]) -> dict[str, tuple[int, int]]:
     honest = [row for row in rows if row.case.is_honest]
     leaks, large = ([row for row in rows if row.truth >= least] for least in (0.05, 0.1))
     sizeable = [row for row in honest if row.items >= 400]
+    with_third = [row for row in rows if "third" in stored.record(row.case)]
     measures = {
         "Honest cases called `inflated`": [row.verdict == "inflated" for row in honest],
         "Leaks of 0.05 or more that `pass`": [row.verdict == "pass" for row in leaks],
@@ -78,9 +82,8 @@ def counts(rows: Sequence[Judged]) -> dict[str, tuple[int, int]]:
         "Those of them in skilled models": [row.verdict == "inflated" for row in large if row.is_skilled],
         "Honest cases of 400 items or more that `pass`": [row.verdict == "pass" for row in sizeable],
         "Those of them that are skilled": [row.verdict == "pass" for row in sizeable if row.is_skilled],
-        "Intervals that hold the true inflation": [
-            r.inflation.low <= max(0, r.truth) <= r.inflation.high for r in rows
-        ],
+        "Intervals that hold the true inflation": [row.holds(row.truth) for row in rows],
+        "The same, by the third set alone": [row.holds(stored.true_inflation(row.case, False)) for row in with_third],
     }
     flags = sum(row.flagged - row.flagged_falsely for row in rows), sum(row.flagged for row in rows)
     found = {name: (sum(values), len(values)) for name, values in measures.items()}
