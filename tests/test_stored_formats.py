@@ -10,7 +10,8 @@ import torch
 from harness_runs import manager
 from lm_eval.api.instance import Instance
 
-from deconiep_lm_eval import AuditResult, DeconIEPError, DeconIEPLM, StudySettings, run_study
+from deconiep_lm_eval import AuditResult, AuditSettings, DeconIEPError, DeconIEPLM, StudySettings, run_study
+from deconiep_lm_eval.auditing.suite import suite_of
 from deconiep_lm_eval.decontamination.familiarity import Familiarity
 from deconiep_lm_eval.decontamination.gating import SavedGate, gate_of
 from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
@@ -106,7 +107,7 @@ def test_a_generator_of_any_format_is_saved_whole_in_the_current_one(tmp_path, v
     assert gate_of(SavedGenerator.from_pretrained(tmp_path)) == gate_of(SavedGenerator.from_pretrained(folder))
 
 
-@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4", "v5"])
 def test_a_migrated_report_is_a_whole_one_of_the_current_format(tmp_path, version):
     report = read_report(STORED.with_name(version))
     (tmp_path / "report.json").write_text(report.model_dump_json())
@@ -147,6 +148,13 @@ def test_report_opens_whole_and_exports(cli, tmp_path, version, flagged, score):
     assert cli("export", file, "--format", "harness", "--out", tmp_path / "exported")[0] == 0
     (results,) = json.loads(next(tmp_path.rglob("results_*.json")).read_text())["results"].values()
     assert results["acc,none"] == score
+
+
+@pytest.mark.parametrize(("version", "expected"), [("v4", {"words": False}), ("v5", {"words": False, "fresh": True})])
+def test_a_suite_has_the_same_tasks(tmp_path, version, expected):
+    settings = AuditSettings(model="any", suite=STORED.with_name(version) / "suite.yaml", out=tmp_path)
+    planned = suite_of(settings).plan(settings)
+    assert {task.name: task.advisory for task in planned} == expected and planned[0].settings.tolerance == 0.05
 
 
 @pytest.mark.parametrize("split", ["exact", "semantic", "domain"])
