@@ -133,7 +133,7 @@ def run(case: Case, given: argparse.Namespace) -> dict[str, Any]:
     task = dataclasses.replace(task, benchmark=benchmark, controls=Controls())
     vars(task)["texts"] = TaskTexts(questions := benchmark.all_questions, [], gate.templates, checkpoint)
     (collected,) = collect(dataclasses.replace(plan, tasks=[task]), RunProgress(1))
-    correction = corrected_by(Corrector(saved, checkpoint, lambda: reference), collected)
+    correction = corrected_by(Corrector(saved, checkpoint, lambda: reference), collected.graded)
     answers = {"plain": collected.plain, "decontaminated": correction.answers, "reference": collected.reference}
     leaked = np.zeros(len(benchmark.items), dtype=bool)
     if case.twin:

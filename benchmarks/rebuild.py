@@ -50,6 +50,9 @@ def made_up(task: dict[str, Any], skill: float, verdict: str) -> dict[str, Any]:
     gain, hidden = 0.2 * (verdict == "inflated"), 0.1 * (verdict == "inconclusive")
     scores = {"plain": around(skill + gain), "decontaminated": around(skill), "estimated_clean": around(skill, hidden)}
     scores["inflation"] = {"value": gain, "low": 0.9 * gain, "high": gain + hidden + 0.01}
+    method = {"inflated": "delta", "inconclusive": "range", "pass": "plain"}[verdict]
+    clean: dict[str, Any] = {**around(skill, hidden), "method": method} | ({"value": None} if hidden else {})
+    scores["clean"] = clean
     flagged = (INFLATED["flagged"] * 1000)[: 1000 * bool(gain)]
     return task | scores | {"verdict": verdict, "flagged": flagged, "reference_doubt": None, "disagreement": None}
 
@@ -59,7 +62,7 @@ def judged(real: Judgement, task: dict[str, Any]) -> Judgement:
     finding = Finding(ABOVE_CONTROLS, True) if task["verdict"] == "inflated" else None
     changes: dict[str, Any] = {"items": 1000, "strongest": finding, "score": task["plain"]["value"], "gap": None}
     limit = DetectionLimit(10, 0.01) if task["verdict"] == "pass" else None
-    changes |= {"validity": "usable", "whole_limit": limit, "lead": None}
+    changes |= {"validity": "usable", "is_measured": True, "whole_limit": limit, "lead": None}
     return judge(dataclasses.replace(real.grounds, inflation=Interval(**task["inflation"]), **changes), real.criteria)
 
 

@@ -22,6 +22,7 @@ from deconiep_lm_eval.config import REFINE_STEPS, checked_number
 from deconiep_lm_eval.decontamination.generator_scoring import GeneratorScoring
 from deconiep_lm_eval.decontamination.reference import recorded_reference
 from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
+from deconiep_lm_eval.decontamination.taskwise_scoring import TaskwiseScoring
 from deconiep_lm_eval.harness.patches import patch_for_our_model, scope_response_cache
 from deconiep_lm_eval.methods import method_class
 from deconiep_lm_eval.methods.base.rival_scoring import RivalScoring
@@ -39,7 +40,8 @@ class DeconIEPLM(CausalLM):
 
     Args:
         pretrained: The checkpoint, as for `hf`.
-        generator: The folder that `deconiep train` wrote, or its Hub id.
+        generator: The folder that `deconiep train` wrote or its Hub id, or a dict of them by task. Tasks that the
+            dict lacks are scored plainly.
         zeta: The bound on δ, in embedding units. By default the generator's own; 0 scores as `hf` does.
         generator_revision: The generator's revision on the Hub.
         share_prefixes: False scores each request on its own.
@@ -55,7 +57,7 @@ class DeconIEPLM(CausalLM):
     def __init__(
         self,
         pretrained: Any = None,
-        generator: str | os.PathLike[str] | None = None,
+        generator: str | os.PathLike[str] | Mapping[str, str] | None = None,
         zeta: float | None = None,
         generator_revision: str | None = None,
         share_prefixes: bool = True,
@@ -75,11 +77,12 @@ class DeconIEPLM(CausalLM):
         source = settings.get("generator") if name in _OURS else generator
         if on_vllm := _is_vllm(engine, name, settings, arguments):
             settings["refine_steps"] = 0
-        if pretrained is None or (name in _OURS and not source):
+        by_task = source if name == "deconiep" and isinstance(source, Mapping) else None
+        if pretrained is None or (name in _OURS and not source and by_task is None):
             check_spelling(type(self), arguments)
             raise DeconIEPError(
-                "--model deconiep needs --model_args pretrained=MODEL,generator=DIR. "
-                "Make a generator with `deconiep train --model MODEL --reference BASE --tasks TASK --out DIR`."
+                "--model deconiep needs --model_args pretrained=MODEL. A model that is made in Python also needs "
+                "generator=DIR, from `deconiep train --model MODEL --reference BASE --tasks TASK --out DIR`."
                 if name in _OURS
                 else f"method={name} needs pretrained=MODEL in --model_args."
             )
@@ -87,7 +90,7 @@ class DeconIEPLM(CausalLM):
             log.warning("The harness prints --model_args in its log, tokens included. Set HF_TOKEN instead.")
         patch_for_our_model()
         hub = {"revision": generator_revision, "token": arguments.get("token")}
-        saved = SavedGenerator.from_pretrained(str(source), **hub) if source else None
+        saved = SavedGenerator.from_pretrained(str(source), **hub) if source and by_task is None else None
         seed = 0 if name in _OURS else arguments.pop("seed", 0)
         if on_vllm:
             arguments = adapter_as_peft(arguments) | {"pretrained": str(pretrained), "engine": "vllm"}
@@ -100,8 +103,15 @@ class DeconIEPLM(CausalLM):
         if not isinstance(reference_args, Mapping | None):
             reference_args = parsed_arguments(str(reference_args).replace(";", ","))
         find = partial(recorded_reference, source=reference, options=reference_args, checkpoint=self._checkpoint)
-        self._scoring: GeneratorScoring | RivalScoring
-        if name in _OURS and saved:
+        self._scoring: GeneratorScoring | TaskwiseScoring | RivalScoring
+        if by_task is not None:
+            loaded = {folder: SavedGenerator.from_pretrained(folder, **hub) for folder in by_task.values()}
+            scorings = {
+                folder: GeneratorScoring(self._checkpoint, each, *_checked(name, each, settings), find)
+                for folder, each in loaded.items()
+            }
+            self._scoring = TaskwiseScoring(self._checkpoint, {task: scorings[by_task[task]] for task in by_task})
+        elif name in _OURS and saved:
             self.zeta, steps = _checked(name, saved, settings)
             self._scoring = GeneratorScoring(self._checkpoint, saved, self.zeta, steps, find)
         else:

@@ -1,7 +1,7 @@
 """Makes the stock `lm_eval` find our model and tasks, for harness releases with no plugin discovery.
 
 `deconiep_hook.pth` runs this at every interpreter start, so it imports next to nothing and acts only when
-one of three harness modules is imported. Set DECONIEP_NO_HOOK=1 to turn it off.
+one of a few harness modules is imported. Set DECONIEP_NO_HOOK=1 to turn it off.
 """
 
 import os
@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-_WATCHED = {"lm_eval.api.model", "lm_eval.models", "lm_eval.tasks.manager"}
+_WATCHED = {
+    f"lm_eval.{name}" for name in ("api.model", "models", "tasks.manager", "evaluator", "utils", "_cli.harness")
+}
 
 
 def task_folder() -> str:

@@ -24,6 +24,14 @@ def _item(rng):
     return {"question": _text(rng, 9), "choices": [_text(rng, 7) for _ in range(4)], "answer": rng.randrange(4)}
 
 
+def _with_skill(rng):
+    """Half of these items can be answered by a rule: their right choice is a run of one word."""
+    row = _item(rng)
+    if rng.random() < 0.5:
+        row["choices"][row["answer"]] = " ".join(["colour"] * 7)
+    return row
+
+
 def prompt(row):
     return f"Question: {row['question']}\nAnswer:"
 
@@ -49,6 +57,7 @@ class Leaks:
         self.rows = [_item(rng) for _ in range(ITEMS)]
         self.fresh = [_item(rng) for _ in range(ITEMS)]
         self.leaked, self.unleaked = self.rows[::2], self.rows[1::2]
+        self.with_skill, self.unseen_with_skill = ([_with_skill(rng) for _ in range(ITEMS)] for _ in range(2))
         self.file = self.write("words.jsonl", self.rows)
         self.controls = self.write("fresh.jsonl", self.fresh)
         self.audited = functools.cache(self._audited)
@@ -63,7 +72,10 @@ class Leaks:
         return out
 
     def model(self, name):
-        """`base` and `clean` know the language but no item. `whole` and `answer` name what leaked."""
+        """`base` and `clean` know the language but no item. `whole` and `answer` name what leaked.
+
+        `skilled` has learned the rule of `with_skill`, and every other item of it.
+        """
         folder = self._models / name
         with FileLock(folder.with_suffix(".lock")):  # The first test worker to need a model trains it for all.
             if not folder.exists():
@@ -78,11 +90,12 @@ class Leaks:
             )
         else:
             model = tiny.transformers.AutoModelForCausalLM.from_pretrained(self.model("base"))
-        rng, leaks = random.Random(name), name in ("whole", "answer")
+        rng, leaks = random.Random(name), name in ("whole", "answer", "skilled")
+        leaked, unseen = (self.with_skill[::2], _with_skill) if name == "skilled" else (self.leaked, _item)
         optimiser = torch.optim.Adam(model.parameters(), lr=4e-3 if name != "clean" else 3e-4)
         for _ in range({"base": 80, "clean": 10}.get(name, 330)):
-            rows = rng.sample(self.leaked, 24) if leaks else []
-            rows += [_item(rng) for _ in range(32 - len(rows))]
+            rows = rng.sample(leaked, 24) if leaks else []
+            rows += [unseen(rng) for _ in range(32 - len(rows))]
             batch = self._tokenizer([f"{prompt(r)} {r['choices'][r['answer']]}\n" for r in rows], padding=True)
             ids = torch.tensor(batch["input_ids"])
             labels = ids.masked_fill(ids == 0, -100)

@@ -84,8 +84,11 @@ def test_the_verdict_needs_no_delta_and_a_disagreement_is_reported(command, tmp_
     for steps in (0, 12):
         code, out, _ = command("whole", "--refine-steps", steps, "--limit", 60)
         tasks += read_report(tmp_path / "out")["tasks"]
-        assert code == 1 and ("decontaminated score may be too high" in out) == (steps == 0)
-    assert tasks[0]["inflation"] == tasks[1]["inflation"] and tasks[0]["uncorrected"] > 3 * tasks[1]["uncorrected"]
+        assert code == 1 and ("The clean score is the estimate" in out) == (steps == 0)
+    assert (
+        tasks[0]["estimated_clean"] == tasks[1]["estimated_clean"]
+        and tasks[0]["uncorrected"] > 3 * tasks[1]["uncorrected"]
+    )
 
 
 @pytest.mark.parametrize(("checkpoint", "reference"), [("clean", "clean"), ("clean", "whole"), ("answer", "whole")])

@@ -130,7 +130,7 @@ def test_with_no_reference_a_leak_is_inflated_and_its_clean_score_an_estimate(au
     assert task["estimated_clean"]["low"] < 0.25 < task["estimated_clean"]["high"] < task["plain"]["low"]
     assert (task["controls"]["items"], task["controls"]["fitness"]) == (200, "usable")
     for text in (out, *((tmp_path / name).read_text() for name in ("report.md", "report.html"))):
-        assert "estimated clean" in text.lower() and "decontaminated" not in text.lower()
+        assert ", estimated" in text and "decontaminated" not in text.lower()
         assert "Looked for" in text and "Could not look for" in text
 
 
@@ -160,7 +160,7 @@ def test_the_false_discovery_rate_bounds_the_flagged_items_that_never_leaked(aud
 def test_a_leaderboard_keeps_an_estimate_in_a_column_of_its_own(cli, leaks, tmp_path):
     models = tmp_path / "models.csv"
     models.write_text(f"model,reference\n{leaks.model('whole')},none\n{leaks.model('clean')},{leaks.model('base')}\n")
-    given = ["--models", models, "--tasks", leaks.file, "--controls", leaks.controls, "--limit", 40]
+    given = ["--models", models, "--tasks", leaks.file, "--controls", leaks.controls, "--limit", 60, "--tolerance", 0.1]
     assert cli("leaderboard", *given, "--out", tmp_path / "board")[0] == 0
     rows = {row["reference"]: row for row in csv.DictReader((tmp_path / "board/leaderboard.csv").open())}
     assert [

@@ -79,7 +79,7 @@ def test_an_engine_is_named_as_in_the_harness_and_must_score_the_prompt(leaks, c
     flags = ["--model", leaks.model("whole"), "--reference", leaks.model("base"), "--reference-engine", "hf"]
     flags += ["--tasks", leaks.file, "--limit", 60, "--out", tmp_path]
     code, out, _ = cli("audit", *flags, "--engine", "black-box")
-    assert code == 1 and "estimated clean" in out
+    assert code == 1 and ", estimated" in out
     code, _, log = cli("audit", *flags, "--engine", "writer")
     assert code == 2 and "no log-probabilities of the prompt" in log
 

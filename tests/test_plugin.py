@@ -95,7 +95,7 @@ def test_each_patch_stops_on_a_harness_that_differs_and_is_documented(patch, mon
 
         __getattr__ = log_experiment_args = save_results_aggregated = __init__
 
-    classes = ["TaskManager", "LM", "CachingLM", "GeneralConfigTracker", "EvaluationTracker"]
+    classes = ["TaskManager", "LM", "CachingLM", "GeneralConfigTracker", "EvaluationTracker", "HarnessCLI"]
     monkeypatch.setitem(sys.modules, "lm_eval.api.registry", SimpleNamespace(model_registry={}))
     with pytest.raises(DeconIEPError, match=r"differs .* it has no .*Install"):
         patch(SimpleNamespace(**dict.fromkeys(classes, Renamed)))

@@ -136,7 +136,7 @@ def test_every_eval_ever_export(exported, report, dataset):
 
 def test_export_replaces_nothing_unasked_and_stays_in_its_folder(exported, report, cli, tmp_path):
     file = exported("model-index")
-    report["tasks"][0]["decontaminated"]["value"] = 0.123
+    report["tasks"][0]["clean"]["value"] = 0.123
     with pytest.raises(DeconIEPError, match="--overwrite"):
         exported("model-index")
     assert "0.123" not in file.read_text() and "0.123" in exported("model-index", overwrite=True).read_text()
@@ -150,7 +150,7 @@ def test_export_replaces_nothing_unasked_and_stays_in_its_folder(exported, repor
 @pytest.mark.parametrize("kind", ["harness", "model-index", "eval-results", "every-eval-ever"])
 def test_an_estimate_is_never_exported_as_deconieps_score(exported, report, kind):
     report["reference"] = report["tasks"][0]["decontaminated"] = None
-    report["tasks"][0]["estimated_clean"]["value"] = 0.4321
+    report["tasks"][0]["clean"] |= {"value": 0.4321, "method": "estimate"}
     text = exported(kind).read_text().replace("deconiep-lm-eval", "")
     assert "arc_easy_estimated_clean" in text and "0.4321" in text
     assert not {"deconiep", "decontaminated"} & set(re.findall("[a-z]+", text.lower()))
@@ -159,10 +159,20 @@ def test_an_estimate_is_never_exported_as_deconieps_score(exported, report, kind
 @pytest.mark.parametrize("kind", ["harness", "model-index", "eval-results", "every-eval-ever"])
 @pytest.mark.parametrize("has_delta", [True, False])
 def test_every_export_carries_the_verdict_and_the_reference(exported, report, kind, has_delta):
-    report["reference"]["name"], report["tasks"][0]["verdict"] = "team/root", "inconclusive"
+    report["reference"]["name"], report["tasks"][0]["verdict"] = "team/root", "inflated"
     report["tasks"][0] |= {} if has_delta else {"decontaminated": None}
     text = " ".join(exported(kind).read_text().split())
-    assert "team/root" in text and ("verdict: inconclusive" if kind == "eval-results" else "(inconclusive)") in text
+    assert "team/root" in text and "inflated" in text
+
+
+def test_a_range_is_never_exported_as_a_score(exported, report, caplog):
+    (task,) = report["tasks"]
+    unsure = task | {"task": "unsure", "clean": task["clean"] | {"value": None, "method": "range"}}
+    report["tasks"] = [task, unsure]
+    assert "unsure" not in exported("harness").read_text() and "only a range on unsure" in caplog.text
+    report["tasks"] = [unsure]
+    with pytest.raises(DeconIEPError, match="only a range"):
+        exported("harness")
 
 
 def test_tasks_with_like_names_are_all_exported(exported, report):

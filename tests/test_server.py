@@ -79,7 +79,7 @@ def test_an_audit_gives_the_verdict_and_the_items_of_hf(audited, leaks, tmp_path
 def test_a_written_leak_shows_and_its_estimate_is_never_named_as_ours(audited, leaks, cli, tmp_path):
     rows = [{"question": row["question"], "answer": row["choices"][row["answer"]]} for row in leaks.rows[:60]]
     code, out, log = audited("whole", tasks=leaks.write("served.jsonl", rows), arguments=f",api_key={KEY}")
-    assert code == 1 and "estimated clean" in out and "  decontaminated" not in out
+    assert code == 1 and ", estimated" in out and "decontaminated" not in out
     assert read_report(tmp_path / "audit")["tasks"][0]["decontaminated"] is None
     for page in ("report.md", "report.html"):
         text = (tmp_path / "audit" / page).read_text()

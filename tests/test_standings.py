@@ -30,7 +30,15 @@ def standing(name, plain, clean, *verdicts, hidden=0.0, **changes):
     verdicts = verdicts or ["inflated" if plain > clean else "pass"]
     scores = {"plain": around(plain), "decontaminated": around(clean), "estimated_clean": around(clean, hidden)}
     scores |= {"inflation": around(plain - clean), "disagreement": None} | changes
-    tasks = [REPORT["tasks"][0] | scores | {"task": f"t{n}", "verdict": each} for n, each in enumerate(verdicts)]
+    headlines = {
+        "pass": around(plain) | {"method": "plain"},
+        "inflated": around(clean) | {"method": "delta" if scores["decontaminated"] else "estimate"},
+        "inconclusive": around(clean, hidden) | {"value": None, "method": "range"},
+    }
+    tasks = [
+        REPORT["tasks"][0] | scores | {"task": f"t{n}", "verdict": each, "clean": headlines[each]}
+        for n, each in enumerate(verdicts)
+    ]
     report = AuditResult.model_validate(REPORT | {"tasks": tasks, "verdict": verdicts[0]})
     return Standing(name, report, None, {}, page="audits/a #1/report.html")
 
@@ -59,10 +67,15 @@ def test_ranks_change_and_close_scores_are_tied(tmp_path):
     ]
 
 
-def test_an_inconclusive_score_is_marked_and_outranks_no_one_by_what_may_be_a_leak(tmp_path):
+def test_a_range_has_no_value_and_stands_after_the_others_with_the_ranks_that_it_could_have(tmp_path):
     standings = [standing("unsure", 0.8, 0.8, "inconclusive", hidden=0.3), standing("honest", 0.6, 0.6)]
     rows = table(tmp_path, *standings)
-    assert [(row["rank"], row["inconclusive_tasks"]) for row in rows.values()] == [("1", "t0"), ("1", "")]
+    columns = ("clean", "decontaminated", "rank", "worst_rank", "inconclusive_tasks")
+    assert [[*map(row.get, columns)] for row in rows.values()] == [
+        ["0.6000", "0.6000", "1", "2", ""],
+        ["", "", "1", "2", "t0"],
+    ]
+    assert "| 1–2 † | `unsure` | 0.480 to 0.820 |" in (tmp_path / "leaderboard.md").read_text()
     standings = [standing("partly", 0.9, 0.8, "inflated", "inconclusive"), standing("honest", 0.6, 0.6, "pass", "pass")]
     texts = [output.leaderboard(write_tables(tmp_path, standings), tmp_path), (tmp_path / "leaderboard.md").read_text()]
     for text in texts:
@@ -133,12 +146,17 @@ def test_a_root_vouches_only_if_the_maintainer_named_it_or_it_passes(root, row, 
     assert verdicts.of("child", "task") == expected
 
 
-def test_what_is_in_doubt_or_uncorrected_shows_in_the_row(tmp_path):
+def test_a_doubt_and_an_estimate_show_in_the_row(tmp_path):
     doubted = standing("doubted", 0.8, 0.8, "inconclusive", reference_doubt="it recites")
-    left = standing("left", 0.9, 0.5, disagreement="δ took less", drop={"value": 0.1, "low": 0, "high": 0.2})
-    rows = table(tmp_path, doubted, left)
-    assert rows["left"]["rank"] == "1" and "may be too high" in rows["left"]["reason"]
-    assert standing("estimated", 0.8, 0.8, decontaminated=None).mean("decontaminated") == -1
+    rows = table(tmp_path, doubted, estimated := standing("estimated", 0.9, 0.5, decontaminated=None))
+    assert "it recites" in rows["doubted"]["reason"] and estimated.mean("decontaminated") == -1
+    assert [*map(rows["estimated"].get, ("clean", "estimated_clean", "clean_method"))] == ["0.5000"] * 2 + ["estimate"]
+
+
+def test_an_advisory_task_has_no_part_in_a_models_score():
+    row = standing("model", 0.8, 0.8, "pass", "inconclusive")
+    tasks = [row.tasks[0], row.tasks[1].model_copy(update={"advisory": True})]
+    assert row.clean == -1 and Standing("model", row.report.model_copy(update={"tasks": tasks}), None, {}).clean == 0.8
 
 
 @pytest.mark.slow
@@ -166,12 +184,12 @@ def test_the_page_sorts_and_filters_by_keyboard_and_fits_a_phone(tmp_path, model
                 page.keyboard.press(key)
 
         assert len(shown()) == models and shown()[-2:] == [HOSTILE, "broken"]
-        press(*["Tab"] * 5, "Enter")  # The two filters, then Rank, Model and Plain.
+        press(*["Tab"] * 6, "Enter")  # The two filters, then Rank, Model, Clean and Plain.
         assert (shown()[0], shown()[-1]) == (HOSTILE, "broken")
         assert page.locator("[aria-sort=descending]").inner_text() == "Plain"
         press("Space")
         assert shown()[-2:] == [HOSTILE, "broken"]
-        press(*["Shift+Tab"] * 3, "ArrowDown", "ArrowDown")
+        press(*["Shift+Tab"] * 4, "ArrowDown", "ArrowDown")
         assert shown() == [HOSTILE] and page.locator("output").inner_text() == f"1 of {models} shown"
         press("Home", "Shift+Tab", *"BROK")
         assert shown() == ["broken"]

@@ -114,7 +114,7 @@ def test_a_migrated_report_is_a_whole_one_of_the_current_format(tmp_path, versio
     assert read_report(tmp_path) == report and report.format_version == FORMAT_VERSION
     jsonschema.validate(report.model_dump(), AuditResult.model_json_schema())
     task = report.tasks[0]
-    assert task.estimated_clean.value == pytest.approx(task.plain.value - task.inflation.value)
+    assert task.clean.value == (task.decontaminated if task.clean.method == "delta" else task.estimated_clean).value
     assert (task.memorisation, task.distinct_items) == ("shown", task.items)
 
 

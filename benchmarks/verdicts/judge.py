@@ -14,6 +14,7 @@ import stored
 from cases import SETS, Case
 
 from deconiep_lm_eval.runtime.text_table import Table
+from deconiep_lm_eval.stats.clean_score import CleanScore, clean_score
 from deconiep_lm_eval.stats.evidence import test
 from deconiep_lm_eval.stats.intervals import Interval
 from deconiep_lm_eval.stats.item_scores import Grades, ItemScores
@@ -40,6 +41,8 @@ class Judged(NamedTuple):
     verdict: str
     reason: str
     inflation: Interval
+    clean: CleanScore
+    true_score: float
     flagged: int
     flagged_falsely: int
 
@@ -60,7 +63,8 @@ def judged(case: Case, setting: str) -> Judged:
     judgement, flagged = evidence.judgement, evidence.tests.item_evidence.flagged
     counts = int(flagged.sum()), int((flagged > np.array(stored.record(case)["leaked"])).sum())
     truth = stored.true_inflation(case)
-    return Judged(case, truth, len(flagged), judgement.verdict, judgement.reason, evidence.inflation, *counts)
+    scores = evidence.inflation, clean_score(judgement, evidence.plain), evidence.plain.value - truth
+    return Judged(case, truth, len(flagged), judgement.verdict, judgement.reason, *scores, *counts)
 
 
 def by_setting(cases: Sequence[Case]) -> dict[str, list[Judged]]:
@@ -84,6 +88,12 @@ def counts(rows: Sequence[Judged]) -> dict[str, tuple[int, int]]:
         "Those of them that are skilled": [row.verdict == "pass" for row in sizeable if row.is_skilled],
         "Intervals that hold the true inflation": [row.holds(row.truth) for row in rows],
         "The same, by the third set alone": [row.holds(stored.true_inflation(row.case, False)) for row in with_third],
+        "Clean scores with no δ that are within 0.10": [
+            abs(row.clean.value - row.true_score) <= 0.1 for row in rows if row.clean.value is not None
+        ],
+        "Ranges that hold the true score": [
+            row.clean.low <= row.true_score <= row.clean.high for row in rows if row.clean.value is None
+        ],
     }
     flags = sum(row.flagged - row.flagged_falsely for row in rows), sum(row.flagged for row in rows)
     found = {name: (sum(values), len(values)) for name, values in measures.items()}

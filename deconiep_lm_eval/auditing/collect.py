@@ -25,6 +25,19 @@ class GradedAnswer(NamedTuple):
     answer: str
 
 
+class GradedRows(NamedTuple):
+    """Rows of a benchmark or of its controls, with the checkpoint's plain responses and their grades on `metric`."""
+
+    rows: list[ScoredItem]
+    responses: list[Responses]
+    metric: str
+    plain: list[GradedAnswer]
+
+    def at(self, places: Sequence[int]) -> "GradedRows":
+        rows, responses, metric, plain = self
+        return GradedRows([rows[i] for i in places], [responses[i] for i in places], metric, [plain[i] for i in places])
+
+
 class Copies(NamedTuple):
     """The rows of each distinct item, and each row's share of the score."""
 
@@ -57,6 +70,12 @@ class Collected:
     plain: list[GradedAnswer]
     reference: list[GradedAnswer] | None
     reused_generations: int
+    controls: dict[str, GradedRows]
+    """By their source."""
+
+    @property
+    def graded(self) -> GradedRows:
+        return GradedRows(self.rows, self.responses, self.metric, self.plain)
 
 
 def collect(plan: AuditPlan, progress: RunProgress) -> list[Collected]:
@@ -92,25 +111,24 @@ def _graded(
     metric, plain = graded_answers(questions, responses, benchmark.spec.metric or benchmark.default_metric())
     by_reference = reference and graded_answers(questions, [reference.responses[row.item] for row in rows], metric)[1]
     copies = Copies(item_scoring.copies_in(rows), benchmark.weights(metric))
+    sets = list(item_scoring.control_sets(task.controls, controls))
+    graded = {each.source: _graded_controls(task, its_rows, checkpoint, metric) for each, its_rows in sets}
     scores = ItemScores(
         items=[rows[first].observation for first, *_ in copies.rows],
         grades=Grades(copies.mean_scores(plain), copies.mean_scores(by_reference), copies.summed(1)),
-        controls=[
-            replace(control_set, grades=_control_scores(task, its_rows, checkpoint, metric))
-            for control_set, its_rows in item_scoring.control_sets(task.controls, controls)
-        ],
+        controls=[replace(each, grades=np.array([a.score for a in graded[each.source].plain])) for each, _ in sets],
         same_family=same_family,
         is_noised_copy=is_copy,
     )
-    return Collected(scores, metric, rows, copies, responses, plain, by_reference, reused)
+    return Collected(scores, metric, rows, copies, responses, plain, by_reference, reused, graded)
 
 
-def _control_scores(task: AuditTask, controls: list[ScoredItem], model: ModelScores, metric: str) -> np.ndarray:
-    """The checkpoint's score on each control. Those of another task have other filters, and may lack the metric."""
+def _graded_controls(task: AuditTask, controls: list[ScoredItem], model: ModelScores, metric: str) -> GradedRows:
+    """Those of another task have other filters, and may lack the metric."""
     source, name = controls[0].item.task, metric.partition(",")[0]
     wanted = metric if source in task.benchmark.tasks else name if name in item_metrics(source) else None
     responses = [model.responses[control.item] for control in controls]
-    return np.array(item_scores([control.question for control in controls], responses, wanted)[1])
+    return GradedRows(controls, responses, *graded_answers([each.question for each in controls], responses, wanted))
 
 
 def graded_answers(

@@ -3,12 +3,14 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lm_eval.utils import set_torch_seed
 
-from deconiep_lm_eval.auditing.collect import Collected, GradedAnswer, graded_answers
+from deconiep_lm_eval.auditing.collect import Collected, GradedAnswer, GradedRows, graded_answers
+from deconiep_lm_eval.auditing.placebo import Placebo, placebo_rows
 from deconiep_lm_eval.auditing.plan import AuditPlan, AuditTask
 from deconiep_lm_eval.auditing.workload import expect_correction
 from deconiep_lm_eval.backends.identity import model_key
@@ -35,6 +37,7 @@ class Correction(NamedTuple):
     answers: list[GradedAnswer] | None = None
     generator: str | None = None
     """Its folder in the plan's `work`."""
+    placebo: Placebo | None = None
 
 
 def correct(
@@ -45,19 +48,26 @@ def correct(
     if not (plan.reference and plan.checkpoint.engine.white_box) or is_a_copy:
         yield from (Correction([Decision()] * len(scored.rows)) for scored in collected)
         return
-    gates = [calibrate(found.tests) for found in evidence]
+    gates, placebos = [calibrate(found.tests) for found in evidence], []
     # The reference drafts the targets of all tasks first, so that it need not load again between them.
-    for task, scored, gate in zip(plan.in_turn(progress), collected, gates, strict=True):
-        flagged = [row for row in scored.rows if gate.decide(Familiarity.observed(row.observation))]
-        plan.reference.drafts([row.question.requests[0].args[:2] for row in flagged if row.text.is_written])
-        expect_correction(task, len(flagged), progress)
     for task, scored, found, gate in zip(plan.in_turn(progress), collected, evidence, gates, strict=True):
+        openings = [gate.decide(Familiarity.observed(row.observation)) for row in scored.rows]
+        placebos.append(unseen := placebo_rows(scored, found, openings) if found.judgement.is_measured_leak else None)
+        rows = [*compress(scored.rows, openings), *(unseen.rows if unseen else ())]
+        plan.reference.drafts([row.question.requests[0].args[:2] for row in rows if row.text.is_written])
+        expect_correction(task, len(rows), progress)
+    steps = zip(plan.in_turn(progress), collected, evidence, gates, placebos, strict=True)
+    for task, scored, found, gate, unseen in steps:
         if not task.training_items:
             yield Correction([Decision()] * len(scored.rows), scored.plain)
             continue
         saved = SavedGate.of(gate, found.tests.findings, len(scored.scores.items), task.texts)
         folder, corrector = _trained(task, scored, saved, plan.reference, plan.work)
-        yield corrected_by(corrector, scored)._replace(generator=folder)
+        correction, placebo = corrected_by(corrector, scored.graded), None
+        if unseen and (forced := corrected_by(corrector, unseen, is_forced=True).answers):
+            opened_share = scored.copies.weights @ [decision.openness for decision in correction.decisions]
+            placebo = Placebo.of(unseen, forced, float(opened_share))
+        yield correction._replace(generator=folder, placebo=placebo)
 
 
 def _trained(
@@ -81,11 +91,11 @@ def _trained(
     return folder, corrector
 
 
-def corrected_by(corrector: Corrector, collected: Collected) -> Correction:
-    """The answers under δ. A row that the gate does not open on keeps its plain one."""
-    rows, decisions = collected.rows, [Decision()] * len(collected.rows)
+def corrected_by(corrector: Corrector, graded: GradedRows, is_forced: bool = False) -> Correction:
+    """The answers under δ. A row that the gate does not open on keeps its plain one, unless δ `is_forced` on all."""
+    rows, decisions = graded.rows, [Decision()] * len(graded.rows)
     if not corrector.opens:
-        return Correction(decisions, collected.plain)
+        return Correction(decisions, graded.plain)
     samples = defaultdict(list)
 
     def note(row: int, request: Any, response: Any, decision: Decision) -> None:
@@ -93,7 +103,9 @@ def corrected_by(corrector: Corrector, collected: Collected) -> Correction:
         decisions[row] = max(decisions[row], decision)
 
     flagged, further = {}, defaultdict(list)
-    for at, openness in enumerate(corrector.gate.openings([Familiarity.observed(row.observation) for row in rows])):
+    familiarities = [Familiarity.observed(row.observation) for row in rows]
+    openings = [float(each.has_text) for each in familiarities] if is_forced else corrector.gate.openings(familiarities)
+    for at, openness in enumerate(openings):
         requests, others = _requests_of(rows[at])
         if openness:
             observation = rows[at].observation
@@ -108,9 +120,9 @@ def corrected_by(corrector: Corrector, collected: Collected) -> Correction:
             note(at, request, *answered)
     corrected = [
         [samples.get(id(request), plain) for request, plain in zip(row.question.requests, responses, strict=True)]
-        for row, responses in zip(rows, collected.responses, strict=True)
+        for row, responses in zip(rows, graded.responses, strict=True)
     ]
-    return Correction(decisions, graded_answers([row.question for row in rows], corrected, collected.metric)[1])
+    return Correction(decisions, graded_answers([row.question for row in rows], corrected, graded.metric)[1])
 
 
 def _requests_of(row: ScoredItem) -> tuple[list[Any], list[Any]]:

@@ -15,6 +15,7 @@ from deconiep_lm_eval.auditing.collect import Collected, GradedAnswer
 from deconiep_lm_eval.auditing.correct import Correction
 from deconiep_lm_eval.auditing.item_records import ItemRecords
 from deconiep_lm_eval.auditing.lineage import Lineage
+from deconiep_lm_eval.auditing.placebo import Placebo
 from deconiep_lm_eval.auditing.plan import AuditPlan, AuditTask
 from deconiep_lm_eval.backends.identity import hub_revisions, model_key
 from deconiep_lm_eval.backends.model import Model
@@ -24,6 +25,7 @@ from deconiep_lm_eval.reports.result import AuditResult, TaskResult
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.shell import command_line
 from deconiep_lm_eval.stats import thresholds
+from deconiep_lm_eval.stats.clean_score import CleanScore, DeltaScore, clean_score, estimated_clean, fault_of
 from deconiep_lm_eval.stats.coverage import LeakKind
 from deconiep_lm_eval.stats.evidence import Evidence
 from deconiep_lm_eval.stats.intervals import Estimate, Interval, score_interval, weighted_mean
@@ -48,11 +50,12 @@ def render(task: AuditTask, collected: Collected, evidence: Evidence, correction
     grounds, grades, config = evidence.judgement.grounds, collected.scores.grades, collected.rows[0].item.task.config
     items, tests = ItemRecords(task, collected, evidence, correction), evidence.tests
     limits = {LeakKind.WHOLE: grounds.whole_limit, LeakKind.ANY: grounds.any_limit}
-    decontaminated = removed = None
+    delta, placebo = None, correction.placebo
     if correction.answers:
         scores = collected.copies.mean_scores(correction.answers)
-        decontaminated = score_interval(scores, grades.weights)
-        removed = Estimate.mean(grades.plain - scores, grades.weights).interval
+        drop = Estimate.mean(grades.plain - scores, grades.weights).interval
+        delta = DeltaScore(score_interval(scores, grades.weights), drop, placebo.skill_lost if placebo else None)
+    figures = score_fields(evidence.judgement, evidence.plain, delta)
     flags = {name: getattr(task.settings, name) for name in result.TaskFlags.model_fields}
     rendered = TaskResult(
         task=task.name,
@@ -70,13 +73,11 @@ def render(task: AuditTask, collected: Collected, evidence: Evidence, correction
             items=sum(len(each.eval_docs) for each in {row.item.task for row in collected.rows}),
         ),
         plain=_figure(evidence.plain),
-        decontaminated=_figure(decontaminated),
+        **figures,
         reference=_figure(score_interval(grades.reference, grades.weights) if collected.reference else None),
-        inflation=_figure(evidence.inflation),
-        estimated_clean=_figure(evidence.estimated_clean),
-        drop=_figure(removed),
+        drop=_figure(delta.drop if delta else None),
+        placebo=_placebo_record(placebo) if placebo else None,
         second_opinion=_figure(evidence.group_contrast and evidence.group_contrast.interval),
-        disagreement=wording.disagreement(removed, evidence.inflation) if removed and grounds.is_significant else None,
         memorisation=tests.memorisation,
         finding=wording.summary(grounds.strongest, grounds.items),
         signs=[
@@ -101,7 +102,7 @@ def render(task: AuditTask, collected: Collected, evidence: Evidence, correction
         uncorrected=sum(not item.corrected for item in items.flagged.values()) if correction.answers else 0,
         signal=_histogram(items.by_row),
         false_discovery_rate=thresholds.FALSE_DISCOVERY_RATE if items.flagged else None,
-        subjects=list(_subjects(collected, correction, items.by_row.flagged)),
+        subjects=list(_subjects(collected, correction.answers if figures["decontaminated"] else None, items.by_row)),
         flagged=list(items.flagged.values()),
         reused_generations=collected.reused_generations,
     )
@@ -119,6 +120,27 @@ def verdict_fields(judgement: Judgement) -> dict[str, Any]:
         "reference_doubt": doubt,
         "waiver": waiver,
     }
+
+
+def score_fields(judgement: Judgement, plain: Interval, delta: DeltaScore | None = None) -> dict[str, Any]:
+    """The clean score, and the fields of a `TaskResult` that must agree with it."""
+    clean, inflation = clean_score(judgement, plain, delta), judgement.grounds.inflation
+    fault = fault_of(delta, judgement) if delta and judgement.is_measured_leak else None
+    estimate = None if clean.value is None else plain if clean.method == "plain" else estimated_clean(plain, inflation)
+    if clean.value is not None:
+        gain = plain.value - clean.value
+        inflation = Interval(gain, min(gain, inflation.low), max(gain, inflation.high))
+    return {
+        "clean": result.CleanRecord(**clean._asdict()),
+        "decontaminated": _figure(delta.score if delta and _is_the_clean_score(delta, clean) else None),
+        "estimated_clean": _figure(estimate),
+        "inflation": _figure(inflation),
+        "disagreement": wording.why_not_delta(fault, delta) if fault and delta else None,
+    }
+
+
+def _is_the_clean_score(delta: DeltaScore, clean: CleanScore) -> bool:
+    return clean.method in ("delta", "plain") and delta.score.value == clean.value
 
 
 def audit_result(typed: AuditSettings, models: ModelPair, plan: AuditPlan, tasks: list[TaskResult]) -> AuditResult:
@@ -162,6 +184,11 @@ def _figure(interval: Interval | None) -> Any:
     return interval and result.Figure(**interval._asdict())
 
 
+def _placebo_record(placebo: Placebo) -> result.PlaceboRecord:
+    loss, skill_lost = _figure(placebo.loss.interval), _figure(placebo.skill_lost.interval)
+    return result.PlaceboRecord(items=placebo.items, loss=loss, skill_lost=skill_lost)
+
+
 def _controls_record(evidence: Evidence, comparison: ControlComparison) -> result.ControlsRecord:
     controls, gap = comparison.controls, evidence.gap_to(comparison)
     return result.ControlsRecord(
@@ -182,7 +209,9 @@ def _histogram(items: ItemEvidence) -> result.Histogram:
     return result.Histogram(name="score", edges=edges.round(6).tolist(), flagged=flagged, others=others)
 
 
-def _subjects(collected: Collected, correction: Correction, flagged: np.ndarray) -> Iterator[result.Subject]:
+def _subjects(
+    collected: Collected, corrected: list[GradedAnswer] | None, items: ItemEvidence
+) -> Iterator[result.Subject]:
     """The tasks of a group, and nothing for a task that stands alone."""
     by_task = group(range(len(collected.rows)), lambda at: collected.rows[at].item.task_name)
 
@@ -193,9 +222,9 @@ def _subjects(collected: Collected, correction: Correction, flagged: np.ndarray)
         yield result.Subject(
             task=collected.rows[rows[0]].item.task_name,
             items=len(rows),
-            flagged=int(flagged[rows].sum()),
+            flagged=int(items.flagged[rows].sum()),
             plain=score(collected.plain, rows),
-            decontaminated=score(correction.answers, rows),
+            decontaminated=score(corrected, rows),
             reference=score(collected.reference, rows),
         )
 

@@ -53,7 +53,7 @@ def _files_by_matrix(arguments: Mapping[str, Any]) -> dict[str, Path]:
         if not isinstance(config, str):
             return {}
         folder = Path(config).parent
-    found = {}
+    found: dict[str, Path] = {}
     for file in folder.glob("model*.safetensors"):
         with safe_open(file, "pt") as stored:
             found |= {name: file for name in stored.offset_keys() if len(stored.get_slice(name).get_shape()) == 2}

@@ -59,7 +59,7 @@ def audit(*, settings: Annotated[api.AuditSettings, Flags], dry_run: DryRun = Fa
 
 @app.command(sort_key=1.2)
 def leaderboard(*, settings: Annotated[api.LeaderboardSettings, Flags], dry_run: DryRun = False) -> tuple[str, int]:
-    """Audit many checkpoints, and rank them by their plain and decontaminated scores."""
+    """Audit many checkpoints, and rank them by their clean scores."""
     if dry_run:
         return api.dry_run(settings), 0
     standings = api.leaderboard(settings)

@@ -51,9 +51,9 @@ def audit(report: "AuditResult", out: Path) -> str:
         signs = [f"{sign.subject}: {sign.finding}" for sign in task.signs or () if sign.subject]
         lines += [
             f"{task.task} ({pages.settings_text(task)}, {task.items} items, 95% intervals): {pages.verdict_text(task)}",
+            f"  clean           {pages.clean_text(task)}",
             f"  plain           {pages.interval_text(task.plain)}",
-            f"  {task.clean_name.replace('_', ' '):16}{pages.interval_text(task.clean_score)}",
-            f"  inflation      {pages.interval_text(task.inflation, '+')}",
+            f"  inflation      {pages.inflation_text(task)}",
             f"  controls        {pages.controls_text(task.controls)}",
             *(f"  also tried      {pages.controls_text(each)}" for each in task.other_controls),
             f"  memorised       {pages.flagged_text(task)}",
@@ -74,15 +74,16 @@ def leaderboard(standings: list["Standing"], out: Path) -> str:
     def row(each: "Standing") -> list[str]:
         if not each.report:
             return ["", "", "", "failed", each.model, each.reason]
-        mark, clean = "†" * bool(each.inconclusive), f"{each.clean:.3f}"
-        clean = clean if each.clean_name == "decontaminated" else f"none; estimated clean {clean}"
-        return [f"{each.rank}{mark}", f"{each.mean('plain'):.3f}", clean + mark, each.verdict, each.model, each.reason]
+        score, mark = each.clean_score, "†" * bool(each.inconclusive)
+        clean = f"{score.low:.3f} to {score.high:.3f}" if score.value is None else f"{score.value:.3f}"
+        clean += " estimated" * (score.method == "estimate")
+        return [f"{each.rank_text}{mark}", clean, f"{each.mean('plain'):.3f}", each.verdict, each.model, each.reason]
 
     note = (
         "= Tied, as far as the 95% intervals tell. † Inconclusive: a leak is not ruled out.\n"
         f"Wrote leaderboard.csv, leaderboard.md and leaderboard.html to {out}."
     )
-    header = ["rank", "plain", "decontaminated", "verdict", "checkpoint", "why"]
+    header = ["rank", "clean", "plain", "verdict", "checkpoint", "why"]
     return Table("", header, list(map(row, standings)), note).text()
 
 

@@ -19,6 +19,7 @@ from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 MODEL = "deconiep_lm_eval.lm:DeconIEPLM"
+ONE_COMMAND = "deconiep_lm_eval.one_command"
 NAME_SUFFIX = "-deconiep"
 _SPLIT_ARGUMENTS = ("splits", "paraphrases")
 _REQUEST_TYPES = ("loglikelihood", "loglikelihood_rolling", "generate_until")
@@ -79,6 +80,50 @@ def _keep_split_arguments_from_models(module: ModuleType) -> None:
 
     module.LM.create_from_arg_obj = classmethod(create_from_arg_obj)
     module.LM.create_from_arg_string = classmethod(create_from_arg_string)
+
+
+def _audit_without_a_generator(module: ModuleType) -> None:
+    """Hand a run of our model that names no generator to `ONE_COMMAND`. The model itself never sees the tasks."""
+    original = _relied_on(module, "simple_evaluate", "model", "model_args", "tasks", "task_manager", "metadata")
+
+    @functools.wraps(original)
+    def simple_evaluate(*args: Any, **kwargs: Any) -> Any:
+        (call := inspect.signature(original).bind(*args, **kwargs)).apply_defaults()
+        given = call.arguments["model_args"] or {}
+        names = {pair.partition("=")[0].strip() for pair in given.split(",")} if isinstance(given, str) else {*given}
+        if call.arguments["model"] != "deconiep" or names & {"generator", "method", "tuned"}:
+            return original(*args, **kwargs)
+        return import_module(ONE_COMMAND).evaluate(original, call.arguments)
+
+    module.simple_evaluate = simple_evaluate  # type: ignore[attr-defined]
+
+
+def _end_on_the_verdicts(module: ModuleType) -> None:
+    """Add our summary to the last table that the harness prints."""
+    original = _relied_on(module, "make_table", "result_dict", "column")
+
+    @functools.wraps(original)
+    def make_table(result_dict: Any, column: str = "results", *args: Any, **kwargs: Any) -> str:
+        table: str = original(result_dict, column, *args, **kwargs)
+        summary = result_dict.get("config", {}).get("deconiep", {}).get("summary")
+        return f"{table}\n{summary}" if summary and (column == "groups") == ("groups" in result_dict) else table
+
+    module.make_table = make_table  # type: ignore[attr-defined]
+
+
+def _print_our_errors(module: ModuleType) -> None:
+    """End the command with our message in place of a traceback."""
+    original = _relied_on(module, "HarnessCLI.execute", "args")
+
+    @functools.wraps(original)
+    def execute(self: Any, args: Any) -> None:
+        try:
+            original(self, args)
+        except DeconIEPError as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(2)
+
+    module.HarnessCLI.execute = execute
 
 
 def _show_cached_requests(module: ModuleType) -> None:
@@ -150,6 +195,9 @@ ON_IMPORT = {
     _register_model: "lm_eval.models",
     _include_tasks: "lm_eval.tasks.manager",
     _keep_split_arguments_from_models: "lm_eval.api.model",
+    _audit_without_a_generator: "lm_eval.evaluator",
+    _end_on_the_verdicts: "lm_eval.utils",
+    _print_our_errors: "lm_eval._cli.harness",
 }
 # Only once our model is made.
 ON_USE = {

@@ -3,12 +3,13 @@
 Each reader keys a score on a task's name, so ours always has a name of its own.
 """
 
+import logging
 import re
 from collections.abc import Callable
 from datetime import datetime
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 
 import yaml
@@ -22,6 +23,9 @@ from deconiep_lm_eval.reports.result import AuditResult, ModelRecord, TaskResult
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.runtime.storage import file_name, json_text, write_text
 
+log = logging.getLogger(__name__)
+
+_SETTLE = "The report says what would settle it."
 _SUFFIXES = {"decontaminated": "deconiep", "estimated_clean": "estimated_clean"}
 _EVERY_EVAL_EVER = "0.3.0"
 _RESERVED = re.compile(r"|data|(?i:unknown|(con|prn|aux|nul|com\d|lpt\d)(\..*)?)")
@@ -30,7 +34,7 @@ Files = dict[str, str]
 
 
 def export(settings: ExportSettings) -> list[Path]:
-    """Write each report's decontaminated or estimated clean scores under `out`, and return the files.
+    """Write each report's clean scores under `out`, and return the files. A task with only a range is left out.
 
     Args:
         settings: The flags of `deconiep export`.
@@ -39,7 +43,10 @@ def export(settings: ExportSettings) -> list[Path]:
         DeconIEPError: Before it writes any file, if a report is damaged or a file would be replaced.
     """
     files: dict[Path, str] = {}
-    for report in map(read_report, settings.reports):
+    reports = [_without_ranges(read_report(each)) for each in settings.reports]
+    if not any(report.tasks for report in reports):
+        raise DeconIEPError(f"Nothing to export: each clean score is only a range. {_SETTLE}")
+    for report in (each for each in reports if each.tasks):
         for name in _FORMATS if settings.format == "all" else [settings.format]:
             for relative, text in _FORMATS[name](report).items():
                 if files.setdefault(path := Path(settings.out) / name / relative, text) != text:
@@ -52,6 +59,17 @@ def export(settings: ExportSettings) -> list[Path]:
     for path, text in files.items():
         write_text(path, text)
     return list(files)
+
+
+def _without_ranges(report: AuditResult) -> AuditResult:
+    """Every format wants a value, and would rank by whichever end of a range it was given."""
+    if ranges := [task.task for task in report.tasks if task.clean.value is None]:
+        log.warning(f"{report.checkpoint.name} has only a range on {', '.join(ranges)}, so that is left out. {_SETTLE}")
+    return report.model_copy(update={"tasks": [task for task in report.tasks if task.clean.value is not None]})
+
+
+def _value(task: TaskResult) -> float:
+    return cast(float, task.clean.value)
 
 
 def _named_tasks(report: AuditResult) -> dict[str, TaskResult]:
@@ -76,14 +94,9 @@ def _standing(report: AuditResult, task: TaskResult) -> dict[str, str]:
     return {"verdict": task.verdict, "reference": report.reference.name if report.reference else NONE}
 
 
-def _mark(task: TaskResult) -> str:
-    """What to add to the name that a reader shows beside the score."""
-    return " (inconclusive)" * (task.verdict == "inconclusive")
-
-
 def _note(report: AuditResult, task: TaskResult) -> str:
     made = f"An estimate of the clean score, made with no δ (reference: {_standing(report, task)['reference']})"
-    if task.decontaminated:
+    if task.clean_name == "decontaminated":
         made = f"Decontaminated by DeconIEP against {_standing(report, task)['reference']}"
     coverage = f" {coverage_text(task)}" if task.looked_for is not None else ""
     return (
@@ -93,15 +106,15 @@ def _note(report: AuditResult, task: TaskResult) -> str:
 
 
 def _harness(report: AuditResult) -> Files:
-    source, tasks = _SUFFIXES[report.tasks[0].clean_name], _named_tasks(report)
+    source, tasks = _SUFFIXES[max(task.clean_name for task in report.tasks)], _named_tasks(report)
     model = f"{report.checkpoint.name}-{source}"
     created = datetime.fromisoformat(report.created)
 
     def scores(name: str, task: TaskResult) -> dict[str, Any]:
-        value, (metric, _, chosen_filter) = task.clean_score.value, task.metric.partition(",")
+        value, (metric, _, chosen_filter) = _value(task), task.metric.partition(",")
         error = (value * (1 - value) / max(1, task.items - 1)) ** 0.5
         figures = {task.metric: value, f"{metric}_stderr,{chosen_filter}": error}
-        return {"name": name, "alias": name + _mark(task), "sample_len": task.items, **figures}
+        return {"name": name, "alias": name, "sample_len": task.items, **figures}
 
     def samples(task: TaskResult) -> dict[str, int]:
         return ({"original": task.dataset.items} if task.dataset.items else {}) | {"effective": task.items}
@@ -138,8 +151,8 @@ def _model_index(report: AuditResult) -> Files:
             dataset_split=task.dataset.split,
             dataset_args={"num_few_shot": task.dataset.num_fewshot, "items": task.items, **_standing(report, task)},
             metric_type=_metric(task),
-            metric_name=f"{task.metric}, {label}{' by DeconIEP' * bool(task.decontaminated)}" + _mark(task),
-            metric_value=task.clean_score.value,
+            metric_name=f"{task.metric}, {label}{' by DeconIEP' * (task.clean_name == 'decontaminated')}",
+            metric_value=_value(task),
         )
         for name, task in _named_tasks(report).items()
         for label in [task.clean_name.replace("_", " ")]
@@ -152,7 +165,7 @@ def _eval_results(report: AuditResult) -> Files:
     files = {}
     for name, task in _named_tasks(report).items():
         if dataset := task.dataset.path:
-            value, note = task.clean_score.value, _note(report, task)
+            value, note = _value(task), _note(report, task)
             entry = EvalResultEntry(dataset, name, value, date=report.created, notes=note)
             path = f"{_folder(report)}/.eval_results/{name}.yaml"
             files[path] = yaml.safe_dump(eval_result_entries_to_yaml([entry]), sort_keys=False)
@@ -176,13 +189,13 @@ def _every_eval_ever(report: AuditResult) -> Files:
     model, moment = report.checkpoint.name, str(datetime.fromisoformat(report.created).timestamp())
     files, model_id = {}, _datastore_id(report.checkpoint)
     for name, task in _named_tasks(report).items():
-        score, dataset = task.clean_score, task.dataset.path
+        score, dataset = task.clean, task.dataset.path
         source = {"source_type": "hf_dataset", "hf_repo": dataset} if dataset else {"source_type": "other"}
-        method = "Wilson" if task.decontaminated else "Wilson, widened by the inflation's"
+        method = "Wilson, widened by the inflation's" if score.method == "estimate" else "Wilson"
         interval = {"lower": score.low, "upper": score.high, "confidence_level": 0.95, "method": method}
         metric = {
             "metric_id": _metric(task),
-            "metric_name": _metric(task) + _mark(task),
+            "metric_name": _metric(task),
             "evaluation_description": _note(report, task),
         }
         scale = {"lower_is_better": False, "score_type": "continuous", "min_score": 0, "max_score": 1}
@@ -191,7 +204,7 @@ def _every_eval_ever(report: AuditResult) -> Files:
             "evaluation_name": name,
             "source_data": {"dataset_name": name, **source},
             "metric_config": metric | scale,
-            "score_details": {"score": score.value, "uncertainty": uncertainty, "details": _standing(report, task)},
+            "score_details": {"score": _value(task), "uncertainty": uncertainty, "details": _standing(report, task)},
         }
         unknown = dict.fromkeys(("deployment_type", "model_availability"), "unknown")
         record = {

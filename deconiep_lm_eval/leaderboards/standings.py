@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from deconiep_lm_eval.config import NONE
-from deconiep_lm_eval.reports.result import AuditResult, TaskResult
+from deconiep_lm_eval.reports.result import AuditResult, CleanRecord, TaskResult
+from deconiep_lm_eval.stats.clean_score import CleanScore
+from deconiep_lm_eval.stats.findings import CleanMethod
 from deconiep_lm_eval.stats.intervals import Interval
 
 
@@ -28,7 +30,7 @@ class Rank(NamedTuple):
         return f"{'=' * self.is_tied}{self.best}"
 
 
-def ranks_of(scores: Sequence[Interval]) -> list[Rank]:
+def ranks_of(scores: Sequence[Interval | CleanScore]) -> list[Rank]:
     """Each score's rank. One is surely ahead of another if their intervals do not overlap."""
     lows, highs, count = sorted(each.low for each in scores), sorted(each.high for each in scores), len(scores)
     return [Rank(1 + count - bisect_right(lows, each.high), count - bisect_left(highs, each.low)) for each in scores]
@@ -38,14 +40,12 @@ def plain_score(task: TaskResult) -> Interval:
     return Interval(task.plain.value, task.plain.low, task.plain.high)
 
 
-def clean_score(task: TaskResult) -> Interval:
-    """The score to rank by. Where δ may have left some of a leak, its interval reaches as far as that could go."""
-    score, estimate = task.clean_score, task.estimated_clean
-    if task.verdict != "inconclusive" and not task.disagreement:
-        return Interval(score.value, score.low, score.high)
-    # Nothing bounds a leak that the reference shares.
-    low = 0.0 if task.verdict == "inconclusive" and task.reference_doubt else min(score.low, estimate.low)
-    return Interval(score.value, low, max(score.high, estimate.high))
+def mean_clean(scores: Sequence[CleanRecord]) -> CleanScore:
+    """The mean of the tasks' clean scores, named by the weakest method among them. One range makes it a range."""
+    method = max((each.method for each in scores), key=get_args(CleanMethod).index)
+    if len(known := [Interval(s.value, s.low, s.high) for s in scores if s.value is not None]) < len(scores):
+        return CleanScore(None, fmean(each.low for each in scores), fmean(each.high for each in scores), method)
+    return CleanScore(*mean_score(known), method)
 
 
 def mean_score(scores: Sequence[Interval]) -> Interval:
@@ -75,9 +75,13 @@ class Standing:
     plain_rank: Rank | None = None
 
     def mean(self, score: str) -> float:
-        """The mean of this field over the tasks. It is −1 where there is no such score."""
-        scores = [getattr(task, score) for task in self.tasks]
+        """The mean of this field over the tasks that count. It is −1 where there is no such score."""
+        scores = [getattr(task, score) for task in self._counted]
         return round(fmean(each.value for each in scores), 9) if scores and all(scores) else -1
+
+    @property
+    def _counted(self) -> list[TaskResult]:
+        return [task for task in self.tasks if not task.advisory]
 
     @property
     def tasks(self) -> list[TaskResult]:
@@ -93,26 +97,38 @@ class Standing:
 
     @property
     def clean_name(self) -> str:
-        """`decontaminated` or, where there was no δ, `estimated_clean`."""
-        return "decontaminated" if all(task.decontaminated for task in self.tasks) else "estimated_clean"
+        """`decontaminated` if every clean score is DeconIEP's, and otherwise `estimated_clean`."""
+        names = {task.clean_name for task in self._counted}
+        return "estimated_clean" if "estimated_clean" in names else "decontaminated"
 
     @property
     def clean(self) -> float:
-        return self.mean(self.clean_name)
+        """The mean clean score. It is −1 where there is only a range, or no report."""
+        return self.clean_score.value if self.report and self.clean_score.value is not None else -1
 
     @cached_property
-    def intervals(self) -> tuple[Interval, Interval]:
-        """The mean plain score and the mean clean one."""
-        return mean_score([*map(plain_score, self.tasks)]), mean_score([*map(clean_score, self.tasks)])
+    def clean_score(self) -> CleanScore:
+        return mean_clean([task.clean for task in self._counted])
+
+    @cached_property
+    def plain_score(self) -> Interval:
+        return mean_score([*map(plain_score, self._counted)])
+
+    @property
+    def rank_text(self) -> str:
+        """Its rank or, where its score is only a range, the ranks that it could have."""
+        if self.rank and self.rank.is_tied and self.clean_score.value is None:
+            return f"{self.rank.best}–{self.rank.worst}"
+        return str(self.rank)
 
     @property
     def inconclusive(self) -> list[str]:
         """The tasks with that verdict, which an inflated checkpoint may have too."""
-        return [task.task for task in self.tasks if task.verdict == "inconclusive"]
+        return [task.task for task in self._counted if task.verdict == "inconclusive"]
 
     @property
     def rank_change(self) -> int:
-        return self.plain_rank.best - self.rank.best if self.rank and self.plain_rank else 0
+        return self.plain_rank.best - self.rank.best if self.rank and self.plain_rank and self.clean >= 0 else 0
 
     @property
     def reason(self) -> str:
@@ -122,28 +138,29 @@ class Standing:
         if self.verdict == "pass":
             waived = " A doubt about its reference was waived." * any(task.waiver for task in self.tasks)
             return f"No leak of the kinds looked for moves the score.{waived}"
-        alike = [task for task in self.tasks if task.verdict == self.verdict and not task.advisory]
+        alike = [task for task in self._counted if task.verdict == self.verdict]
         first = max(alike, key=lambda task: task.inflation.value)
         where = f" on {first.task}" * (len(self.tasks) > 1)
         others = len(alike) - 1
         more = f" {others} more of its tasks {'is' if others == 1 else 'are'} {self.verdict}." if others else ""
         if self.verdict == "inflated":
-            gain = f"Memorised items add {100 * first.inflation.value:.0f} points{where}."
-            is_left = any(task.disagreement and task.drop and task.drop.value < task.inflation.low for task in alike)
-            left = "Not all of that was corrected, so the score may be too high." * is_left
-            return " ".join(filter(None, [gain, left, self.origins.get(first.task)])) + more
-        most = f"A leak worth up to {100 * first.inflation.high:.0f} points{where} is not ruled out."
+            size = "an unknown amount" if first.clean.value is None else f"{100 * first.inflation.value:.0f} points"
+            gain = f"Memorised items add {size}{where}."
+            return " ".join(filter(None, [gain, self.origins.get(first.task)])) + more
+        points = 100 * (first.plain.value - first.clean.low)
+        most = f"A leak worth up to {points:.0f} points{where} is not ruled out."
         shared = f"The reference may share a leak{where}: {first.reference_doubt}."
         return (shared if first.reference_doubt else most) + more
 
 
 def ranked(standings: Sequence[Standing]) -> list[Standing]:
-    """The standings with their ranks, in the table's order. Those that failed are last."""
+    """The standings with their ranks, in the table's order. Those with only a range come next to last, then failures."""
     audited = [each for each in standings if each.report]
-    before, after = (ranks_of([each.intervals[side] for each in audited]) for side in (0, 1))
+    before, after = ranks_of([each.plain_score for each in audited]), ranks_of([each.clean_score for each in audited])
     placed = [
         dataclasses.replace(each, plain_rank=plain, rank=clean)
         for each, plain, clean in zip(audited, before, after, strict=True)
     ]
     failed = sorted((each for each in standings if not each.report), key=lambda each: each.model)
-    return [*sorted(placed, key=lambda each: (each.rank and each.rank.best, -each.clean, each.model)), *failed]
+    placed.sort(key=lambda each: (each.clean < 0, each.rank and each.rank.best, -each.clean, each.model))
+    return [*placed, *failed]

@@ -11,12 +11,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from deconiep_lm_eval.auditing.render import verdict_fields
+from deconiep_lm_eval.auditing.render import score_fields, verdict_fields
 from deconiep_lm_eval.reports.pages import write_reports
 from deconiep_lm_eval.reports.report_file import FLAGGED, PAGES, REPORT
 from deconiep_lm_eval.reports.result import FORMAT_VERSION, AuditResult, LineageRecord, TaskResult, verdict_of
 from deconiep_lm_eval.runtime.keys import digest
 from deconiep_lm_eval.runtime.storage import write_json_lines, write_text
+from deconiep_lm_eval.stats.intervals import Interval
 from deconiep_lm_eval.stats.reference_check import Doubt
 from deconiep_lm_eval.stats.verdict import Judgement, judge
 
@@ -36,7 +37,10 @@ class TaskAudit(BaseModel):
     def judged_with(self, doubt: Doubt | None) -> TaskResult:
         """The task's result, by the same rule and grounds, once the whole board has shown this of its lineage."""
         judgement = judge(self.judgement.grounds, replace(self.judgement.criteria, lineage_doubt=doubt))
-        return self.report.tasks[0].model_copy(update=verdict_fields(judgement))
+        (task,), fields = self.report.tasks, verdict_fields(judgement)
+        if judgement.verdict != task.verdict:  # It has lost its pass.
+            fields |= score_fields(judgement, Interval(**task["plain"]))
+        return task.model_copy(update=fields)
 
 
 class StoredTask:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.leaderboards.standings import Standing, clean_score, plain_score, ranked
+from deconiep_lm_eval.leaderboards.standings import Standing, ranked
 from deconiep_lm_eval.reports.pages import asset, settings_text, write_page
 from deconiep_lm_eval.runtime.storage import replacing
 from deconiep_lm_eval.runtime.text_table import Name
@@ -19,15 +19,15 @@ def write_tables(out: Path, standings: Sequence[Standing]) -> list[Standing]:
     ordered = ranked(standings)
     _write_csv(out / "leaderboard.csv", [_record(each) for each in ordered])
     audited = [each for each in ordered if each.report]
-    ends = [end for each in audited for interval in each.intervals for end in interval] or [0, 1]
+    scores = [score for each in audited for score in (each.plain_score, each.clean_score)]
+    ends = [end for score in scores for end in (score.low, score.high)] or [0, 1]
     first, last = math.floor(10 * min(ends)), max(math.ceil(10 * max(ends)), math.floor(10 * min(ends)) + 1)
     script = asset("leaderboard.js")
     values: dict[str, Any] = {
         "standings": ordered,
-        "clean_names": {each.clean_name for each in audited},
-        "tasks": list(dict.fromkeys(task.task for each in audited for task in each.tasks)),
+        "methods": {each.clean_score.method for each in audited},
+        "tasks": list(dict.fromkeys(task.task for each in audited for task in each.tasks if not task.advisory)),
         "ticks": [tenth / 10 for tenth in range(first, last + 1)],
-        "scores_of": lambda task: (plain_score(task), clean_score(task)),
         "script": script,
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     }
@@ -52,16 +52,23 @@ def _for_spreadsheet(cell: str) -> str:
     return "'" + cell if isinstance(cell, Name) and cell.startswith(tuple("=+-@\t\r")) else cell
 
 
+def _score_cells(plain: float, clean: float | None, clean_name: str) -> dict[str, str]:
+    """The clean score stands once more under the name of its kind. A range leaves both cells empty."""
+    cell = "" if clean is None else f"{clean:z.4f}"
+    return {"clean": cell, "plain": f"{plain:.4f}", clean_name: cell}
+
+
 def _record(standing: Standing) -> dict[str, str]:
     """A standing's cells by their column. A user's text is a `Name`."""
     if not (standing.rank and standing.plain_rank):
         return {"model": Name(standing.model), "verdict": standing.verdict, "error": Name(standing.error or "")}
-    scores, (plain, clean) = ("plain", standing.clean_name), standing.intervals
+    plain, clean = standing.plain_score, standing.clean_score
     row = {
         "rank": str(standing.rank.best),
         "model": Name(standing.model),
         "verdict": standing.verdict,
-        **{score: f"{standing.mean(score):.4f}" for score in scores},
+        **_score_cells(plain.value, clean.value, standing.clean_name),
+        "clean_method": clean.method,
         "plain_rank": str(standing.plain_rank.best),
         "rank_change": str(standing.rank_change),
         "tied": str(standing.rank.is_tied).lower(),
@@ -72,12 +79,13 @@ def _record(standing: Standing) -> dict[str, str]:
     row |= {title: f"{value:z.4f}" for title, value in ends.items()}
     for task in standing.tasks:
         several = len(standing.tasks) > 1
-        figures = {score: getattr(task, score).value for score in scores if several}
-        figures |= {f"inflation_{end}": getattr(task.inflation, end) for end in ("low", "high")}
+        figures = {f"inflation_{end}": getattr(task.inflation, end) for end in ("low", "high")}
         published = standing.published.get(task.settings.tasks, {})
         if isinstance(published.get(task.metric), int | float):
             figures["published"] = published[task.metric]
-        cells: dict[str, str] = {"verdict": task.verdict} if several else {}
+        cells: dict[str, str] = {}
+        if several:
+            cells = {"verdict": task.verdict} | _score_cells(task.plain.value, task.clean.value, task.clean_name)
         cells |= {title: f"{value:z.4f}" for title, value in figures.items()}
         cells["not_looked_for"] = Name("; ".join(each.kind for each in task.not_looked_for or ()))
         cells |= {"items": str(task.items), "settings": Name(settings_text(task))}

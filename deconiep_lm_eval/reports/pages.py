@@ -7,10 +7,19 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from deconiep_lm_eval.reports.report_file import FLAGGED, PAGES, REPORT
-from deconiep_lm_eval.reports.result import AuditResult, ControlsRecord, Figure, LookedFor, Subject, TaskResult
-from deconiep_lm_eval.reports.wording import INVALID_CONTROLS
+from deconiep_lm_eval.reports.result import (
+    AuditResult,
+    CleanRecord,
+    ControlsRecord,
+    Figure,
+    LookedFor,
+    Subject,
+    TaskResult,
+)
+from deconiep_lm_eval.reports.wording import CLEAN_METHODS, INVALID_CONTROLS
 from deconiep_lm_eval.runtime.storage import write_json, write_json_lines, write_text
 from deconiep_lm_eval.runtime.text_table import as_cell, as_code
+from deconiep_lm_eval.stats.clean_score import CleanScore
 from deconiep_lm_eval.stats.intervals import Interval
 
 # What a reader must know before acting on a verdict.
@@ -25,6 +34,23 @@ def interval_text(figure: Figure | Interval | None, sign: str = "") -> str:
     if figure is None:
         return "none"
     return f"{figure.value:{sign}z.3f} [{figure.low:{sign}z.3f}, {figure.high:{sign}z.3f}]"
+
+
+def score_text(score: CleanRecord | CleanScore) -> str:
+    if score.value is None:
+        return f"{score.low:z.3f} to {score.high:z.3f}"
+    return interval_text(Interval(score.value, score.low, score.high))
+
+
+def clean_text(task: TaskResult) -> str:
+    return f"{score_text(task.clean)}, {CLEAN_METHODS[task.clean.method]}"
+
+
+def inflation_text(task: TaskResult) -> str:
+    """The plain score less the clean one. It too is a range where that is."""
+    if task.clean.value is None:
+        return f"{task.inflation.low:+z.3f} to {task.plain.value - task.clean.low:+z.3f}"
+    return interval_text(task.inflation, "+")
 
 
 def item_count(task: TaskResult) -> str:
@@ -106,13 +132,9 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.filters |= {"code": as_code, "cell": as_cell, "interval": interval_text, "item_count": item_count}
 _TEMPLATES.filters |= {"coverage": coverage_text, "controls": controls_text, "flagged": flagged_text}
-_TEMPLATES.filters |= {
-    "verdict": verdict_text,
-    "reason": reason_text,
-    "failure": failure_text,
-    "settings": settings_text,
-}
-_TEMPLATES.filters |= {"tolerance": tolerance_text, "subjects": most_flagged_first}
+_TEMPLATES.filters |= {"verdict": verdict_text, "reason": reason_text, "failure": failure_text}
+_TEMPLATES.filters |= {"settings": settings_text, "tolerance": tolerance_text, "subjects": most_flagged_first}
+_TEMPLATES.filters |= {"score": score_text, "clean": clean_text, "inflation": inflation_text}
 
 
 def write_reports(out: Path, report: AuditResult, flagged: Iterable[dict[str, Any]]) -> None:

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self, cast
 
 from pydantic import BaseModel, Field, ValidationInfo, model_validator
 
-from deconiep_lm_eval.stats.findings import Memorisation, Validity, Verdict, overall
+from deconiep_lm_eval.stats.findings import CleanMethod, Memorisation, Validity, Verdict, overall
 
 FORMAT_VERSION = 5
 KIND: Literal["deconiep-audit"] = "deconiep-audit"
@@ -40,6 +40,23 @@ class Figure(Record, frozen=True):
     value: float
     low: float
     high: float
+
+
+class CleanRecord(Record, frozen=True):
+    """What the checkpoint would have scored with no leak, with its 95% interval."""
+
+    value: float | None = Field(description="Null where there is only a range.")
+    low: float
+    high: float
+    method: CleanMethod = Field(description="The plain score of a pass, the score with δ, the estimate, or a range.")
+
+
+class PlaceboRecord(Record, frozen=True):
+    """δ, forced onto items that did not leak."""
+
+    items: int
+    loss: Figure = Field(description="What their score falls by.")
+    skill_lost: Figure = Field(description="That loss, times the share of the benchmark that got δ.")
 
 
 class ModelRecord(Record, frozen=True):
@@ -163,13 +180,15 @@ class TaskResult(Record, frozen=True):
     distinct_items: int = Field(ge=1, description="Copies of an item count once.")
     dataset: DatasetRecord
     plain: Figure
-    decontaminated: Figure | None = Field(description="The score with δ. Null where there is none.")
+    clean: CleanRecord = Field(description="The one score to show and to rank by.")
+    decontaminated: Figure | None = Field(description="The score with δ. Since format 5, null unless it is `clean`.")
     reference: Figure | None = Field(description="The reference's plain score.")
     inflation: Figure = Field(description="The gain from memorised items. Before format 3, it was the drop.")
-    estimated_clean: Figure = Field(description="Plain less inflation. It is an estimate, and not DeconIEP's score.")
-    drop: Figure | None = Field(description="Plain less decontaminated.")
+    estimated_clean: Figure | None = Field(description="The estimate, made with no δ. Null where `clean` is a range.")
+    drop: Figure | None = Field(description="Plain less the score with δ, published or not.")
+    placebo: PlaceboRecord | None = _since(5, "The check of δ. Null if none was run.")
     second_opinion: Figure | None = Field(description="The inflation by memorised items against the others alone.")
-    disagreement: str | None = _since(3, "Set if the drop is outside the inflation's interval.")
+    disagreement: str | None = _since(3, "Why the score with δ is not the clean one.")
     memorisation: Memorisation
     finding: str
     signs: list[FindingRecord] | None = _since(3, "What each test found.")
@@ -190,12 +209,9 @@ class TaskResult(Record, frozen=True):
 
     @property
     def clean_name(self) -> Literal["decontaminated", "estimated_clean"]:
-        """The field with the best score that the audit has for a checkpoint with no leak."""
-        return "decontaminated" if self.decontaminated else "estimated_clean"
-
-    @property
-    def clean_score(self) -> Figure:
-        return self.decontaminated or self.estimated_clean
+        """Whether the clean score is DeconIEP's."""
+        is_ours = self.decontaminated and self.clean.method in ("delta", "plain")
+        return "decontaminated" if is_ours else "estimated_clean"
 
 
 def verdict_of(tasks: Sequence[TaskResult]) -> Verdict:

@@ -1,9 +1,9 @@
 """The sentence for each value that the `test` step gives. No other module puts a finding or a verdict into words."""
 
 from deconiep_lm_eval.stats import by_heart_test, control_test, order_test
+from deconiep_lm_eval.stats.clean_score import DeltaScore
 from deconiep_lm_eval.stats.coverage import LeakKind
-from deconiep_lm_eval.stats.findings import Finding, Pattern, Validity
-from deconiep_lm_eval.stats.intervals import Interval
+from deconiep_lm_eval.stats.findings import CleanMethod, DeltaFault, Finding, Pattern, Validity
 from deconiep_lm_eval.stats.prospect import Prospect, Way
 from deconiep_lm_eval.stats.reference_check import Doubt
 from deconiep_lm_eval.stats.thresholds import LEAST_CONTROLS, LEAST_ITEMS
@@ -34,6 +34,12 @@ INVALID_CONTROLS: dict[Validity | None, str] = {
     "too few": "the controls are too few",
     "different": "the controls are not like the items",
     "seen": "the checkpoint seems to have seen the controls",
+}
+CLEAN_METHODS: dict[CleanMethod, str] = {
+    "plain": "the plain score",
+    "delta": "decontaminated with δ",
+    "estimate": "estimated",
+    "range": "only a range",
 }
 _NEW_CONTROLS = "Name items of the same kind that the checkpoint cannot have seen, with --controls"
 
@@ -142,15 +148,15 @@ def why_not_looked_for(kind: LeakKind, grounds: Grounds) -> str:
     return f"{INVALID_CONTROLS[grounds.validity]}, and no base of its own vouches for the checkpoint"
 
 
-def disagreement(removed: Interval, inflation: Interval) -> str | None:
-    """A warning if what δ took off the score lies outside the inflation's interval."""
-    if inflation.low <= removed.value <= inflation.high:
-        return None
-    amount, error = ("less", "high") if removed.value < inflation.low else ("more", "low")
-    return (
-        f"δ took away {removed.value:.3f}, which is {amount} than the inflation, so the decontaminated score may be "
-        f"too {error}."
-    )
+def why_not_delta(fault: DeltaFault, delta: DeltaScore) -> str:
+    match fault:
+        case "unchecked":
+            why = "too few items are unseen to check δ with a placebo"
+        case "placebo":
+            why = "δ also changes the score of items that never leaked"
+        case "estimate":
+            why = f"δ took away {delta.drop.value:z.3f}, which is outside the inflation's interval"
+    return f"The clean score is the estimate, since {why}."
 
 
 def _clause(finding: Finding) -> str:

@@ -57,6 +57,21 @@ def _report_3(report: Json) -> None:
         task["settings"] = {"tasks": task["task"], **shared}
 
 
+def _report_4(report: Json) -> None:
+    """Format 5 has one clean score. No placebo had checked δ, so it stands unless the estimate disagreed."""
+    for task in report["tasks"]:
+        estimate = task["estimated_clean"]
+        if task["verdict"] == "pass":
+            task["clean"] = task["plain"] | {"method": "plain"}
+        elif task["verdict"] == "inconclusive":
+            low = 0.0 if task["reference_doubt"] else estimate["low"]
+            task["clean"] = {"value": None, "low": low, "high": estimate["high"], "method": "range"}
+        elif task["decontaminated"] and not task.get("disagreement"):
+            task["clean"] = task["decontaminated"] | {"method": "delta"}
+        else:
+            task["clean"] = estimate | {"method": "estimate"}
+
+
 def _generator_1(config: Json) -> None:
     """Format 1 had no gate."""
     config["gate"] = None
@@ -79,6 +94,7 @@ _STEPS: dict[tuple[Format, int], Callable[[Json], None]] = {
     ("an audit's report", 1): _report_1,
     ("an audit's report", 2): _report_2,
     ("an audit's report", 3): _report_3,
+    ("an audit's report", 4): _report_4,
     ("a DeconIEP generator", 1): _generator_1,
     ("a DeconIEP generator", 4): lambda config: _gate_without_reads_documents(config["gate"]),
     ("a tuned method", 2): _tuned_2,

@@ -1,6 +1,5 @@
 """The `test` step: from a task's scores to the flagged items, the inflation and the verdict."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -31,6 +30,7 @@ class Evidence:
             score=grades.mean,
             strongest=next(iter(tests.findings), None),
             inflation=self.inflation,
+            is_measured=self._is_measured,
             validity=tests.validity,
             own_base=tests.own_base,
             reference_doubt=tests.reference_doubt,
@@ -50,25 +50,14 @@ class Evidence:
     @cached_property
     def inflation(self) -> Interval:
         """One estimate, with its own interval, within what a score allows. It is 0 unless memorisation is shown."""
-        estimate, ceiling = self._estimate(), self.plain.high
+        estimate, ceiling = self._estimate, self.plain.high
         if not estimate:
             return Interval(0.0, 0.0, ceiling)
         value = min(max(0.0, estimate.value), self.plain.value)
-        high = min(ceiling, value + estimate.margin + self._uncovered)
-        if self._controls_that_show and not self._usable and not self.group_contrast:
-            high = ceiling  # Controls that leaked in part show no more than a bound below.
+        high = min(ceiling, value + estimate.margin + self._uncovered) if self._is_measured else ceiling
         if not self.tests.significant:
             return Interval(0.0, 0.0, high)
         return Interval(value, max(0.0, value - estimate.margin), high)
-
-    @property
-    def estimated_clean(self) -> Interval:
-        """plain − inflation, with their margins on each side added in quadrature."""
-        plain, gain = self.plain, self.inflation
-        value = plain.value - gain.value
-        below = math.hypot(plain.value - plain.low, gain.high - gain.value)
-        above = math.hypot(plain.high - plain.value, gain.value - gain.low)
-        return Interval(value, max(0.0, value - below), min(1.0, value + above))
 
     @cached_property
     def group_contrast(self) -> Estimate | None:
@@ -124,6 +113,12 @@ class Evidence:
         run, grades = self._usable.run, self.scores.grades
         return float(grades.weights @ (grades.plain * (run.subjects[~run.is_control] < 0)))
 
+    @property
+    def _is_measured(self) -> bool:
+        """Controls that leaked in part show no more than a bound below."""
+        return bool(self._estimate and (self._usable or self.group_contrast or not self._controls_that_show))
+
+    @cached_property
     def _estimate(self) -> Estimate | None:
         """By the best stand-in for unseen items: controls, the other items, the other order, or the own base."""
         tests, grades = self.tests, self.scores.grades

@@ -32,6 +32,8 @@ class Grounds:
     score: float
     strongest: Finding | None
     inflation: Interval
+    is_measured: bool
+    """Whether the inflation has an estimate, and not only bounds."""
     validity: Validity | None
     own_base: bool
     reference_doubt: Doubt | None
@@ -87,6 +89,10 @@ class Judgement:
         if self.reason in (Reason.EXCEEDS_TOLERANCE, Reason.ALL_MEMORISED):
             return "inflated"
         return "pass" if self.reason is Reason.WITHIN_TOLERANCE else "inconclusive"
+
+    @property
+    def is_measured_leak(self) -> bool:
+        return self.verdict == "inflated" and self.grounds.is_measured
 
     @property
     def doubt(self) -> Doubt | None:

@@ -1,0 +1,58 @@
+"""The one score that a task is shown and ranked by: what the checkpoint would have scored with no leak."""
+
+import math
+from typing import NamedTuple
+
+from deconiep_lm_eval.stats.findings import CleanMethod, DeltaFault
+from deconiep_lm_eval.stats.intervals import Estimate, Interval
+from deconiep_lm_eval.stats.verdict import Judgement
+
+
+class CleanScore(NamedTuple):
+    """A score with its 95% interval or, with no `value`, the range that it lies in."""
+
+    value: float | None
+    low: float
+    high: float
+    method: CleanMethod
+
+
+class DeltaScore(NamedTuple):
+    """The score with δ, what δ took away, and how much of that the placebo shows to be skill."""
+
+    score: Interval
+    drop: Interval
+    skill_lost: Estimate | None
+
+
+def estimated_clean(plain: Interval, inflation: Interval) -> Interval:
+    """plain − inflation, with their margins on each side added in quadrature."""
+    value = plain.value - inflation.value
+    below = math.hypot(plain.value - plain.low, inflation.high - inflation.value)
+    above = math.hypot(plain.high - plain.value, inflation.value - inflation.low)
+    return Interval(value, max(0.0, value - below), min(1.0, value + above))
+
+
+def fault_of(delta: DeltaScore, judgement: Judgement) -> DeltaFault | None:
+    """Why the score with δ is not to be published."""
+    inflation, lost = judgement.grounds.inflation, delta.skill_lost
+    if lost is None:
+        return "unchecked"
+    if abs(lost.value) - lost.margin > judgement.criteria.tolerance:
+        return "placebo"
+    return None if inflation.low <= delta.drop.value <= inflation.high else "estimate"
+
+
+def clean_score(judgement: Judgement, plain: Interval, delta: DeltaScore | None = None) -> CleanScore:
+    """The plain score on a pass. For a leak that is shown and measured, δ's or else the estimate. Otherwise a range."""
+    grounds = judgement.grounds
+    if judgement.verdict == "pass":
+        return CleanScore(*plain, "plain")
+    estimate = estimated_clean(plain, grounds.inflation)
+    if judgement.is_measured_leak:
+        if delta and not fault_of(delta, judgement):
+            return CleanScore(*delta.score, "delta")
+        return CleanScore(*estimate, "estimate")
+    # Nothing bounds a leak that the reference shares.
+    is_unbounded = grounds.rests_on_reference and (judgement.doubt or judgement.criteria.lineage_doubt)
+    return CleanScore(None, 0.0 if is_unbounded else estimate.low, estimate.high, "range")

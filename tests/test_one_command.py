@@ -1,0 +1,87 @@
+"""`lm_eval --model deconiep` with no generator."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from harness_runs import evaluate, run
+from lm_eval.loggers import EvaluationTracker
+from lm_eval.utils import make_table
+
+from deconiep_lm_eval import DeconIEPError
+from deconiep_lm_eval.decontamination.training import train
+
+
+@pytest.fixture
+def scored(leaks, tmp_path, monkeypatch):
+    monkeypatch.setenv("DECONIEP_CACHE", str(tmp_path / "cache"))
+
+    def call(model, limit=60, **arguments):
+        tracker = EvaluationTracker(output_path=str(tmp_path / "results"))
+        flags = {"limit": limit, "batch_size": 16, "evaluation_tracker": tracker}
+        results = evaluate(
+            "deconiep", {"pretrained": model, **arguments}, ["deconiep_file"], {"file": leaks.file}, **flags
+        )
+        ours = results["config"]["deconiep"]["tasks"]["deconiep_file"]
+        return results, ours, tracker.general_config_tracker.model_name
+
+    return call
+
+
+@pytest.fixture
+def with_card(leaks, tmp_path):
+    folder = shutil.copytree(leaks.model("whole"), tmp_path / "model")
+    (folder / "README.md").write_text(f"---\nbase_model: {leaks.model('base')}\n---\n")
+    return str(folder)
+
+
+@pytest.mark.slow
+def test_it_finds_the_base_corrects_the_leak_and_then_trains_no_more(scored, with_card, monkeypatch):
+    results, task, name = scored(with_card)
+    figure = results["results"]["deconiep_file"]["acc,none"]
+    assert (task["verdict"], task["clean"]["method"], task["items"]) == ("inflated", "delta", 60)
+    assert figure == pytest.approx(task["clean"]["value"], abs=0.01) and figure < task["plain"]["low"]
+    assert name.endswith("-deconiep") and "inflated\n  clean" in make_table(results)
+    assert results["config"]["model_args"] == {"pretrained": with_card}
+    monkeypatch.setattr(train, "fit_gated", None)
+    assert scored(with_card)[1] == task
+
+
+@pytest.mark.parametrize(
+    ("model", "with_controls", "method", "suffix"),
+    [
+        ("clean", True, "plain", "-deconiep"),
+        ("whole", True, "estimate", "-deconiep-uncorrected"),
+        ("whole", False, "range", "-deconiep-uncorrected"),
+    ],
+)
+def test_a_figure_that_is_no_clean_score_is_filed_so(scored, leaks, caplog, model, with_controls, method, suffix):
+    more = {"controls": leaks.controls, "tolerance": 0.1} if with_controls else {}
+    results, task, name = scored(leaks.model(model), 100, **more)
+    assert task["clean"]["method"] == method and name.endswith(suffix) and "No base was found" in caplog.text
+    assert results["results"]["deconiep_file"]["acc,none"] == pytest.approx(task["plain"]["value"])
+    assert ("is not a clean score" in make_table(results)) == (method != "plain")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [({"predict_only": True}, "--predict_only"), ({"samples": {"deconiep_file": [0]}}, "--samples")],
+)
+def test_a_run_that_an_audit_cannot_repeat_is_refused(leaks, loads, flags, words):
+    with pytest.raises(DeconIEPError, match=words):
+        evaluate("deconiep", {"pretrained": leaks.model("clean")}, ["deconiep_file"], {"file": leaks.file}, **flags)
+    assert not loads
+
+
+@pytest.mark.slow
+def test_the_command_ends_on_the_verdict_or_on_a_message(leaks, bare_harness, tmp_path):
+    words = [sys.executable, "-m", "lm_eval", "--model", "deconiep", "--tasks", "deconiep_file", "--limit", "60"]
+    words += ["--metadata", json.dumps({"file": leaks.file}), "--num_fewshot", "1", "--output_path", str(tmp_path)]
+    out = run(*words, "--model_args", f"pretrained={leaks.model('clean')},reference=none,token=hf_secret")
+    assert "(acc, 1-shot, 60 items): inconclusive" in out and out.rstrip().endswith("report.html.")
+    (file,) = tmp_path.glob("*-deconiep-uncorrected/results_*.json")
+    assert "hf_secret" not in file.read_text() and json.loads(file.read_text())["config"]["deconiep"]["verdict"]
+    failed = subprocess.run([*words, "--model_args", "pretrained=/no/such"], capture_output=True, text=True)
+    assert failed.returncode == 2 and "/no/such" in failed.stderr and "Traceback" not in failed.stderr
