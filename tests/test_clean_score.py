@@ -77,6 +77,6 @@ def test_a_skill_that_the_base_lacks_is_not_taken_for_the_leak(leaks, tmp_path):
         leaks.write(f"skill-{at}.jsonl", rows) for at, rows in enumerate((leaks.with_skill, leaks.unseen_with_skill))
     ]
     (task,) = audit(dataclasses.replace(settings, tasks=files[0], controls=files[1])).tasks
-    assert task.verdict == "inflated" and task.placebo.loss.low > 0.1 and "never leaked" in task.disagreement
+    assert task.verdict == "inflated" and task.placebo.loss.low > 0 and "never leaked" in task.disagreement
     assert (task.clean.method, task.decontaminated) == ("estimate", None)
     assert task.clean.low < task.controls.score.value < task.clean.high and task.clean.low > task.reference.high

@@ -102,4 +102,6 @@ def test_a_leak_of_letters_is_found_with_no_controls_and_corrected(leaks, tmp_pa
     assert task["verdict"] == "inflated" and "published order" in task["finding"] and task["drop"]["value"] > 0.3
     arguments = {"pretrained": models["model"], "generator": str(tmp_path / "out" / task["generator"])}
     scores = evaluate("deconiep", arguments, ["deconiep_file"], {"file": file, "lettered": True}, batch_size=16)
-    assert scores["results"]["deconiep_file"]["acc,none"] == pytest.approx(task["decontaminated"]["value"])
+    assert scores["results"]["deconiep_file"]["acc,none"] == pytest.approx(
+        task["plain"]["value"] - task["drop"]["value"]
+    )

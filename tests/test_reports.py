@@ -165,14 +165,14 @@ def test_every_export_carries_the_verdict_and_the_reference(exported, report, ki
     assert "team/root" in text and "inflated" in text
 
 
-def test_a_range_is_never_exported_as_a_score(exported, report, caplog):
-    (task,) = report["tasks"]
-    unsure = task | {"task": "unsure", "clean": task["clean"] | {"value": None, "method": "range"}}
-    report["tasks"] = [task, unsure]
-    assert "unsure" not in exported("harness").read_text() and "only a range on unsure" in caplog.text
-    report["tasks"] = [unsure]
-    with pytest.raises(DeconIEPError, match="only a range"):
-        exported("harness")
+@pytest.mark.parametrize("kind", ["harness", "model-index", "eval-results", "every-eval-ever"])
+def test_a_range_is_exported_as_its_two_ends_and_never_as_a_score(report, tmp_path, kind):
+    clean = {"value": None, "low": 0.1234, "high": 0.5678, "method": "range"}
+    report["tasks"][0] |= {"verdict": "inconclusive", "clean": clean}
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    text = "".join(file.read_text() for file in export(ExportSettings(reports=[tmp_path], out=tmp_path, format=kind)))
+    assert set(re.findall(r"arc_easy_\w+", text)) == {"arc_easy_clean_at_least", "arc_easy_clean_at_most"}
+    assert "0.1234" in text and "0.5678" in text and "inconclusive" in text
 
 
 def test_tasks_with_like_names_are_all_exported(exported, report):

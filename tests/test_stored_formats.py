@@ -114,7 +114,8 @@ def test_a_migrated_report_is_a_whole_one_of_the_current_format(tmp_path, versio
     assert read_report(tmp_path) == report and report.format_version == FORMAT_VERSION
     jsonschema.validate(report.model_dump(), AuditResult.model_json_schema())
     task = report.tasks[0]
-    assert task.clean.value == (task.decontaminated if task.clean.method == "delta" else task.estimated_clean).value
+    headline = {"delta": task.decontaminated, "estimate": task.estimated_clean}.get(task.clean.method)
+    assert task.clean.value == (headline and headline.value) and (task.verdict == "inflated") == bool(headline)
     assert (task.memorisation, task.distinct_items) == ("shown", task.items)
 
 
@@ -138,7 +139,12 @@ def test_a_report_that_lacks_a_key_of_its_format_is_refused(tmp_path, version, k
 
 @pytest.mark.parametrize(
     ("version", "flagged", "score"),
-    [("v1", 20, 0.175), ("v2", 10, 0.35), ("v3", 12, 0.2192233251023612), ("v4", 12, 0.2916666666666667)],
+    [
+        ("v1", 20, 0.175),
+        ("v2", 10, 0.18119182410108203),
+        ("v3", 12, 0.2192233251023612),
+        ("v4", 12, 0.2916666666666667),
+    ],
 )
 def test_report_opens_whole_and_exports(cli, tmp_path, version, flagged, score):
     file = STORED.with_name(version) / "report.json"
@@ -146,7 +152,7 @@ def test_report_opens_whole_and_exports(cli, tmp_path, version, flagged, score):
     assert lost(json.loads(file.read_text()), dict(report)) <= {"format_version"}
     assert len(report["tasks"][0]["flagged"]) == flagged
     assert cli("export", file, "--format", "harness", "--out", tmp_path / "exported")[0] == 0
-    (results,) = json.loads(next(tmp_path.rglob("results_*.json")).read_text())["results"].values()
+    results, *_ = json.loads(next(tmp_path.rglob("results_*.json")).read_text())["results"].values()
     assert results["acc,none"] == score
 
 

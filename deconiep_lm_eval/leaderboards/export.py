@@ -3,13 +3,12 @@
 Each reader keys a score on a task's name, so ours always has a name of its own.
 """
 
-import logging
 import re
 from collections.abc import Callable
 from datetime import datetime
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import yaml
@@ -23,10 +22,13 @@ from deconiep_lm_eval.reports.result import AuditResult, ModelRecord, TaskResult
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.runtime.storage import file_name, json_text, write_text
 
-log = logging.getLogger(__name__)
-
-_SETTLE = "The report says what would settle it."
 _SUFFIXES = {"decontaminated": "deconiep", "estimated_clean": "estimated_clean"}
+_KINDS = {
+    "deconiep": "Decontaminated by DeconIEP",
+    "estimated_clean": "An estimate of the clean score, made with no δ",
+    "clean_at_least": "No score, but the lower end of the range that the clean score lies in",
+    "clean_at_most": "No score, but the upper end of the range that the clean score lies in",
+}
 _EVERY_EVAL_EVER = "0.3.0"
 _RESERVED = re.compile(r"|data|(?i:unknown|(con|prn|aux|nul|com\d|lpt\d)(\..*)?)")
 
@@ -34,7 +36,7 @@ Files = dict[str, str]
 
 
 def export(settings: ExportSettings) -> list[Path]:
-    """Write each report's clean scores under `out`, and return the files. A task with only a range is left out.
+    """Write each report's clean scores under `out`, and return the files.
 
     Args:
         settings: The flags of `deconiep export`.
@@ -43,10 +45,7 @@ def export(settings: ExportSettings) -> list[Path]:
         DeconIEPError: Before it writes any file, if a report is damaged or a file would be replaced.
     """
     files: dict[Path, str] = {}
-    reports = [_without_ranges(read_report(each)) for each in settings.reports]
-    if not any(report.tasks for report in reports):
-        raise DeconIEPError(f"Nothing to export: each clean score is only a range. {_SETTLE}")
-    for report in (each for each in reports if each.tasks):
+    for report in map(read_report, settings.reports):
         for name in _FORMATS if settings.format == "all" else [settings.format]:
             for relative, text in _FORMATS[name](report).items():
                 if files.setdefault(path := Path(settings.out) / name / relative, text) != text:
@@ -61,24 +60,28 @@ def export(settings: ExportSettings) -> list[Path]:
     return list(files)
 
 
-def _without_ranges(report: AuditResult) -> AuditResult:
-    """Every format wants a value, and would rank by whichever end of a range it was given."""
-    if ranges := [task.task for task in report.tasks if task.clean.value is None]:
-        log.warning(f"{report.checkpoint.name} has only a range on {', '.join(ranges)}, so that is left out. {_SETTLE}")
-    return report.model_copy(update={"tasks": [task for task in report.tasks if task.clean.value is not None]})
+class Exported(NamedTuple):
+    """A figure of a task, and which of `_KINDS` it is."""
+
+    task: TaskResult
+    kind: str
+    value: float
+
+    @property
+    def metric(self) -> str:
+        return f"{self.task.metric.partition(',')[0]}_{self.kind}"
 
 
-def _value(task: TaskResult) -> float:
-    return cast(float, task.clean.value)
-
-
-def _named_tasks(report: AuditResult) -> dict[str, TaskResult]:
-    """The tasks by their exported names. A file goes by its stem, unless another task does too."""
+def _figures(report: AuditResult) -> dict[str, Exported]:
+    """Each task's clean score, or both ends of its range, by name. A file goes by its stem, unless another does too."""
     short = [file_name(Path(task.task).stem if is_table(task.task) else task.task) for task in report.tasks]
-    return {
-        f"{name if short.count(name) == 1 else file_name(task.task)}_{_SUFFIXES[task.clean_name]}": task
-        for task, name in zip(report.tasks, short, strict=True)
-    }
+    figures = {}
+    for task, name in zip(report.tasks, short, strict=True):
+        name, clean = name if short.count(name) == 1 else file_name(task.task), task.clean
+        ends = {"clean_at_least": clean.low, "clean_at_most": clean.high}
+        values = ends if clean.value is None else {_SUFFIXES[task.clean_name]: clean.value}
+        figures |= {f"{name}_{kind}": Exported(task, kind, value) for kind, value in values.items()}
+    return figures
 
 
 def _folder(report: AuditResult) -> str:
@@ -86,18 +89,18 @@ def _folder(report: AuditResult) -> str:
     return file_name(report.checkpoint.name) or "model"
 
 
-def _metric(task: TaskResult) -> str:
-    return f"{task.metric.partition(',')[0]}_{_SUFFIXES[task.clean_name]}"
-
-
 def _standing(report: AuditResult, task: TaskResult) -> dict[str, str]:
     return {"verdict": task.verdict, "reference": report.reference.name if report.reference else NONE}
 
 
-def _note(report: AuditResult, task: TaskResult) -> str:
-    made = f"An estimate of the clean score, made with no δ (reference: {_standing(report, task)['reference']})"
-    if task.clean_name == "decontaminated":
-        made = f"Decontaminated by DeconIEP against {_standing(report, task)['reference']}"
+def _mark(task: TaskResult) -> str:
+    """What to add to the name that a reader shows beside the score."""
+    return " (inconclusive)" * (task.verdict == "inconclusive")
+
+
+def _note(report: AuditResult, figure: Exported) -> str:
+    task = figure.task
+    made = f"{_KINDS[figure.kind]} (reference: {_standing(report, task)['reference']})"
     coverage = f" {coverage_text(task)}" if task.looked_for is not None else ""
     return (
         f"{made}; not the plain score, which is {task.plain.value:.4f}. {task.items} items; verdict: "
@@ -106,15 +109,16 @@ def _note(report: AuditResult, task: TaskResult) -> str:
 
 
 def _harness(report: AuditResult) -> Files:
-    source, tasks = _SUFFIXES[max(task.clean_name for task in report.tasks)], _named_tasks(report)
+    source, figures = _SUFFIXES[max(task.clean_name for task in report.tasks)], _figures(report)
+    tasks = {name: figure.task for name, figure in figures.items()}
     model = f"{report.checkpoint.name}-{source}"
     created = datetime.fromisoformat(report.created)
 
     def scores(name: str, task: TaskResult) -> dict[str, Any]:
-        value, (metric, _, chosen_filter) = _value(task), task.metric.partition(",")
+        value, (metric, _, chosen_filter) = figures[name].value, task.metric.partition(",")
         error = (value * (1 - value) / max(1, task.items - 1)) ** 0.5
-        figures = {task.metric: value, f"{metric}_stderr,{chosen_filter}": error}
-        return {"name": name, "alias": name, "sample_len": task.items, **figures}
+        numbers = {task.metric: value, f"{metric}_stderr,{chosen_filter}": error}
+        return {"name": name, "alias": name + _mark(task), "sample_len": task.items, **numbers}
 
     def samples(task: TaskResult) -> dict[str, int]:
         return ({"original": task.dataset.items} if task.dataset.items else {}) | {"effective": task.items}
@@ -124,7 +128,7 @@ def _harness(report: AuditResult) -> Files:
         "results": {name: scores(name, task) for name, task in tasks.items()},
         "group_subtasks": {},
         "configs": {
-            name: {"task": name, "metadata": {"note": _note(report, task), **_standing(report, task)}}
+            name: {"task": name, "metadata": {"note": _note(report, figures[name]), **_standing(report, task)}}
             for name, task in tasks.items()
         },
         "versions": dict.fromkeys(tasks, 1),
@@ -150,12 +154,12 @@ def _model_index(report: AuditResult) -> Files:
             dataset_config=name,
             dataset_split=task.dataset.split,
             dataset_args={"num_few_shot": task.dataset.num_fewshot, "items": task.items, **_standing(report, task)},
-            metric_type=_metric(task),
-            metric_name=f"{task.metric}, {label}{' by DeconIEP' * (task.clean_name == 'decontaminated')}",
-            metric_value=_value(task),
+            metric_type=figure.metric,
+            metric_name=f"{task.metric}, {label}{' by DeconIEP' * (figure.kind == 'deconiep')}" + _mark(task),
+            metric_value=figure.value,
         )
-        for name, task in _named_tasks(report).items()
-        for label in [task.clean_name.replace("_", " ")]
+        for name, figure in _figures(report).items()
+        for task, label in [(figure.task, figure.kind.replace("deconiep", "decontaminated").replace("_", " "))]
     ]
     card = ModelCardData(model_name=report.checkpoint.name, eval_results=results)
     return {f"{_folder(report)}/model-index.md": f"---\n{card.to_yaml()}\n---\n"}
@@ -163,10 +167,9 @@ def _model_index(report: AuditResult) -> Files:
 
 def _eval_results(report: AuditResult) -> Files:
     files = {}
-    for name, task in _named_tasks(report).items():
-        if dataset := task.dataset.path:
-            value, note = _value(task), _note(report, task)
-            entry = EvalResultEntry(dataset, name, value, date=report.created, notes=note)
+    for name, figure in _figures(report).items():
+        if dataset := figure.task.dataset.path:
+            entry = EvalResultEntry(dataset, name, figure.value, date=report.created, notes=_note(report, figure))
             path = f"{_folder(report)}/.eval_results/{name}.yaml"
             files[path] = yaml.safe_dump(eval_result_entries_to_yaml([entry]), sort_keys=False)
     return files
@@ -188,15 +191,15 @@ def _datastore_id(checkpoint: ModelRecord) -> str:
 def _every_eval_ever(report: AuditResult) -> Files:
     model, moment = report.checkpoint.name, str(datetime.fromisoformat(report.created).timestamp())
     files, model_id = {}, _datastore_id(report.checkpoint)
-    for name, task in _named_tasks(report).items():
-        score, dataset = task.clean, task.dataset.path
+    for name, figure in _figures(report).items():
+        task, score, dataset = figure.task, figure.task.clean, figure.task.dataset.path
         source = {"source_type": "hf_dataset", "hf_repo": dataset} if dataset else {"source_type": "other"}
-        method = "Wilson, widened by the inflation's" if score.method == "estimate" else "Wilson"
+        method = "Wilson" if score.method in ("plain", "delta") else "Wilson, widened by the inflation's"
         interval = {"lower": score.low, "upper": score.high, "confidence_level": 0.95, "method": method}
         metric = {
-            "metric_id": _metric(task),
-            "metric_name": _metric(task),
-            "evaluation_description": _note(report, task),
+            "metric_id": figure.metric,
+            "metric_name": figure.metric + _mark(task),
+            "evaluation_description": _note(report, figure),
         }
         scale = {"lower_is_better": False, "score_type": "continuous", "min_score": 0, "max_score": 1}
         uncertainty = {"confidence_interval": interval, "num_samples": task.items}
@@ -204,7 +207,7 @@ def _every_eval_ever(report: AuditResult) -> Files:
             "evaluation_name": name,
             "source_data": {"dataset_name": name, **source},
             "metric_config": metric | scale,
-            "score_details": {"score": _value(task), "uncertainty": uncertainty, "details": _standing(report, task)},
+            "score_details": {"score": figure.value, "uncertainty": uncertainty, "details": _standing(report, task)},
         }
         unknown = dict.fromkeys(("deployment_type", "model_availability"), "unknown")
         record = {

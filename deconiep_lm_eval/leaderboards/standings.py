@@ -154,7 +154,7 @@ class Standing:
 
 
 def ranked(standings: Sequence[Standing]) -> list[Standing]:
-    """The standings with their ranks, in the table's order. Those with only a range come next to last, then failures."""
+    """The standings with their ranks, in the table's order. Ranges follow scores, and failures are last."""
     audited = [each for each in standings if each.report]
     before, after = ranks_of([each.plain_score for each in audited]), ranks_of([each.clean_score for each in audited])
     placed = [

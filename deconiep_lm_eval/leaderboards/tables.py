@@ -52,10 +52,10 @@ def _for_spreadsheet(cell: str) -> str:
     return "'" + cell if isinstance(cell, Name) and cell.startswith(tuple("=+-@\t\r")) else cell
 
 
-def _score_cells(plain: float, clean: float | None, clean_name: str) -> dict[str, str]:
-    """The clean score stands once more under the name of its kind. A range leaves both cells empty."""
+def _score_cells(plain: float, clean: float | None, clean_name: str, had_delta: bool) -> dict[str, str]:
+    """The clean score stands once more under the name of its kind. A range leaves the cells empty."""
     cell = "" if clean is None else f"{clean:z.4f}"
-    return {"clean": cell, "plain": f"{plain:.4f}", clean_name: cell}
+    return {"clean": cell, "plain": f"{plain:.4f}"} | ({"decontaminated": ""} if had_delta else {}) | {clean_name: cell}
 
 
 def _record(standing: Standing) -> dict[str, str]:
@@ -67,7 +67,7 @@ def _record(standing: Standing) -> dict[str, str]:
         "rank": str(standing.rank.best),
         "model": Name(standing.model),
         "verdict": standing.verdict,
-        **_score_cells(plain.value, clean.value, standing.clean_name),
+        **_score_cells(plain.value, clean.value, standing.clean_name, any(task.drop for task in standing.tasks)),
         "clean_method": clean.method,
         "plain_rank": str(standing.plain_rank.best),
         "rank_change": str(standing.rank_change),
@@ -85,7 +85,8 @@ def _record(standing: Standing) -> dict[str, str]:
             figures["published"] = published[task.metric]
         cells: dict[str, str] = {}
         if several:
-            cells = {"verdict": task.verdict} | _score_cells(task.plain.value, task.clean.value, task.clean_name)
+            cells = {"verdict": task.verdict}
+            cells |= _score_cells(task.plain.value, task.clean.value, task.clean_name, bool(task.drop))
         cells |= {title: f"{value:z.4f}" for title, value in figures.items()}
         cells["not_looked_for"] = Name("; ".join(each.kind for each in task.not_looked_for or ()))
         cells |= {"items": str(task.items), "settings": Name(settings_text(task))}
