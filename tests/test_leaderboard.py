@@ -87,6 +87,11 @@ def test_a_base_that_only_a_card_names_clears_no_one_on_a_board(leaks, tmp_path)
     given = {"models": child, "tasks": leaks.file, "limit": 100, "tolerance": 0.1, "out": tmp_path / "board"}
     (unvouched,) = leaderboard(LeaderboardSettings(**given))
     assert unvouched.verdict == "inconclusive" and "only a model card names it" in unvouched.reason
+    assert (unvouched.tasks[0].clean.value, unvouched.tasks[0].clean.low, unvouched.tasks[0].decontaminated) == (
+        None,
+        0,
+        None,
+    )
     (waived,) = leaderboard(LeaderboardSettings(**given, trust_reference=True))
     assert waived.verdict == "pass" and "waived" in waived.reason and waived.report.tasks[0].waiver
     assert leaderboard(LeaderboardSettings(**given, reference=leaks.model("base")))[0].verdict == "pass"

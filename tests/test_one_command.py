@@ -9,6 +9,8 @@ import pytest
 from harness_runs import evaluate, run
 from lm_eval.loggers import EvaluationTracker
 from lm_eval.utils import make_table
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from deconiep_lm_eval import DeconIEPError
 from deconiep_lm_eval.decontamination.training import train
@@ -63,6 +65,21 @@ def test_a_figure_that_is_no_clean_score_is_filed_so(scored, leaks, caplog, mode
     assert task["clean"]["method"] == method and name.endswith(suffix) and "No base was found" in caplog.text
     assert results["results"]["deconiep_file"]["acc,none"] == pytest.approx(task["plain"]["value"])
     assert ("is not a clean score" in make_table(results)) == (method != "plain")
+
+
+@pytest.mark.slow
+def test_an_adapter_is_corrected_on_a_tag_of_one_task(leaks, with_card, tmp_path):
+    data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": leaks.file}}, "test_split": "test"}
+    asked = {"doc_to_text": "Question: {{question}}\nAnswer:", "doc_to_choice": "choices", "doc_to_target": "answer"}
+    config = {"task": "own", "tag": ["tagged"], "output_type": "multiple_choice"} | data | asked
+    (tmp_path / "tasks").mkdir()
+    (tmp_path / "tasks/own.yaml").write_text(json.dumps(config))
+    model = AutoModelForCausalLM.from_pretrained(with_card)
+    get_peft_model(model, LoraConfig(r=1, target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
+    arguments = {"pretrained": str(tmp_path / "adapter"), "reference": leaks.model("base")}
+    results = evaluate("deconiep", arguments, ["tagged"], {}, [tmp_path / "tasks"], limit=60, batch_size=16)
+    task = results["config"]["deconiep"]["tasks"]["tagged"]
+    assert task["is_clean"] and results["results"]["own"]["acc,none"] < task["plain"]["low"]
 
 
 @pytest.mark.parametrize(

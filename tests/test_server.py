@@ -83,7 +83,7 @@ def test_a_written_leak_shows_and_its_estimate_is_never_named_as_ours(audited, l
     assert read_report(tmp_path / "audit")["tasks"][0]["decontaminated"] is None
     for page in ("report.md", "report.html"):
         text = (tmp_path / "audit" / page).read_text()
-        assert ", estimated" in text and "econtaminated" not in text
+        assert "estimated" in text and "econtaminated" not in text
     assert cli("export", tmp_path / "audit", "--out", tmp_path / "exported")[0] == 0
     exports = [file.read_text() for file in (tmp_path / "exported").rglob("*") if file.is_file()]
     assert len(exports) >= 3 and all("_estimated_clean" in text and "served_deconiep" not in text for text in exports)

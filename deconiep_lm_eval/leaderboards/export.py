@@ -75,7 +75,7 @@ class Exported(NamedTuple):
 def _figures(report: AuditResult) -> dict[str, Exported]:
     """Each task's clean score, or both ends of its range, by name. A file goes by its stem, unless another does too."""
     short = [file_name(Path(task.task).stem if is_table(task.task) else task.task) for task in report.tasks]
-    figures = {}
+    figures: dict[str, Exported] = {}
     for task, name in zip(report.tasks, short, strict=True):
         name, clean = name if short.count(name) == 1 else file_name(task.task), task.clean
         ends = {"clean_at_least": clean.low, "clean_at_most": clean.high}
@@ -101,9 +101,10 @@ def _mark(task: TaskResult) -> str:
 def _note(report: AuditResult, figure: Exported) -> str:
     task = figure.task
     made = f"{_KINDS[figure.kind]} (reference: {_standing(report, task)['reference']})"
+    plain = "it is" if task.clean.method == "plain" else "not"
     coverage = f" {coverage_text(task)}" if task.looked_for is not None else ""
     return (
-        f"{made}; not the plain score, which is {task.plain.value:.4f}. {task.items} items; verdict: "
+        f"{made}; {plain} the plain score, which is {task.plain.value:.4f}. {task.items} items; verdict: "
         f"{task.verdict}.{coverage}"
     )
 

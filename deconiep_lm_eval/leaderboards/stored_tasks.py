@@ -38,7 +38,7 @@ class TaskAudit(BaseModel):
         """The task's result, by the same rule and grounds, once the whole board has shown this of its lineage."""
         judgement = judge(self.judgement.grounds, replace(self.judgement.criteria, lineage_doubt=doubt))
         (task,), fields = self.report.tasks, verdict_fields(judgement)
-        if judgement.verdict != task.verdict:  # It has lost its pass.
+        if judgement.verdict == "inconclusive":  # The doubt may take away a pass, or widen a range.
             fields |= score_fields(judgement, Interval(**task["plain"]))
         return task.model_copy(update=fields)
 

@@ -151,4 +151,4 @@ def asset(name: str) -> str:
 
 def write_page(path: Path, **values: Any) -> None:
     """Write a page from the template that has the file's name."""
-    write_text(path, _TEMPLATES.get_template(path.name).render(caveat=CAVEAT, **values))
+    write_text(path, _TEMPLATES.get_template(path.name).render(caveat=CAVEAT, clean_methods=CLEAN_METHODS, **values))

@@ -65,7 +65,8 @@ def _report_4(report: Json) -> None:
             task["clean"] = task["plain"] | {"method": "plain"}
         elif task["verdict"] == "inconclusive":
             low = 0.0 if task["reference_doubt"] else estimate["low"]
-            task["clean"] = {"value": None, "low": low, "high": estimate["high"], "method": "range"}
+            high = max(estimate["high"], task["plain"]["high"])
+            task["clean"] = {"value": None, "low": low, "high": high, "method": "range"}
         elif task["decontaminated"] and not task.get("disagreement"):
             task["clean"] = task["decontaminated"] | {"method": "delta"}
         else:
