@@ -242,7 +242,7 @@ def test_too_few_items_never_pass_and_the_remedy_is_enough():
     judgement = evidence_of(observations(100), controls(100)).judgement
     needed = judgement.items_needed
     assert judgement.verdict == "inconclusive" and f"About {needed} items" in explanation(judgement)[1]
-    assert verdict(observations(needed + 20), controls(needed + 20)) == "pass"
+    assert verdict(observations(needed), controls(needed)) == "pass"
 
 
 def test_under_fifty_items_no_tolerance_passes():
@@ -264,7 +264,7 @@ def test_items_that_could_not_be_scored_never_pass(unscored, expected):
 
 
 def test_more_tasks_need_more_evidence():
-    sides = observations(500, 0.06, whole=False), controls()
+    sides = observations(500, 0.045, whole=False), controls()
     assert [evidence_of(*sides, tasks_audited=count).tests.memorisation for count in (1, 500)] == ["shown", "suspected"]
     verdicts = (["pass", "pass"], ["pass", "inconclusive"], ["inconclusive", "inflated"])
     assert [*map(overall, verdicts)] == ["pass", "inconclusive", "inflated"]

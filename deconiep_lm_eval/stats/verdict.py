@@ -108,7 +108,8 @@ class Judgement:
         items, limit, tolerance = self.grounds.items, self.grounds.whole_limit, self.criteria.tolerance
         if not (limit and tolerance):
             return None
-        return max(thresholds.LEAST_ITEMS, items + 1, math.ceil(items * limit.gain / tolerance))
+        # Half as many again, since a larger sample has more cuts to test, and so needs a few more leaked items.
+        return max(thresholds.LEAST_ITEMS, math.ceil(1.5 * items * max(1, limit.gain / tolerance)))
 
 
 def judge(grounds: Grounds, criteria: Criteria) -> Judgement:
