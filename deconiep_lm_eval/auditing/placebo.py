@@ -29,9 +29,9 @@ class Placebo(NamedTuple):
 
 def placebo_rows(collected: Collected, evidence: Evidence, openings: Sequence[float]) -> GradedRows | None:
     """Usable controls, or else items that the gate leaves alone: as many as it opens on. None if there are too few."""
-    tests, opened = evidence.tests, int(np.count_nonzero(openings))
-    if tests.comparison and tests.validity == "usable":
-        pool = collected.controls[tests.comparison.controls.source]
+    usable, opened = evidence.tests.usable, int(np.count_nonzero(openings))
+    if usable:
+        pool = collected.controls[usable.controls.source]
     else:
         pool = collected.graded.at([first for first, *_ in collected.copies.rows if not openings[first]])
     if not opened or len(pool.rows) < LEAST_CONTROLS:

@@ -46,7 +46,7 @@ def calibrate(tests: MemorisationTests) -> Gate:
     """The gate for the tested items. With no significant finding, it never opens."""
     if not tests.significant:
         return Gate()
-    usable = tests.comparison.controls.items if tests.comparison and tests.validity == "usable" else ()
+    usable = tests.usable.controls.items if tests.usable else ()
     items, controls = _Side.of(tests.items), _Side.of(usable)
     gate = Gate(*_signal_and_mixture(tests, items, controls))
     if not tests.has_reference:

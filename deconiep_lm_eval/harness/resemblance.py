@@ -46,7 +46,9 @@ class Resemblance:
         # The analyzer would otherwise take a run of spaces for one.
         self._marks = CountVectorizer(analyzer=lambda text: re.findall(r"(?s)(?=(...))", _shape(text)), binary=True)
         self._uses = np.asarray(self._marks.fit_transform(texts).sum(axis=0))[0]
-        self._sample = Random(0).sample(texts, min(len(texts), _MOST_COMPARED))
+        sample = Random(0).sample(texts, min(len(texts), _MOST_COMPARED))
+        self._items_closeness = self._closeness(sample, are_items=True)
+        self._items_oddness = self._oddness(sample, are_items=True)
 
     def are_copies(self, controls: Sequence[Item]) -> np.ndarray:
         return self._closeness([*map(_text, controls)]) >= thresholds.COPY_SIMILARITY
@@ -54,8 +56,8 @@ class Resemblance:
     def look_alike(self, controls: Sequence[Item]) -> bool:
         """Whether the controls are typed no more oddly than the items, and are no closer to them than they are."""
         texts = [*map(_text, controls)]
-        closeness = self._closeness(texts), self._closeness(self._sample, are_items=True)
-        oddness = self._oddness(texts), self._oddness(self._sample, are_items=True)
+        closeness = self._closeness(texts), self._items_closeness
+        oddness = self._oddness(texts), self._items_oddness
         p_values = [precedence_p_value(*sides, thresholds.STRICT_ODDS) for sides in (closeness, oddness)]
         return min(p_values) >= thresholds.STRICT_ALPHA
 

@@ -24,7 +24,7 @@ class Evidence:
     def judgement(self) -> Judgement:
         tests, grades = self.tests, self.scores.grades
         gaps = [gap for each in tests.comparisons if (gap := self.gap_to(each)) and gap.exceeds(0, self._gap_alpha)]
-        is_unchecked = tests.own_base and not self._usable and self._lead.exceeds(0, self._gap_alpha)
+        is_unchecked = tests.own_base and not tests.usable and self._lead.exceeds(0, self._gap_alpha)
         grounds = Grounds(
             items=len(tests.items),
             score=grades.mean,
@@ -79,16 +79,12 @@ class Evidence:
         ]
 
     @property
-    def _usable(self) -> ControlComparison | None:
-        return self.tests.comparison if self.tests.validity == "usable" else None
-
-    @property
     def _controls_that_show(self) -> ControlComparison | None:
         """The controls that can measure a significant finding: usable ones, or those that made it."""
-        comparison = self.tests.comparison
-        return (
-            comparison if comparison and (comparison.strength[0] or (self._usable and self.tests.significant)) else None
-        )
+        tests = self.tests
+        if tests.comparison and tests.comparison.strength[0]:
+            return tests.comparison
+        return tests.usable if tests.significant else None
 
     @property
     def _lead(self) -> Estimate:
@@ -97,8 +93,8 @@ class Evidence:
     @property
     def _baseline(self) -> Estimate | None:
         """The difference that a leak of any kind would raise."""
-        if self._usable:
-            return self.gap_to(self._usable)
+        if self.tests.usable:
+            return self.gap_to(self.tests.usable)
         return self._lead if self.tests.own_base and not self.tests.reference_doubt else None
 
     @property
@@ -108,24 +104,24 @@ class Evidence:
     @property
     def _uncovered(self) -> float:
         """What the subjects that lack usable controls add to the score."""
-        if not self._usable:
+        if not self.tests.usable:
             return 0.0
-        run, grades = self._usable.run, self.scores.grades
+        run, grades = self.tests.usable.run, self.scores.grades
         return float(grades.weights @ (grades.plain * (run.subjects[~run.is_control] < 0)))
 
     @property
     def _is_measured(self) -> bool:
         """Controls that leaked in part show no more than a bound below."""
-        return bool(self._estimate and (self._usable or self.group_contrast or not self._controls_that_show))
+        return bool(self._estimate and (self.tests.usable or self.group_contrast or not self._controls_that_show))
 
     @cached_property
     def _estimate(self) -> Estimate | None:
         """By the best stand-in for unseen items: controls, the other items, the other order, or the own base."""
         tests, grades = self.tests, self.scores.grades
-        if (controls := self._controls_that_show) and (self._usable or not self.group_contrast):
+        if (controls := self._controls_that_show) and (tests.usable or not self.group_contrast):
             sides = controls.run, grades, controls.controls.grades
             return inflation.against_controls(*sides, inflation.cut_of(*sides))
-        if self._usable:
+        if tests.usable:
             return self._baseline
         if self.group_contrast:
             return self.group_contrast
@@ -137,8 +133,8 @@ class Evidence:
         """k leaked items of n add k / n × (1 − score). It is not measured where a leak is found already."""
         if self.tests.findings or not self._baseline:
             return None
-        if self._usable:
-            fewest = coverage.fewest_against_controls(self._usable.run)
+        if self.tests.usable:
+            fewest = coverage.fewest_against_controls(self.tests.usable.run)
         else:
             fewest = coverage.fewest_by_heart(self.tests.by_heart[-1])
         if not fewest:

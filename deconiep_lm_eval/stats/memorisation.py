@@ -119,6 +119,11 @@ class MemorisationTests:
     def validity(self) -> Validity | None:
         return self.comparison.validity if self.comparison else None
 
+    @property
+    def usable(self) -> ControlComparison | None:
+        """The `comparison`, if its controls can stand for unseen items."""
+        return self.comparison if self.validity == "usable" else None
+
     @cached_property
     def by_heart(self) -> list[ByHeartTest]:
         """With no reference, and then with any."""
@@ -131,7 +136,7 @@ class MemorisationTests:
     @cached_property
     def item_evidence(self) -> ItemEvidence:
         """By the first test that is significant and flags an item. Usable controls come first."""
-        usable = self.comparison.run if self.comparison and self.validity == "usable" else None
+        usable = self.usable.run if self.usable else None
         by_heart, shown = self.by_heart[-1], {finding.pattern for finding in self.significant}
         scores = usable.scores[~usable.is_control] if usable else by_heart.scores()
         found = [usable.item_evidence()] if usable and shown and usable.findings else []

@@ -52,8 +52,7 @@ def prospect(
         return Prospect(Way.BY_CONTROLS, "usable", min(least_scores))
     if not own_base:
         return Prospect(Way.BLIND, validity)
-    is_doubted = criteria.lineage_doubt and not criteria.trust_reference
-    return Prospect(Way.DOUBTFUL_LINEAGE if is_doubted else Way.BY_OWN_BASE, validity)
+    return Prospect(Way.DOUBTFUL_LINEAGE if criteria.has_unwaived_doubt else Way.BY_OWN_BASE, validity)
 
 
 def _fewest_at_best(items: int, controls: int, alpha: float) -> int:

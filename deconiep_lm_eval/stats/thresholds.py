@@ -1,4 +1,4 @@
-"""Every threshold of the tests and the verdict. docs/verdicts.md has them as a table, with the reason for each.
+"""Every threshold of the tests and the verdict. docs/method.md has them as a table, with the reason for each.
 
 `tests/test_thresholds.py` takes each out in turn, and names a case that then changes.
 """

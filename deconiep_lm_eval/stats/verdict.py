@@ -23,6 +23,10 @@ class Criteria:
     lineage_doubt: Doubt | None = None
     """Why the reference may share a leak that its scores cannot show."""
 
+    @property
+    def has_unwaived_doubt(self) -> bool:
+        return bool(self.lineage_doubt) and not self.trust_reference
+
 
 @dataclass(frozen=True)
 class Grounds:
@@ -129,7 +133,7 @@ def judge(grounds: Grounds, criteria: Criteria) -> Judgement:
         Reason.UNCHECKED_LEAD: lead and lead.high > tolerance,
         Reason.TOO_FEW_ITEMS: grounds.items < thresholds.LEAST_ITEMS or (may_exceed and not is_sensitive),
         Reason.ZERO_SCORE: grounds.score == 0,
-        Reason.DOUBTFUL_LINEAGE: on_reference and criteria.lineage_doubt and not criteria.trust_reference,
+        Reason.DOUBTFUL_LINEAGE: on_reference and criteria.has_unwaived_doubt,
         Reason.WITHIN_TOLERANCE: True,
     }
     return Judgement(next(reason for reason, holds in conditions.items() if holds), grounds, criteria)
