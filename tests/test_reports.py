@@ -172,7 +172,8 @@ def test_a_range_is_exported_as_its_two_ends_and_never_as_a_score(report, tmp_pa
     (tmp_path / "report.json").write_text(json.dumps(report))
     text = "".join(file.read_text() for file in export(ExportSettings(reports=[tmp_path], out=tmp_path, format=kind)))
     assert set(re.findall(r"arc_easy_\w+", text)) == {"arc_easy_clean_at_least", "arc_easy_clean_at_most"}
-    assert "0.1234" in text and "0.5678" in text and "inconclusive" in text
+    assert "0.1234" in text and "0.5678" in text
+    assert ("verdict: inconclusive" if kind == "eval-results" else "(inconclusive)") in " ".join(text.split())
 
 
 def test_tasks_with_like_names_are_all_exported(exported, report):

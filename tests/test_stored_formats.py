@@ -116,6 +116,8 @@ def test_a_migrated_report_is_a_whole_one_of_the_current_format(tmp_path, versio
     task = report.tasks[0]
     headline = {"delta": task.decontaminated, "estimate": task.estimated_clean}.get(task.clean.method)
     assert task.clean.value == (headline and headline.value) and (task.verdict == "inflated") == bool(headline)
+    if version != "v5":  # There the inflation is the plain score less the clean one.
+        assert task.estimated_clean.value == pytest.approx(task.plain.value - task.inflation.value)
     assert (task.memorisation, task.distinct_items) == ("shown", task.items)
 
 

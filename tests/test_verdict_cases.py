@@ -20,6 +20,9 @@ def test_no_honest_case_is_accused_and_the_docs_have_the_counts(suite, name):
     found = suite.by_setting(suite.SETS[name])
     assert suite.counts_table(found).markdown() in PAGE
     assert not any(row.case.is_honest and row.verdict == "inflated" for rows in found.values() for row in rows)
+    # With no reference, one reported leak of every split passes, as the docs say.
+    for setting in found.keys() - ({"None"} if name == "reported" else set()):
+        assert not any(row.truth >= 0.05 and row.verdict == "pass" for row in found[setting]), setting
 
 
 def test_the_reported_cases_are_thirty_and_half_are_skilled(suite):
