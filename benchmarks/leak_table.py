@@ -21,17 +21,18 @@ from tables import print_tables
 
 from deconiep_lm_eval import AuditSettings, DeconIEPLM, audit, train
 from deconiep_lm_eval.auditing.base_model import models_of
-from deconiep_lm_eval.auditing.collect import collect, graded_answers
-from deconiep_lm_eval.auditing.correct import corrected_by
+from deconiep_lm_eval.auditing.collect import collect
 from deconiep_lm_eval.auditing.plan import plan_audit
 from deconiep_lm_eval.auditing.suite import PlannedTask
 from deconiep_lm_eval.backends.engines import open_model
 from deconiep_lm_eval.backends.item_scoring import TaskTexts
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.config import TrainSettings
+from deconiep_lm_eval.decontamination.corrected_rows import corrected_by
 from deconiep_lm_eval.decontamination.corrector import Corrector
 from deconiep_lm_eval.decontamination.deltas import DeltaFinder
 from deconiep_lm_eval.decontamination.gating import gate_of
+from deconiep_lm_eval.decontamination.graded_rows import graded_answers
 from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.harness.benchmark import Benchmark
 from deconiep_lm_eval.harness.catalogue import Catalogue

@@ -19,9 +19,10 @@ from speed import memory_in_use
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from deconiep_lm_eval import AuditSettings, SimulateSettings, audit
-from deconiep_lm_eval.research.simulation.demo import GENERAL, QUIZ
 from deconiep_lm_eval.research.simulation.simulate import simulate_models
 
+# A language model wrote both files, and the quiz's answers are model-labelled.
+QUIZ, GENERAL = Path(__file__).with_name("quiz.csv"), Path(__file__).parents[1] / "examples/smoke/general.jsonl"
 _COLUMNS_AT_ONCE = 2048
 
 

@@ -26,12 +26,12 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from own_text_check import faults_in
 
-from deconiep_lm_eval.auditing.collect import graded_answers
 from deconiep_lm_eval.auditing.plan import checked_task
 from deconiep_lm_eval.backends.engines import open_model
 from deconiep_lm_eval.backends.item_scoring import TaskTexts, score_with
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.config import AuditSettings
+from deconiep_lm_eval.decontamination.graded_rows import graded_answers
 from deconiep_lm_eval.harness.item_spans import Locator
 from deconiep_lm_eval.harness.task_spec import TaskSpec
 from deconiep_lm_eval.harness.task_texts import templates_of, texts_of

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.backends.arguments import HF_NAMES, adapter_as_peft, check_spelling, parsed_arguments
+from deconiep_lm_eval.backends.arguments import HF_NAMES, adapter_as_peft, check_spelling
 from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.engine import Engine
 from deconiep_lm_eval.backends.hf_engine import HFEngine
@@ -100,8 +100,6 @@ class DeconIEPLM(CausalLM):
             super().__init__(pretrained, share_prefixes=share_prefixes, **arguments)
             runner = HFEngine(self, standardise=name not in _OURS)
         self._checkpoint = Model("The checkpoint", {"pretrained": self.pretrained, **arguments}, runner)
-        if not isinstance(reference_args, Mapping | None):
-            reference_args = parsed_arguments(str(reference_args).replace(";", ","))
         find = partial(recorded_reference, source=reference, options=reference_args, checkpoint=self._checkpoint)
         self._scoring: GeneratorScoring | TaskwiseScoring | RivalScoring
         if by_task is not None:

@@ -23,7 +23,7 @@ methods:
   - substitute
 
 simulate:
-  general: ../deconiep_lm_eval/research/simulation/demo_data/general.jsonl
+  general: smoke/general.jsonl  # A language model wrote it.
   general_shortest: 64
   aux_size: 8
   lr: 0.01

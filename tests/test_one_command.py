@@ -55,8 +55,8 @@ def test_it_finds_the_base_corrects_the_leak_and_then_trains_no_more(scored, wit
     ("model", "with_controls", "method", "suffix"),
     [
         ("clean", True, "plain", "-deconiep"),
-        ("whole", True, "estimate", "-deconiep-uncorrected"),
-        ("whole", False, "range", "-deconiep-uncorrected"),
+        ("whole", True, "estimate", "-deconiep-not-clean"),
+        ("whole", False, "range", "-deconiep-not-clean"),
     ],
 )
 def test_a_figure_that_is_no_clean_score_is_filed_so(scored, leaks, caplog, model, with_controls, method, suffix):
@@ -98,7 +98,7 @@ def test_the_command_ends_on_the_verdict_or_on_a_message(leaks, bare_harness, tm
     words += ["--metadata", json.dumps({"file": leaks.file}), "--num_fewshot", "1", "--output_path", str(tmp_path)]
     out = run(*words, "--model_args", f"pretrained={leaks.model('clean')},reference=none,token=hf_secret")
     assert "(acc, 1-shot, 60 items): inconclusive" in out and out.rstrip().endswith("report.html.")
-    (file,) = tmp_path.glob("*-deconiep-uncorrected/results_*.json")
+    (file,) = tmp_path.glob("*-deconiep-not-clean/results_*.json")
     assert "hf_secret" not in file.read_text() and json.loads(file.read_text())["config"]["deconiep"]["verdict"]
     failed = subprocess.run([*words, "--model_args", "pretrained=/no/such"], capture_output=True, text=True)
     assert failed.returncode == 2 and "/no/such" in failed.stderr and "Traceback" not in failed.stderr

@@ -12,7 +12,7 @@ from tuning import answers_of, checkpoint_of, leaked_ids
 from deconiep_lm_eval import AuditSettings
 from deconiep_lm_eval.auditing.base_model import models_of
 from deconiep_lm_eval.auditing.collect import collect
-from deconiep_lm_eval.auditing.plan import plan_audit
+from deconiep_lm_eval.auditing.plan import AuditPlan, plan_audit
 from deconiep_lm_eval.auditing.suite import PlannedTask
 from deconiep_lm_eval.backends.item_scoring import once_each
 from deconiep_lm_eval.harness.benchmark import Benchmark
@@ -32,6 +32,11 @@ def settings_of(case: Case, reference: str, work: Path) -> AuditSettings:
         batch_size=32,
         overwrite=True,
     )
+
+
+def plan_of(case: Case, settings: AuditSettings, is_also_reference: bool = False) -> AuditPlan:
+    planned = [PlannedTask(case.name, settings)]
+    return plan_audit(models_of(settings), planned, settings.out, is_also_reference=is_also_reference)
 
 
 def _rounded(total: float) -> float:
@@ -66,8 +71,7 @@ def read(case: Case, work: Path) -> dict[str, Any]:
     has_third = (task_folder(work, case.source) / f"{case.source}-third.jsonl").exists()
     for kind, name in (references | ({} if has_third else {"foreign": case.foreign})).items():
         settings = settings_of(case, name, work)
-        # A public model may be a reference too.
-        plan = plan_audit(models_of(settings), [PlannedTask(case.name, settings)], settings.out, is_also_reference=True)
+        plan = plan_of(case, settings, is_also_reference=True)  # A public model may be a reference too.
         (collected,) = collect(plan, RunProgress(1))
         found[kind] = _by_reference(scores := collected.scores)
     everything, benchmark = _observations(scores), plan.tasks[0].benchmark

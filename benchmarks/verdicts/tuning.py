@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 from sources import task_folder
 
 from deconiep_lm_eval import SimulateSettings
-from deconiep_lm_eval.auditing.collect import GradedAnswer, graded_answers
 from deconiep_lm_eval.backends.causal_lm import CausalLM
 from deconiep_lm_eval.backends.engines import open_model
 from deconiep_lm_eval.backends.scoring.request import Request
+from deconiep_lm_eval.decontamination.graded_rows import GradedAnswer, graded_answers
 from deconiep_lm_eval.harness.benchmark import Benchmark
 from deconiep_lm_eval.harness.grading import responses_to
 from deconiep_lm_eval.harness.items import Item, PromptFormat

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from deconiep_lm_eval.auditing.audit_folder import audit_folder
@@ -13,6 +14,7 @@ from deconiep_lm_eval.auditing.plan import AuditPlan, plan_audit
 from deconiep_lm_eval.auditing.render import RenderedTask, audit_result, render
 from deconiep_lm_eval.auditing.suite import suite_of
 from deconiep_lm_eval.config import AuditSettings
+from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.reports.pages import write_reports
 from deconiep_lm_eval.reports.result import AuditResult, TaskResult
 from deconiep_lm_eval.runtime.errors import withholding_text
@@ -31,7 +33,7 @@ def run_audit(plan: AuditPlan, progress: RunProgress) -> Iterator[RenderedTask]:
         corrections = correct(plan, collected, evidence, progress)
         yield from map(render, plan.tasks, collected, evidence, corrections)
     finally:
-        for model in plan.models:
+        for model in (plan.checkpoint, *plan.checkpoint.others):
             model.engine.unload()
 
 
@@ -49,13 +51,18 @@ def audit(settings: AuditSettings) -> AuditResult:
     Raises:
         DeconIEPError: On bad input.
     """
+    return audit_with(settings, None)
+
+
+def audit_with(settings: AuditSettings, generator: SavedGenerator | None) -> AuditResult:
+    """As `audit`. A `generator` is checked in place of training one, and `settings` must name its reference."""
     with audit_folder(settings) as out:
         suite = suite_of(settings)
         with withholding_text((whole := suite.applied_to(settings)).private), overall_progress() as progress:
             models = models_of(whole)
             for note in models.lineage.notes if models.lineage else ():
                 log.warning(note)
-            plan = plan_audit(models, suite.plan(whole), out)
+            plan = replace(plan_audit(models, suite.plan(whole), out), generator=generator)
             for number, task in enumerate(plan.tasks, 1):
                 sizes = f"{len(task.benchmark.items)} items and {len(task.controls.questions) or 'no'} controls"
                 log.info(f"Task {number} of {len(plan.tasks)}: {task.name}, {sizes}.")

@@ -14,28 +14,10 @@ from deconiep_lm_eval.backends import item_scoring
 from deconiep_lm_eval.backends.item_scoring import ModelScores, ScoredItem, in_scoring_order, score_with
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.backends.weight_change import differ_by_noise
-from deconiep_lm_eval.harness.grading import Responses, item_metrics, item_scores
-from deconiep_lm_eval.harness.items import Question
+from deconiep_lm_eval.decontamination.graded_rows import GradedAnswer, GradedRows, graded_answers
+from deconiep_lm_eval.harness.grading import Responses, item_metrics
 from deconiep_lm_eval.runtime.progress import RunProgress
 from deconiep_lm_eval.stats.item_scores import Grades, ItemScores
-
-
-class GradedAnswer(NamedTuple):
-    score: float
-    answer: str
-
-
-class GradedRows(NamedTuple):
-    """Rows of a benchmark or of its controls, with the checkpoint's plain responses and their grades on `metric`."""
-
-    rows: list[ScoredItem]
-    responses: list[Responses]
-    metric: str
-    plain: list[GradedAnswer]
-
-    def at(self, places: Sequence[int]) -> "GradedRows":
-        rows, responses, metric, plain = self
-        return GradedRows([rows[i] for i in places], [responses[i] for i in places], metric, [plain[i] for i in places])
 
 
 class Copies(NamedTuple):
@@ -107,8 +89,7 @@ def _graded(
 ) -> Collected:
     benchmark, questions = task.benchmark, task.texts.items
     rows, controls = item_scoring.joined(task.texts, checkpoint, reference)
-    responses = [checkpoint.responses[row.item] for row in rows]
-    metric, plain = graded_answers(questions, responses, benchmark.spec.metric or benchmark.default_metric())
+    _, responses, metric, plain = GradedRows.of(rows, checkpoint, benchmark.spec.metric or benchmark.default_metric())
     by_reference = reference and graded_answers(questions, [reference.responses[row.item] for row in rows], metric)[1]
     copies = Copies(item_scoring.copies_in(rows), benchmark.weights(metric))
     sets = list(item_scoring.control_sets(task.controls, controls))
@@ -127,24 +108,4 @@ def _graded_controls(task: AuditTask, controls: list[ScoredItem], model: ModelSc
     """Those of another task have other filters, and may lack the metric."""
     source, name = controls[0].item.task, metric.partition(",")[0]
     wanted = metric if source in task.benchmark.tasks else name if name in item_metrics(source) else None
-    responses = [model.responses[control.item] for control in controls]
-    return GradedRows(controls, responses, *graded_answers([each.question for each in controls], responses, wanted))
-
-
-def graded_answers(
-    questions: Sequence[Question], responses: Sequence[Responses], metric: str | None
-) -> tuple[str, list[GradedAnswer]]:
-    """The metric as `name,filter`, and each question's score on it, with the text of its answer."""
-    metric, scores = item_scores(questions, responses, metric)
-    answers = (_answer(*each, metric.startswith("acc_norm,")) for each in zip(questions, responses, strict=True))
-    return metric, list(map(GradedAnswer, scores, answers))
-
-
-def _answer(question: Question, responses: Responses, by_length: bool) -> str:
-    first = responses[0][0]
-    if isinstance(first, str):
-        return first
-    if len(choices := question.item.choices()[: len(responses)]) < 2:
-        return f"log-likelihood {first[0]:.1f}"
-    totals = [samples[0][0] / (len(text) or 1) ** by_length for samples, text in zip(responses, choices, strict=False)]
-    return choices[int(np.argmax(totals))]
+    return GradedRows.of(controls, model, wanted)

@@ -13,6 +13,7 @@ from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.backends.processes import several_processes
 from deconiep_lm_eval.config import MIN_ITEMS, AuditSettings
 from deconiep_lm_eval.decontamination.gating import GATE_ITEMS
+from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.harness.benchmark import Benchmark, choose_items
 from deconiep_lm_eval.harness.controls import Controls, controls_for
 from deconiep_lm_eval.harness.grading import check_gradable, check_metric
@@ -62,6 +63,8 @@ class AuditPlan:
     reference: Model | None
     tasks: list[AuditTask]
     work: Path
+    generator: SavedGenerator | None = None
+    """One to check on every task, in place of training any."""
 
     @property
     def models(self) -> list[Model]:

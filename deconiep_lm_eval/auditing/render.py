@@ -11,21 +11,23 @@ import numpy as np
 from lm_eval.utils import group
 
 from deconiep_lm_eval.auditing.base_model import ModelPair
-from deconiep_lm_eval.auditing.collect import Collected, GradedAnswer
+from deconiep_lm_eval.auditing.collect import Collected
 from deconiep_lm_eval.auditing.correct import Correction
 from deconiep_lm_eval.auditing.item_records import ItemRecords
 from deconiep_lm_eval.auditing.lineage import Lineage
-from deconiep_lm_eval.auditing.placebo import Placebo
 from deconiep_lm_eval.auditing.plan import AuditPlan, AuditTask
 from deconiep_lm_eval.backends.identity import hub_revisions, model_key
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.config import AuditSettings
+from deconiep_lm_eval.decontamination.graded_rows import GradedAnswer
+from deconiep_lm_eval.decontamination.placebo import Placebo
+from deconiep_lm_eval.decontamination.saved_generator import Provenance
 from deconiep_lm_eval.reports import result, wording
 from deconiep_lm_eval.reports.result import AuditResult, TaskResult
 from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.shell import command_line
 from deconiep_lm_eval.stats import thresholds
-from deconiep_lm_eval.stats.clean_score import CleanScore, DeltaScore, clean_score, estimated_clean, fault_of
+from deconiep_lm_eval.stats.clean_score import DeltaScore, clean_score, estimated_clean, fault_of
 from deconiep_lm_eval.stats.coverage import LeakKind
 from deconiep_lm_eval.stats.evidence import Evidence
 from deconiep_lm_eval.stats.intervals import Estimate, Interval, score_interval, weighted_mean
@@ -50,11 +52,12 @@ def render(task: AuditTask, collected: Collected, evidence: Evidence, correction
     grounds, grades, config = evidence.judgement.grounds, collected.scores.grades, collected.rows[0].item.task.config
     items, tests = ItemRecords(task, collected, evidence, correction), evidence.tests
     limits = {LeakKind.WHOLE: grounds.whole_limit, LeakKind.ANY: grounds.any_limit}
-    delta, placebo = None, correction.placebo
+    delta, placebo, provenance = None, correction.placebo, correction.provenance
     if correction.answers:
         scores = collected.copies.mean_scores(correction.answers)
         drop = Estimate.mean(grades.plain - scores, grades.weights).interval
-        delta = DeltaScore(score_interval(scores, grades.weights), drop, placebo.skill_lost if placebo else None)
+        lost = placebo.skill_lost if placebo else None
+        delta = DeltaScore(score_interval(scores, grades.weights), drop, lost, collected.graded.is_of_probabilities)
     figures = score_fields(evidence.judgement, evidence.plain, delta)
     flags = {name: getattr(task.settings, name) for name in result.TaskFlags.model_fields}
     rendered = TaskResult(
@@ -76,7 +79,8 @@ def render(task: AuditTask, collected: Collected, evidence: Evidence, correction
         **figures,
         reference=_figure(score_interval(grades.reference, grades.weights) if collected.reference else None),
         drop=_figure(delta.drop if delta else None),
-        placebo=_placebo_record(placebo) if placebo else None,
+        placebo=_placebo_record(placebo, provenance) if placebo and provenance else None,
+        stand_in_items=len(provenance.stand_in["items"]) if provenance and provenance.stand_in else None,
         second_opinion=_figure(evidence.group_contrast and evidence.group_contrast.interval),
         memorisation=tests.memorisation,
         finding=wording.summary(grounds.strongest, grounds.items),
@@ -130,17 +134,14 @@ def score_fields(judgement: Judgement, plain: Interval, delta: DeltaScore | None
     if clean.value is not None:
         gain = plain.value - clean.value
         inflation = Interval(gain, min(gain, inflation.low), max(gain, inflation.high))
+    is_delta = delta and clean.method in ("delta", "plain") and delta.score.value == clean.value
     return {
         "clean": result.CleanRecord(**clean._asdict()),
-        "decontaminated": _figure(delta.score if delta and _is_the_clean_score(delta, clean) else None),
+        "decontaminated": _figure(Interval(delta.score.value, clean.low, clean.high) if is_delta and delta else None),
         "estimated_clean": _figure(estimate),
         "inflation": _figure(inflation),
         "disagreement": wording.why_not_delta(fault, delta) if fault and delta else None,
     }
-
-
-def _is_the_clean_score(delta: DeltaScore, clean: CleanScore) -> bool:
-    return clean.method in ("delta", "plain") and delta.score.value == clean.value
 
 
 def audit_result(typed: AuditSettings, models: ModelPair, plan: AuditPlan, tasks: list[TaskResult]) -> AuditResult:
@@ -184,9 +185,14 @@ def _figure(interval: Interval | None) -> Any:
     return interval and result.Figure(**interval._asdict())
 
 
-def _placebo_record(placebo: Placebo) -> result.PlaceboRecord:
-    loss, skill_lost = _figure(placebo.loss.interval), _figure(placebo.skill_lost.interval)
-    return result.PlaceboRecord(items=placebo.items, loss=loss, skill_lost=skill_lost)
+def _placebo_record(placebo: Placebo, generator: Provenance) -> result.PlaceboRecord:
+    before = generator.placebo and Estimate(generator.placebo["loss"], generator.placebo["error"])
+    return result.PlaceboRecord(
+        items=len(placebo.lost),
+        loss=_figure(placebo.loss.interval),
+        skill_lost=_figure(placebo.skill_lost.interval),
+        loss_before_calibration=_figure(before.interval if before and generator.allowance else None),
+    )
 
 
 def _controls_record(evidence: Evidence, comparison: ControlComparison) -> result.ControlsRecord:

@@ -103,6 +103,10 @@ class ScoredItem(NamedTuple):
     def item(self) -> Item:
         return self.question.item
 
+    @property
+    def has_choices(self) -> bool:
+        return len(self.text.pairs) > 1
+
 
 def in_scoring_order(tasks: Sequence[TaskTexts], checkpoint: Model, reference: Model | None) -> list[Model]:
     """The checkpoint is last, so that it is still loaded for δ, unless the reference has to score its drafts."""

@@ -26,11 +26,11 @@ DryRun = Annotated[bool, Parameter(help="Check all that needs no weights, descri
 
 @app.command(sort_key=0)
 def demo(*, out: Path = Path("deconiep-demo"), base: str = "HuggingFaceTB/SmolLM2-135M") -> str:
-    """Leak a small quiz into a small model, and score it with and without DeconIEP.
+    """Teach a small model a skill, leak a benchmark of it, and score the model with and without DeconIEP.
 
     Args:
         out: Where the models and scores go. Finished steps there are reused.
-        base: The model to leak the quiz into.
+        base: The model to teach.
     """
     return output.demo(api.run_demo(out, base))
 

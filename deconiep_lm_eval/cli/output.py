@@ -125,8 +125,5 @@ def demo(result: "DemoResult") -> str:
         ]
         for split, by_model in result.scores.items()
     ]
-    note = (
-        "No item was scored by a generator that trained on it. The decontaminated score should be near the clean\n"
-        "one on leaked items, and near the contaminated one on unleaked items."
-    )
-    return Table("Accuracy, with 95% intervals", ["", *next(iter(result.scores.values()))], rows, note).text(19)
+    table = Table("Accuracy, with 95% intervals", ["", *next(iter(result.scores.values()))], rows, "").text(19)
+    return f"{table.rstrip()}\n\n{result.summary}"

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import groupby, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from tqdm import tqdm
 
+from deconiep_lm_eval.backends.identity import model_key
 from deconiep_lm_eval.backends.model import Model, request_keys
 from deconiep_lm_eval.backends.perturbation import Perturbation, input_device
 from deconiep_lm_eval.backends.score_store import CachedItems, ScoreStore
@@ -17,6 +18,7 @@ from deconiep_lm_eval.decontamination.deltas import ChoiceTarget, DeltaFinder, T
 from deconiep_lm_eval.decontamination.gating import GatedItem, gate_of, gated_items
 from deconiep_lm_eval.decontamination.refinement import is_met
 from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
+from deconiep_lm_eval.decontamination.stand_in import open_stand_in
 from deconiep_lm_eval.decontamination.steerable import Steerable
 from deconiep_lm_eval.decontamination.tally import Decision
 from deconiep_lm_eval.harness.item_text import RequestGroup, items_in
@@ -60,12 +62,27 @@ class Corrector:
     ) -> None:
         self._saved, self._checkpoint, self._steps, self._steerable = saved, checkpoint, refine_steps, steerable
         self.zeta = saved.provenance.zeta if zeta is None else zeta
-        gate = gate_of(saved)
+        gate, self._allowance = gate_of(saved), saved.provenance.allowance
         self.opens = bool(gate and gate.mixture and self.zeta)
         if gate and self.opens:
             self.gate, self.reference = gate, find_reference()
+            # It gives the targets. With no adapter, the reference stands in for the checkpoint without its leak.
+            self.stand_in = open_stand_in(saved.stand_in, self.reference, checkpoint)
         # Finished items, each with all its choices, so that no answer depends on which siblings were kept.
         self.memo: ScoreStore | CachedItems | None = None
+
+    @property
+    def inputs(self) -> list[Any]:
+        """All that decides an item's δ, beside the checkpoint."""
+        models = [model_key(model.arguments) for model in dict.fromkeys([self.reference, self.stand_in])]
+        # A reworded sentence must not mean correcting again.
+        return [self._saved.fingerprint, self.zeta, self._steps, self.gate.record() | {"finding": ""}, models]
+
+    def remembering(self) -> Self:
+        """Keep finished items beside the checkpoint's scores, so that a killed run goes on."""
+        if self.opens and (store := self._checkpoint.store):
+            self.memo = ScoreStore(store.path.parent, digest([model_key(self._checkpoint.arguments), self.inputs]))
+        return self
 
     @cached_property
     def perturbation(self) -> Perturbation | None:
@@ -84,7 +101,8 @@ class Corrector:
             responses = self._checkpoint.respond_under(self.perturbation if self.zeta else None, requests, disable_tqdm)
             return [(response, Decision()) for response in responses]
         groups = items_in(kind, requests, self._checkpoint.locator(self.gate.templates))
-        answered = self._memoised(groups, partial(gated_items, self.gate, self._checkpoint, self.reference))
+        gate = partial(gated_items, self.gate, self._checkpoint, self.reference, with_drafts=self._allowance > 0)
+        answered = self._memoised(groups, lambda some: self.with_targets(gate(some)))
         by_place = {
             place: (response, item.decision)
             for group, item in zip(groups, answered, strict=True)
@@ -94,13 +112,25 @@ class Corrector:
 
     def correct(self, items: Sequence[GatedItem]) -> list[Answered]:
         """As `respond`, for items that both models have scored already."""
-        return self._memoised(items, list)
+        return self._memoised(self.with_targets(items), list)
+
+    def with_targets(self, items: Sequence[GatedItem]) -> list[GatedItem]:
+        """The items, of which the flagged have the stand-in's log-likelihoods in place of the reference's."""
+        if self.stand_in is self.reference:
+            return list(items)
+        texts = [item.text for item in items if item.openness and item.text.pairs]
+        scored = dict(zip(texts, self.stand_in.score(texts), strict=True))
+        return [item._replace(reference=scored.get(item.text, item.reference)) for item in items]
+
+    def _gets_delta(self, item: GatedItem) -> bool:
+        """An answer that hardly surprises the stand-in is taken for the checkpoint's own skill, and is kept."""
+        return item.openness > 0 and item.surprise >= self._allowance
 
     def _memoised(self, items: Sequence[T], gate: Callable[[list[T]], list[GatedItem]]) -> list[Answered]:
         """Answer each item. Those that are not in the memo first go through `gate`."""
         # As in the harness, a sampled answer is never reused: not by another request, nor by a later run.
         sampled = any(item.text.is_written and item.requests[0].args[1].get("do_sample") for item in items)
-        keys = [_key(item, sampled and number) for number, item in enumerate(items)]
+        keys = [self._key(item, sampled and number) for number, item in enumerate(items)]
         memo = None if sampled else self.memo
         done = memo.find(keys) if memo else {}
         missing = {key: item for key, item in zip(keys, items, strict=True) if key not in done}
@@ -118,12 +148,19 @@ class Corrector:
                 memo.keep(batch)
         return [_in_request_order(item, *done[key]) for item, key in zip(items, keys, strict=True)]
 
+    def _key(self, item: RequestGroup | GatedItem, sample: int) -> str:
+        # By its effect where that is known, so that the δ which calibration found need not be found again.
+        allowed = self._gets_delta(item) if isinstance(item, GatedItem) else self._allowance
+        if (kind := item.requests[0].request_type) == "loglikelihood":
+            return digest(["choices", item.text.key, allowed])
+        return digest([request_keys(kind, item.requests), sample, allowed])
+
     def _choose(self, items: Mapping[str, GatedItem]) -> Batches:
         """The log-likelihoods of each item's choices. One whose choice is the target's already needs no δ."""
         plain, targets = {}, {}
         for key, (_, text, openness, checkpoint, reference) in items.items():
             target = self.gate.target(openness, checkpoint.totals, reference.totals)
-            if openness and not is_met(checkpoint.totals, target, text.answers):
+            if self._gets_delta(items[key]) and not is_met(checkpoint.totals, target, text.answers):
                 targets[key] = ChoiceTarget(text, openness * self.gate.strength, target)
             else:
                 plain[key] = _answered(items[key], [[each.total, each.greedy] for each in checkpoint.answers], True)
@@ -146,14 +183,14 @@ class Corrector:
             yield {key: _answered(item, [total] * len(item.requests), not item.openness)}
 
     def _write(self, items: Mapping[str, GatedItem]) -> Batches:
-        """What the checkpoint writes for each prompt. δ leads a flagged one to begin as the reference's draft does."""
-        flagged = {key: item for key, item in items.items() if item.openness}
-        drafts = self.reference.drafts([item.requests[0].args[:2] for item in flagged.values()])
+        """What the checkpoint writes for each prompt. δ leads a flagged one to begin as the stand-in's draft does."""
+        flagged = {key: item for key, item in items.items() if self._gets_delta(item)}
+        drafts = self.stand_in.drafts([item.requests[0].args[:2] for item in flagged.values()])
         targets = {
             key: TextTarget(item.text, item.requests[0].args[1], item.openness * self.gate.strength, draft)
             for (key, item), draft in zip(flagged.items(), drafts, strict=True)
         }
-        if plain := {key: item for key, item in items.items() if not item.openness}:
+        if plain := {key: item for key, item in items.items() if key not in flagged}:
             # With no store to reuse them from, equal requests must not share a sampled answer.
             model = self._checkpoint if self._checkpoint.store else self._checkpoint.loaded()
             texts = iter(model.respond("generate_until", [each for item in plain.values() for each in item.requests]))
@@ -181,12 +218,6 @@ class Corrector:
                 self._checkpoint.loaded(alone=True)
                 yield (batch := keys[start : start + _ITEMS_AT_ONCE])
                 advance(len(batch))
-
-
-def _key(item: RequestGroup | GatedItem, sample: int) -> str:
-    if (kind := item.requests[0].request_type) == "loglikelihood":
-        return digest(["choices", item.text.key])
-    return digest([request_keys(kind, item.requests), sample])
 
 
 def _answered(item: GatedItem, responses: list[Any], reached: bool) -> Answered:

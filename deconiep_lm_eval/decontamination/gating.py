@@ -2,12 +2,15 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, NamedTuple, Self
 
 from pydantic import TypeAdapter
+from scipy.special import logsumexp
 
 from deconiep_lm_eval.backends import item_scoring
 from deconiep_lm_eval.backends.item_scoring import ScoredItem, TaskTexts, once_each, score_with
@@ -15,7 +18,9 @@ from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.decontamination.calibration import calibrate
 from deconiep_lm_eval.decontamination.familiarity import Familiarity
 from deconiep_lm_eval.decontamination.gate import Gate
+from deconiep_lm_eval.decontamination.graded_rows import GradedRows
 from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator, damaged
+from deconiep_lm_eval.decontamination.unflagged import Unflagged, set_aside
 from deconiep_lm_eval.harness.controls import Controls
 from deconiep_lm_eval.harness.item_spans import Template
 from deconiep_lm_eval.harness.item_text import ItemText, RequestGroup
@@ -23,6 +28,7 @@ from deconiep_lm_eval.harness.items import Question
 from deconiep_lm_eval.harness.option_order import rotations
 from deconiep_lm_eval.harness.task_texts import templates_of
 from deconiep_lm_eval.reports import wording
+from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.stats.findings import Finding
 from deconiep_lm_eval.stats.likelihoods import ItemLikelihoods
 from deconiep_lm_eval.stats.memorisation import MemorisationTests
@@ -75,6 +81,8 @@ class Calibration(NamedTuple):
 
     gate: SavedGate
     items: list[ScoredItem]
+    unflagged: Unflagged | None = None
+    """None where the answers cannot be graded, or too few items are left alone."""
 
 
 class GatedItem(NamedTuple):
@@ -85,19 +93,34 @@ class GatedItem(NamedTuple):
     openness: float
     checkpoint: ItemLikelihoods
     reference: ItemLikelihoods
+    """The stand-in's, once the `Corrector` has asked it."""
+
+    @property
+    def surprise(self) -> float:
+        """−log of the reference's probability of the checkpoint's answer: among the choices, or as a text."""
+        totals = [answer.finite_total for answer in self.reference.answers]
+        if len(totals) < 2:
+            return -totals[0] if totals and self.text.is_written else math.inf
+        return float(logsumexp(totals) - totals[self.checkpoint.favourite])
 
 
 def set_gate(questions: Sequence[Question], controls: Controls, checkpoint: Model, reference: Model) -> Calibration:
-    """An audit's `collect` and `test`, as far as the gate needs them: with no grades, and so no verdict."""
+    """An audit's `collect` and `test`, as far as training needs them, and so with no verdict."""
     task = TaskTexts(questions, controls.questions, templates_of(questions, controls.questions), checkpoint)
     scores = {
         model: score_with(model, task, task.graded_by_response if model is checkpoint else [])
         for model in item_scoring.in_scoring_order([task], checkpoint, reference)
     }
     items, unseen = map(once_each, item_scoring.joined(task, scores[checkpoint], scores[reference]))
-    sets = [control_set for control_set, _ in item_scoring.control_sets(controls, unseen)]
-    tests = MemorisationTests([item.observation for item in items], sets, checkpoint.is_of_the_family_of(reference))
-    return Calibration(SavedGate.of(calibrate(tests), tests.findings, len(items), task), items)
+    sets, same_family = list(item_scoring.control_sets(controls, unseen)), checkpoint.is_of_the_family_of(reference)
+    tests = MemorisationTests([item.observation for item in items], [each for each, _ in sets], same_family)
+    answered = scores[checkpoint].responses
+    gate, unflagged = SavedGate.of(calibrate(tests), tests.findings, len(items), task), None
+    if gate.mixture and all(each.item.task in task.gradable and each.item in answered for each in items + unseen):
+        with suppress(DeconIEPError):  # Tasks that share no metric have no one score to calibrate.
+            graded = {each.source: GradedRows.of(rows, scores[checkpoint], None) for each, rows in sets}
+            unflagged = set_aside(gate, tests, GradedRows.of(items, scores[checkpoint], None), graded)
+    return Calibration(gate, items, unflagged)
 
 
 def gate_of(saved: SavedGenerator) -> SavedGate | None:
@@ -112,10 +135,12 @@ def gate_of(saved: SavedGenerator) -> SavedGate | None:
         raise damaged(saved.source, error) from None
 
 
-def gated_items(gate: SavedGate, checkpoint: Model, reference: Model, items: Sequence[RequestGroup]) -> list[GatedItem]:
+def gated_items(
+    gate: SavedGate, checkpoint: Model, reference: Model, items: Sequence[RequestGroup], with_drafts: bool = False
+) -> list[GatedItem]:
     """Score the items plainly with both models, and put each to the gate."""
     texts, asked = [item.text for item in items], [item.requests for item in items]
-    if gate.signal == "draft" and any(text.is_written for text in texts):
+    if (with_drafts or gate.signal == "draft") and any(text.is_written for text in texts):
         texts = list(map(ItemText.with_draft, texts, checkpoint.drafts([first.args[:2] for first, *_ in asked])))
     plain = checkpoint.score(texts)
     moved = checkpoint.reordered(rotations(texts, gate.shared_options)) if gate.signal == "order" else repeat(None)

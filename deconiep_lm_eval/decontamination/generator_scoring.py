@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from deconiep_lm_eval.backends.identity import files_key, model_key, weights_fingerprint
+from deconiep_lm_eval.backends.identity import files_key, weights_fingerprint
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.backends.perturbation import sample_embeddings
 from deconiep_lm_eval.backends.score_store import CachedItems
@@ -64,7 +64,7 @@ class GeneratorScoring:
                 steerable.verify()
             elif refine_steps:
                 self._lm.scorer.require_gradients(WITHOUT_REFINING)
-            self.settings += [self._record, model_key(corrector.reference.arguments), refine_steps]
+            self.settings += corrector.inputs
         elif self._record and zeta:
             log.warning("Training found no sign of memorisation, so this generator changes nothing: scores are plain.")
         if steerable and corrector.opens and not saved.generator.shape.guided:

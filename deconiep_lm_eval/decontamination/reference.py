@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from deconiep_lm_eval.backends.arguments import PROMPT_ARGUMENTS, VLLM_SCALE, engine_arguments
+from deconiep_lm_eval.backends.arguments import PROMPT_ARGUMENTS, VLLM_SCALE, engine_arguments, parsed_arguments
 from deconiep_lm_eval.backends.engines import open_model
 from deconiep_lm_eval.backends.identity import SOURCES, hub_revisions
 from deconiep_lm_eval.backends.model import Model, take_turns
@@ -34,12 +34,12 @@ def reference_record(arguments: dict[str, Any]) -> dict[str, Any]:
     return {"reference_arguments": kept, "reference_revisions": hub_revisions(arguments)}
 
 
-def recorded_reference(
-    record: Mapping[str, Any], source: Any, options: Mapping[str, Any] | None, checkpoint: Model
-) -> Model:
-    """Open the reference of a record. The user's `source` and `options`, where given, replace the recorded ones."""
-    if checkpoint.arguments.get("tp_plan"):
-        raise DeconIEPError("tp_plan does not work with a gate. Use parallelize=True to spread a model over devices.")
+def recorded_arguments(
+    record: Mapping[str, Any], source: Any, options: Any, of_checkpoint: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What opens a record's reference. The user's `source` and `options`, where given, replace the recorded ones."""
+    if not isinstance(options, Mapping | None):
+        options = parsed_arguments(str(options).replace(";", ","))
     recorded = dict(record["reference_arguments"])
     if not (name := str(source or recorded["pretrained"] or "")):
         raise DeconIEPError("This method needs reference=MODEL in --model_args.")
@@ -54,9 +54,16 @@ def recorded_reference(
             f"The gate compares each item with the reference '{name}', which was not found. "
             "Add reference=FOLDER_OR_HUB_ID to --model_args."
         )
-    inherited = {key: checkpoint.arguments[key] for key in _INHERITED if checkpoint.arguments.get(key)}
-    placed = engine_arguments(options.get("engine", "hf"), checkpoint.arguments.get("device"))
-    arguments = placed | inherited | {key: options[key] for key in options if key != "engine"} | {"pretrained": name}
+    inherited = {key: of_checkpoint[key] for key in _INHERITED if of_checkpoint.get(key)}
+    placed = engine_arguments(options.get("engine", "hf"), of_checkpoint.get("device"))
+    return placed | inherited | {key: options[key] for key in options if key != "engine"} | {"pretrained": name}
+
+
+def recorded_reference(record: Mapping[str, Any], source: Any, options: Any, checkpoint: Model) -> Model:
+    """Open the reference of a record, to take turns in memory with the checkpoint."""
+    if checkpoint.arguments.get("tp_plan"):
+        raise DeconIEPError("tp_plan does not work with a gate. Use parallelize=True to spread a model over devices.")
+    arguments = recorded_arguments(record, source, options, checkpoint.arguments)
     reference = open_model("The reference", arguments, shared_cache(), checkpoint.encoder.batch_size)
     then, now = record.get("reference_revisions", {}), hub_revisions(arguments)
     for part in then.keys() & now.keys():

@@ -1,8 +1,9 @@
-"""A generator as it is stored: config.json, model.safetensors and a model card."""
+"""A generator as it is stored: config.json, model.safetensors, a model card and any stand-in."""
 
 import dataclasses
 import json
 import re
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +17,13 @@ from torch import nn
 
 from deconiep_lm_eval.config import FOLDS, checked_number
 from deconiep_lm_eval.decontamination.generator import Architecture, Generator
+from deconiep_lm_eval.decontamination.stand_in import STAND_IN, check_adapter
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 from deconiep_lm_eval.runtime.keys import file_hash
 from deconiep_lm_eval.runtime.migrations import migrated
 from deconiep_lm_eval.runtime.storage import replacing, write_json
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 KIND = "deconiep-generator"
 CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
 MAX_LAYERS = 256
@@ -41,6 +43,12 @@ class Provenance:
     training: dict[str, Any]
     trained_items: list[str]
     gate: dict[str, Any] | None = None
+    stand_in: dict[str, Any] | None = None
+    """The `fingerprint` of the adapter, and the ids of the `items` that it was distilled on."""
+    allowance: float = 0.0
+    """A flagged item keeps its plain answer if that surprises the stand-in by fewer nats than this."""
+    placebo: dict[str, Any] | None = None
+    """What so many `items` lost with no allowance: the mean `loss` and its standard `error`."""
 
 
 class SavedGenerator(ModelHubMixin):
@@ -49,8 +57,10 @@ class SavedGenerator(ModelHubMixin):
     With a gate there is a network for each fold, and otherwise just one.
     """
 
-    def __init__(self, folds: Sequence[Generator], provenance: Provenance, card: str = "") -> None:
-        self.folds, self.provenance, self._card = list(folds), provenance, card
+    def __init__(
+        self, folds: Sequence[Generator], provenance: Provenance, card: str = "", stand_in: Path | None = None
+    ) -> None:
+        self.folds, self.provenance, self._card, self.stand_in = list(folds), provenance, card, stand_in
         self._network = nn.ModuleList(folds) if provenance.gate else folds[0]
         self.fingerprint = self.source = ""
 
@@ -86,11 +96,14 @@ class SavedGenerator(ModelHubMixin):
             with torch.device("meta"):
                 folds = [Generator(shape) for _ in range(FOLDS if provenance.gate else 1)]
             card = (folder / CARD).read_text(encoding="utf-8", errors="replace") if (folder / CARD).is_file() else ""
-            saved = cls(folds, provenance, card)
+            checked_number(f"allowance in {folder / CONFIG}", provenance.allowance)
+            if provenance.stand_in:
+                check_adapter(folder / STAND_IN, provenance.stand_in["fingerprint"])
+            saved = cls(folds, provenance, card, folder / STAND_IN if provenance.stand_in else None)
             saved._network.load_state_dict(load_file(folder / WEIGHTS), assign=True)
         except DeconIEPError:
             raise
-        except (ValueError, KeyError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RuntimeError, OSError, SafetensorError) as error:
             raise damaged(source, error) from None
         saved._network.eval().requires_grad_(False)
         saved.fingerprint, saved.source = config["fingerprint"], source
@@ -99,6 +112,8 @@ class SavedGenerator(ModelHubMixin):
     def _save_pretrained(self, save_directory: Path) -> None:
         with replacing(save_directory / WEIGHTS) as scratch:  # The weights may be mapped from that very file.
             save_file({name: t.detach().cpu().contiguous() for name, t in self._network.state_dict().items()}, scratch)
+        if self.stand_in and self.stand_in.resolve() != (save_directory / STAND_IN).resolve():
+            shutil.copytree(self.stand_in, save_directory / STAND_IN, dirs_exist_ok=True)
         self.fingerprint = file_hash(save_directory / WEIGHTS)[:16]
         header = {"format_version": FORMAT_VERSION, "kind": KIND, "fingerprint": self.fingerprint}
         shape = {"architecture": dataclasses.asdict(self.generator.shape)}
@@ -138,7 +153,7 @@ def _locate(source: str, options: dict[str, Any]) -> Path:
     if folder.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
         raise DeconIEPError(f"The generator '{source}' was not found: there is no such folder. {remedy}")
     try:
-        return Path(snapshot_download(source, allow_patterns=[CONFIG, WEIGHTS, CARD], **options))
+        return Path(snapshot_download(source, allow_patterns=[CONFIG, WEIGHTS, CARD, f"{STAND_IN}/*"], **options))
     except Exception as error:  # The Hub client's errors share no base class.
         raise DeconIEPError(
             f"The generator '{source}' was not found: there is no such folder, and the Hub did not serve it "

@@ -19,7 +19,7 @@ from deconiep_lm_eval.runtime.credentials import without_secrets
 from deconiep_lm_eval.runtime.errors import DeconIEPError
 
 MODEL = "deconiep_lm_eval.lm:DeconIEPLM"
-ONE_COMMAND = "deconiep_lm_eval.one_command"
+ONE_COMMAND = "deconiep_lm_eval.one_command.evaluate"
 NAME_SUFFIX = "-deconiep"
 _SPLIT_ARGUMENTS = ("splits", "paraphrases")
 _REQUEST_TYPES = ("loglikelihood", "loglikelihood_rolling", "generate_until")
@@ -82,8 +82,8 @@ def _keep_split_arguments_from_models(module: ModuleType) -> None:
     module.LM.create_from_arg_string = classmethod(create_from_arg_string)
 
 
-def _audit_without_a_generator(module: ModuleType) -> None:
-    """Hand a run of our model that names no generator to `ONE_COMMAND`. The model itself never sees the tasks."""
+def _audit_the_run(module: ModuleType) -> None:
+    """Hand a run of our model that names no other method to `ONE_COMMAND`. The model itself never sees the tasks."""
     original = _relied_on(module, "simple_evaluate", "model", "model_args", "tasks", "task_manager", "metadata")
 
     @functools.wraps(original)
@@ -91,7 +91,7 @@ def _audit_without_a_generator(module: ModuleType) -> None:
         (call := inspect.signature(original).bind(*args, **kwargs)).apply_defaults()
         given = call.arguments["model_args"] or {}
         names = {pair.partition("=")[0].strip() for pair in given.split(",")} if isinstance(given, str) else {*given}
-        if call.arguments["model"] != "deconiep" or names & {"generator", "method", "tuned"}:
+        if call.arguments["model"] != "deconiep" or names & {"method", "tuned"}:
             return original(*args, **kwargs)
         return import_module(ONE_COMMAND).evaluate(original, call.arguments)
 
@@ -195,7 +195,7 @@ ON_IMPORT = {
     _register_model: "lm_eval.models",
     _include_tasks: "lm_eval.tasks.manager",
     _keep_split_arguments_from_models: "lm_eval.api.model",
-    _audit_without_a_generator: "lm_eval.evaluator",
+    _audit_the_run: "lm_eval.evaluator",
     _end_on_the_verdicts: "lm_eval.utils",
     _print_our_errors: "lm_eval._cli.harness",
 }

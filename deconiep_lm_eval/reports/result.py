@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, ValidationInfo, model_validator
 
 from deconiep_lm_eval.stats.findings import CleanMethod, Memorisation, Validity, Verdict, overall
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 KIND: Literal["deconiep-audit"] = "deconiep-audit"
 
 
@@ -57,6 +57,7 @@ class PlaceboRecord(Record, frozen=True):
     items: int
     loss: Figure = Field(description="What their score falls by.")
     skill_lost: Figure = Field(description="That loss, times the share of the benchmark that got δ.")
+    loss_before_calibration: Figure | None = _since(6, "Null if no skill was given back.")
 
 
 class ModelRecord(Record, frozen=True):
@@ -187,6 +188,7 @@ class TaskResult(Record, frozen=True):
     estimated_clean: Figure | None = Field(description="The estimate, made with no δ. Null where `clean` is a range.")
     drop: Figure | None = Field(description="Plain less the score with δ, published or not.")
     placebo: PlaceboRecord | None = _since(5, "The check of δ. Null if none was run.")
+    stand_in_items: int | None = _since(6, "Those that the stand-in learned from. Null if the reference stood in.")
     second_opinion: Figure | None = Field(description="The inflation by memorised items against the others alone.")
     disagreement: str | None = _since(3, "Why the score with δ is not the clean one.")
     memorisation: Memorisation

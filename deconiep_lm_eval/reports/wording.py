@@ -150,6 +150,8 @@ def why_not_looked_for(kind: LeakKind, grounds: Grounds) -> str:
 
 def why_not_delta(fault: DeltaFault, delta: DeltaScore) -> str:
     match fault:
+        case "metric":
+            why = "δ decides which choice wins, and this metric grades their probabilities"
         case "unchecked":
             why = "too few items are unseen to check δ with a placebo"
         case "placebo":

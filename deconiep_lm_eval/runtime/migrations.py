@@ -85,6 +85,11 @@ def _gate_without_reads_documents(gate: Json | None) -> None:
         gate.setdefault("shared_options", [])
 
 
+def _generator_5(config: Json) -> None:
+    """Until format 6, the reference gave the targets, and no placebo calibrated δ."""
+    config |= {"stand_in": None, "allowance": 0.0, "placebo": None}
+
+
 def _tuned_2(record: Json) -> None:
     if record["method"] == "substitute":
         _gate_without_reads_documents(record["settings"]["gate"])
@@ -98,5 +103,6 @@ _STEPS: dict[tuple[Format, int], Callable[[Json], None]] = {
     ("an audit's report", 4): _report_4,
     ("a DeconIEP generator", 1): _generator_1,
     ("a DeconIEP generator", 4): lambda config: _gate_without_reads_documents(config["gate"]),
+    ("a DeconIEP generator", 5): _generator_5,
     ("a tuned method", 2): _tuned_2,
 }

@@ -23,6 +23,8 @@ class DeltaScore(NamedTuple):
     score: Interval
     drop: Interval
     skill_lost: Estimate | None
+    is_of_probabilities: bool = False
+    """Whether the metric grades the choices' probabilities. δ decides only which choice wins."""
 
 
 def estimated_clean(plain: Interval, inflation: Interval) -> Interval:
@@ -36,6 +38,8 @@ def estimated_clean(plain: Interval, inflation: Interval) -> Interval:
 def fault_of(delta: DeltaScore, judgement: Judgement) -> DeltaFault | None:
     """Why the score with δ is not to be published."""
     inflation, lost = judgement.grounds.inflation, delta.skill_lost
+    if delta.is_of_probabilities:
+        return "metric"
     if lost is None:
         return "unchecked"
     if abs(lost.value) - lost.margin > judgement.criteria.tolerance:
@@ -50,8 +54,10 @@ def clean_score(judgement: Judgement, plain: Interval, delta: DeltaScore | None 
         return CleanScore(*plain, "plain")
     estimate = estimated_clean(plain, grounds.inflation)
     if judgement.is_measured_leak:
-        if delta and not fault_of(delta, judgement):
-            return CleanScore(*delta.score, "delta")
+        if delta and delta.skill_lost and not fault_of(delta, judgement):
+            # The placebo knows only so well that no skill is lost.
+            unsure = Interval(0.0, -delta.skill_lost.margin, delta.skill_lost.margin)
+            return CleanScore(*estimated_clean(delta.score, unsure), "delta")
         return CleanScore(*estimate, "estimate")
     # Nothing bounds a leak that the reference shares.
     is_unbounded = grounds.rests_on_reference and (judgement.doubt or judgement.criteria.lineage_doubt)

@@ -8,8 +8,8 @@ Memorisation = Literal["shown", "suspected", "none"]
 # Whether controls can stand for unseen items. "different" ones are not exchangeable with the items.
 Validity = Literal["usable", "different", "seen", "too few"]
 CleanMethod = Literal["plain", "delta", "estimate", "range"]
-# No placebo could be run, the placebo lost skill, or the score lies outside the estimate's interval.
-DeltaFault = Literal["unchecked", "placebo", "estimate"]
+# δ cannot aim at the metric, no placebo was run, it lost skill, or the score is outside the estimate's interval.
+DeltaFault = Literal["metric", "unchecked", "placebo", "estimate"]
 # What a test of memorisation looks for. Each test's module names its patterns.
 Pattern = NewType("Pattern", str)
 

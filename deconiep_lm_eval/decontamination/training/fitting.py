@@ -64,10 +64,7 @@ class Fitting:
         return (self._kl / max(1, self.held_out)).tolist()
 
     def _terms(self, targets: Sequence[Target]) -> Iterator[Tensor]:
-        """This process's parts of the mean KL and cross-entropy."""
-        mine = processes.my_share(targets)
-        for group in in_passes(mine, lambda target: target.requests, self._scorer, self._settings.items_per_pass):
-            yield summed_terms(self._scorer, group, self.recipe.kl_direction) / len(targets)
+        return mean_terms(self._scorer, targets, self._settings.items_per_pass, self.recipe.kl_direction)
 
     @torch.no_grad()
     def _mean_kl(self, targets: Sequence[Target]) -> float:
@@ -110,6 +107,12 @@ def with_remainder(log_probs: Tensor) -> Tensor:
     """The log-probabilities, with one more outcome for all the tokens that are not listed."""
     remainder = (1 - log_probs.exp().sum(-1, keepdim=True)).clamp_min(1e-6)
     return torch.cat([log_probs, remainder.log()], dim=-1)
+
+
+def mean_terms(scorer: Scorer, targets: Sequence[Target], per_pass: int | None, direction: str) -> Iterator[Tensor]:
+    """This process's parts of the mean KL and cross-entropy."""
+    for group in in_passes(processes.my_share(targets), lambda target: target.requests, scorer, per_pass):
+        yield summed_terms(scorer, group, direction) / len(targets)
 
 
 def summed_terms(scorer: Scorer, targets: Sequence[Target], direction: str) -> Tensor:

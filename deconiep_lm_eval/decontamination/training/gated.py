@@ -2,24 +2,31 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from deconiep_lm_eval.backends.causal_lm import vocabulary_conflict
 from deconiep_lm_eval.backends.item_scoring import ScoredItem
+from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.config import FOLDS
 from deconiep_lm_eval.decontamination.familiarity import Familiarity
 from deconiep_lm_eval.decontamination.gate import Gate
 from deconiep_lm_eval.decontamination.gating import Calibration
-from deconiep_lm_eval.decontamination.guidance import choice_requests, opening_of, with_delta_on_item
+from deconiep_lm_eval.decontamination.guidance import with_delta_on_item
 from deconiep_lm_eval.decontamination.reference import reference_record
-from deconiep_lm_eval.decontamination.refinement import is_met, scales_of
+from deconiep_lm_eval.decontamination.refinement import is_met
 from deconiep_lm_eval.decontamination.training.fitting import Fitting
 from deconiep_lm_eval.decontamination.training.run import GATED_EPOCHS, TrainingRun
-from deconiep_lm_eval.decontamination.training.targets import Target, build_examples, reference_targets
+from deconiep_lm_eval.decontamination.training.targets import (
+    Target,
+    build_examples,
+    choice_target,
+    reference_targets,
+    text_target,
+)
+from deconiep_lm_eval.harness.items import Item
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +40,22 @@ _DIGITS = 20
 _SHARPNESS = 4
 
 
-def fit_gated(run: TrainingRun, calibration: Calibration, work: Path) -> tuple[Fitting, dict[str, Any]]:
-    """The trained generators, and the gate as their config stores it."""
-    gate, scored = calibration
+def fit_gated(
+    run: TrainingRun, calibration: Calibration, stand_in: Model, work: Path
+) -> tuple[Fitting, dict[str, Any]]:
+    """The generators that lead the checkpoint to the stand-in's answers, and the gate as their config stores it."""
+    gate, scored, unflagged = calibration
     flagged = [each for each in scored if gate.decide(Familiarity.observed(each.observation), _DIGITS)]
     log.info(f"Of {len(scored)} items, {len(flagged)} are flagged: {gate.finding}.")
 
-    examples = [each for each in flagged if not _needs_no_delta(gate, each)]
+    if unflagged:
+        opened = (each for each in unflagged.items.rows if gate.decide(Familiarity.observed(each.observation)))
+        _ask_at_once(stand_in, [*opened, *unflagged.placebo.rows])
+    totals = _target_totals(gate, stand_in, [each for each in flagged if each.has_choices])
+    examples = [each for each in flagged if not (each.has_choices and _is_met(each, totals[each.item]))]
     size = _fold_size(len(scored))
     folds = [[each for each in examples if each.text.fold == fold][:size] for fold in range(FOLDS)]
-    targets = _targets(run, gate, [each for fold in folds for each in fold], work)
+    targets = _targets(run, stand_in, totals, [each for fold in folds for each in fold], work)
     by_fold = [[targets[each.item.id] for each in fold if each.item.id in targets] for fold in folds]
 
     fitting = Fitting(run, list(targets.values()))
@@ -62,40 +75,36 @@ def most_examples(items: int) -> int:
     return FOLDS * GATED_EPOCHS * _fold_size(items)
 
 
-def _totals(gate: Gate, each: ScoredItem) -> list[float]:
-    seen = each.observation
-    return gate.target(gate.decide(Familiarity.observed(seen), _DIGITS), seen.checkpoint.totals, seen.baseline.totals)
+def _ask_at_once(stand_in: Model, rows: Sequence[ScoredItem]) -> None:
+    """Cache all that calibration will ask of the stand-in, which then need not load a second time."""
+    stand_in.score([each.text for each in rows if each.text.pairs])
+    stand_in.drafts([each.question.requests[0].args[:2] for each in rows if each.text.is_written])
 
 
-def _needs_no_delta(gate: Gate, each: ScoredItem) -> bool:
-    totals = each.observation.checkpoint.totals
-    return len(each.text.pairs) > 1 and is_met(totals, _totals(gate, each), each.text.answers)
+def _target_totals(gate: Gate, stand_in: Model, items: Sequence[ScoredItem]) -> dict[Item, list[float]]:
+    return {
+        each.item: gate.target(gate.decide(Familiarity.observed(seen), _DIGITS), seen.checkpoint.totals, its.totals)
+        for each, its in zip(items, stand_in.score([each.text for each in items]), strict=True)
+        for seen in [each.observation]
+    }
 
 
-def _targets(run: TrainingRun, gate: Gate, chosen: Sequence[ScoredItem], work: Path) -> dict[str, Target]:
+def _is_met(each: ScoredItem, target: Sequence[float]) -> bool:
+    return is_met(each.observation.checkpoint.totals, target, each.text.answers)
+
+
+def _targets(
+    run: TrainingRun, stand_in: Model, totals: Mapping[Item, list[float]], chosen: Sequence[ScoredItem], work: Path
+) -> dict[str, Target]:
     """Each item's training target, by its id: the goal of refinement, or else the reference's token distributions."""
-    targets = {}
+    targets, lm = {}, run.checkpoint.encoder
     if run.recipe.objective != "tokens":
-        targets = {each.item.id: _choice_target(run, gate, each) for each in chosen if len(each.text.pairs) > 1}
-        targets |= _text_targets(run, [each for each in chosen if each.text.is_written])
+        written = [each for each in chosen if each.text.is_written]
+        drafts = stand_in.drafts([each.question.requests[0].args[:2] for each in written])
+        found = [choice_target(lm, each, totals[each.item], _SHARPNESS) for each in chosen if each.has_choices]
+        targets = {each.item_id: each for each in (*found, *map(partial(text_target, lm), written, drafts))}
     others = [each for each in chosen if each.item.id not in targets]
     return targets | (_token_targets(run, others, work) if others else {})
-
-
-def _choice_target(run: TrainingRun, gate: Gate, each: ScoredItem) -> Target:
-    totals, scales = _totals(gate, each), scales_of(each.text.answers)
-    log_probs = (_SHARPNESS * torch.tensor(totals) * scales).log_softmax(1)
-    return Target(each.item.id, choice_requests(run.checkpoint.encoder, each.text, totals), log_probs, None, scales)
-
-
-def _text_targets(run: TrainingRun, written: Sequence[ScoredItem]) -> dict[str, Target]:
-    asked = [each.question.requests[0].args[:2] for each in written]
-    targets = {}
-    for each, draft in zip(written, run.reference.drafts(asked), strict=True):
-        requests = opening_of(run.checkpoint.encoder, each.text, each.question.requests[0].args[1], draft).requests
-        tokens = torch.tensor(requests[0].targets)[:, None]
-        targets[each.item.id] = Target(each.item.id, requests, torch.zeros(tokens.shape), tokens)
-    return targets
 
 
 def _token_targets(run: TrainingRun, flagged: Sequence[ScoredItem], work: Path) -> dict[str, Target]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from deconiep_lm_eval.backends.arguments import named_models
 from deconiep_lm_eval.backends.engines import open_checkpoint, open_reference
 from deconiep_lm_eval.backends.model import Model
-from deconiep_lm_eval.config import TrainSettings
+from deconiep_lm_eval.config import REFINE_STEPS, TrainSettings
 from deconiep_lm_eval.decontamination.gating import GATE_ITEMS
 from deconiep_lm_eval.harness.benchmark import Benchmark, choose_items
 from deconiep_lm_eval.harness.controls import Controls, controls_for
@@ -66,6 +66,8 @@ class TrainingRun:
     checkpoint: Model
     reference: Model
     benchmark: Benchmark
+    refine_steps: int = REFINE_STEPS
+    """Those of the scoring that the generator is calibrated for."""
 
     @classmethod
     def of(cls, settings: TrainSettings, scores: Path | None) -> "TrainingRun":

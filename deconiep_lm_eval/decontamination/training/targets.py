@@ -13,9 +13,13 @@ from torch import Tensor
 from deconiep_lm_eval.backends import processes
 from deconiep_lm_eval.backends.causal_lm import CausalLM, TokenPair, vocabulary_conflict
 from deconiep_lm_eval.backends.drafts import DraftRequest, greedy_tokens
+from deconiep_lm_eval.backends.item_scoring import ScoredItem
 from deconiep_lm_eval.backends.scoring.request import Request
+from deconiep_lm_eval.decontamination.guidance import choice_requests, opening_of
+from deconiep_lm_eval.decontamination.refinement import scales_of
 from deconiep_lm_eval.decontamination.training.loop import DivergedError, reusable, save_tensors
 from deconiep_lm_eval.decontamination.training.run import TrainingRun
+from deconiep_lm_eval.harness.item_text import Draft
 from deconiep_lm_eval.harness.items import Item, Question
 from deconiep_lm_eval.runtime import progress
 from deconiep_lm_eval.runtime.errors import DeconIEPError
@@ -90,6 +94,19 @@ class Target:
     log_probs: Tensor
     top_ids: Tensor | None
     scales: Tensor | None = None
+
+
+def choice_target(lm: CausalLM, each: ScoredItem, totals: Sequence[float], sharpness: float = 1) -> Target:
+    """The distribution over the item's choices that these log-likelihoods give, under both metrics."""
+    scales = scales_of(each.text.answers)
+    log_probs = (sharpness * torch.tensor(totals) * scales).log_softmax(1)
+    return Target(each.item.id, choice_requests(lm, each.text, totals), log_probs, None, scales)
+
+
+def text_target(lm: CausalLM, each: ScoredItem, draft: Draft) -> Target:
+    requests = opening_of(lm, each.text, each.question.requests[0].args[1], draft).requests
+    tokens = torch.tensor(requests[0].targets)[:, None]
+    return Target(each.item.id, requests, torch.zeros(tokens.shape), tokens)
 
 
 def _requests(example: Example, pairs: list[TokenPair], answer: Tensor | None, max_length: int) -> list[Request]:

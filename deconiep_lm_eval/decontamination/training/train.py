@@ -1,16 +1,23 @@
 """`deconiep train`: from settings to a saved generator, and the command that scores with it."""
 
+import dataclasses
 import logging
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lm_eval.utils import set_torch_seed
+
 from deconiep_lm_eval.backends import processes
 from deconiep_lm_eval.backends.identity import files_key, model_key, weights_fingerprint
 from deconiep_lm_eval.config import PROMPT_SETTINGS, TrainSettings
+from deconiep_lm_eval.decontamination.corrector import Corrector
 from deconiep_lm_eval.decontamination.gating import Calibration, set_gate
+from deconiep_lm_eval.decontamination.placebo import calibrated
 from deconiep_lm_eval.decontamination.saved_generator import CONFIG, KIND, Provenance, SavedGenerator, model_card
+from deconiep_lm_eval.decontamination.stand_in import STAND_IN, open_stand_in
+from deconiep_lm_eval.decontamination.training.distillation import distil, worth_distilling
 from deconiep_lm_eval.decontamination.training.fitting import Fitting
 from deconiep_lm_eval.decontamination.training.gated import fit_gated
 from deconiep_lm_eval.decontamination.training.loop import resumable
@@ -101,15 +108,40 @@ def train_into(output: OutputFolder, run: TrainingRun, calibration: Calibration 
     with resumable(output, [run.settings.affecting_result(), models, data]):
         if run.recipe.gated:
             calibration = calibration or set_gate(questions, controls, run.checkpoint, run.reference)
-            fitting, gate = fit_gated(run, calibration, output.partial)
-        else:  # One generator for every prompt (paper, Algorithm 1).
-            targets, held_out = reference_targets(run, examples, output.partial), max(2, len(examples) // 10)
-            fitting, gate = Fitting(run, targets), {}
-            fitting.add_fold(targets[held_out:], targets[:held_out], output.partial / "state.safetensors")
-        return _saved(run, fitting, gate, output.result)
+            return _train_gated(run, calibration, output)
+        # One generator for every prompt (paper, Algorithm 1).
+        targets, held_out = reference_targets(run, examples, output.partial), max(2, len(examples) // 10)
+        fitting = Fitting(run, targets)
+        fitting.add_fold(targets[held_out:], targets[:held_out], output.partial / "state.safetensors")
+        return _saved(run, fitting, {}, output.result)
 
 
-def _saved(run: TrainingRun, fitting: Fitting, gate: dict[str, Any], folder: Path) -> TrainResult:
+def _train_gated(run: TrainingRun, calibration: Calibration, output: OutputFolder) -> TrainResult:
+    """Distil any stand-in, fit the generators to its answers, and calibrate them by the placebo."""
+    (gate, _, unflagged), folder, record = calibration, output.result / STAND_IN, None
+    if unflagged and (examples := worth_distilling(run.reference, gate, unflagged.examples)):
+        record = distil(run, examples, folder, output.partial / "state-stand-in.safetensors")
+        # The stand-in has the skill that a weaker strength would have kept.
+        calibration = calibration._replace(gate=dataclasses.replace(gate, strength=1.0))
+    stand_in = open_stand_in(folder if record else None, run.reference, run.checkpoint)
+    result = _saved(run, *fit_gated(run, calibration, stand_in, output.partial), output.result, record)
+    if unflagged:
+        if run.settings.gradient_checkpointing:  # Its layers are changed for good.
+            run.checkpoint.engine.unload()
+        processes.wait()
+        saved = SavedGenerator.from_pretrained(output.result)
+        corrector = Corrector(saved, run.checkpoint, lambda: run.reference, refine_steps=run.refine_steps)
+        set_torch_seed(run.settings.seed)
+        saved.provenance = calibrated(saved.provenance, corrector.remembering(), unflagged)
+        with processes.all_wait() as is_main:
+            if is_main:
+                saved.save_pretrained(output.result)
+    return result
+
+
+def _saved(
+    run: TrainingRun, fitting: Fitting, gate: dict[str, Any], folder: Path, stand_in: dict[str, Any] | None = None
+) -> TrainResult:
     settings, recipe = run.settings, fitting.recipe
     trained, (before, after) = sorted({id_ for ids in fitting.trained for id_ in ids}), fitting.kl
     command = _scoring_command(run)
@@ -132,6 +164,7 @@ def _saved(run: TrainingRun, fitting: Fitting, gate: dict[str, Any], folder: Pat
         | {name: getattr(result, name) for name in ("held_out_items", "kl_before", "kl_after", "learned")},
         trained_items=trained,
         gate=gate or None,
+        stand_in=stand_in,
     )
     if processes.is_main():
         SavedGenerator(fitting.folds, provenance, model_card(provenance, command)).save_pretrained(folder)

@@ -1,0 +1,96 @@
+"""Making the stand-in: the reference learns the checkpoint's answers to items that are not flagged.
+
+It never sees a flagged item, so it gains the checkpoint's skill and none of its memory. No label is used.
+"""
+
+import logging
+import math
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deconiep_lm_eval.backends import processes
+from deconiep_lm_eval.backends.causal_lm import CausalLM
+from deconiep_lm_eval.backends.item_scoring import ScoredItem
+from deconiep_lm_eval.backends.model import Model
+from deconiep_lm_eval.backends.perturbation import sample_embeddings
+from deconiep_lm_eval.backends.scoring.scorer import Scorer
+from deconiep_lm_eval.decontamination import stand_in
+from deconiep_lm_eval.decontamination.gate import Gate
+from deconiep_lm_eval.decontamination.training.fitting import mean_terms
+from deconiep_lm_eval.decontamination.training.loop import Optimisation, fit
+from deconiep_lm_eval.decontamination.training.memory import checkpoint_layers, pass_budget
+from deconiep_lm_eval.decontamination.training.run import TrainingRun
+from deconiep_lm_eval.decontamination.training.targets import Target, choice_target, text_target
+from deconiep_lm_eval.harness.item_text import Draft
+from deconiep_lm_eval.stats.thresholds import LEAST_CONTROLS
+
+log = logging.getLogger(__name__)
+
+DISTILLING = "Distilling the stand-in"
+# Its cost does not grow with the benchmark. Many small steps kept more skill than fewer large ones.
+MOST_STEPS, ITEMS_PER_STEP, _MOST_EPOCHS = 400, 4, 4
+# The rate falls with the root of the width, to the usual 2e-4 at 8B.
+_RATE_AT_WIDTH_1 = 1.2e-2
+
+
+def worth_distilling(reference: Model, gate: Gate, unflagged: Sequence[ScoredItem]) -> list[ScoredItem]:
+    """The items to distil on, or none if the reference can stand in as it is, or can take no adapter.
+
+    On choices, a gate of full strength has found no lead over the reference. A base seldom writes as its tune does.
+    """
+    if not reference.engine.white_box or any(map(reference.arguments.get, ("peft", "delta"))):
+        return []
+    written = [each for each in unflagged if each.text.is_written and each.text.pairs]
+    examples = written + [each for each in unflagged if each.has_choices and (written or gate.strength < 1)]
+    return examples[: MOST_STEPS * ITEMS_PER_STEP] if len(examples) >= LEAST_CONTROLS else []
+
+
+def distil(run: TrainingRun, examples: Sequence[ScoredItem], folder: Path, state: Path) -> dict[str, Any]:
+    """Train the adapter into `folder`, unless it is there. Returns its record in the generator's config."""
+    with processes.all_wait():
+        is_saved = stand_in.is_saved(folder)
+    if not is_saved:
+        log.info(f"A stand-in for the checkpoint learns its answers to {len(examples)} items that are not flagged.")
+        try:
+            _train(run, examples, folder, state)
+        finally:
+            run.reference.engine.unload()  # peft has changed its modules.
+    return {"fingerprint": stand_in.fingerprint_of(folder), "items": sorted(each.item.id for each in examples)}
+
+
+def _target(lm: CausalLM, each: ScoredItem) -> Target:
+    if each.text.is_written:
+        return text_target(lm, each, Draft(each.text.reasoning, each.text.answers[0]))
+    return choice_target(lm, each, [answer.finite_total for answer in each.observation.checkpoint.answers])
+
+
+def _train(run: TrainingRun, examples: Sequence[ScoredItem], folder: Path, state: Path) -> None:
+    from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+
+    lm, settings, shuffler = run.reference.lm, run.settings, random.Random(run.settings.seed)
+    targets = [_target(lm, each) for each in examples]
+    torch.manual_seed(settings.seed)
+    config = LoraConfig(r=stand_in.RANK, lora_alpha=stand_in.ALPHA, target_modules="all-linear")
+    model = get_peft_model(lm.model, config).eval()
+    if settings.gradient_checkpointing:
+        checkpoint_layers(model)
+    scorer = Scorer(model, autocast=lm.mixed_precision_dtype)
+    scorer.verify([request for target in targets for request in target.requests], pass_budget(scorer))
+
+    def losses(step: Sequence[Target]) -> Iterator[Tensor]:
+        return (kl for kl, _ in mean_terms(scorer, step, settings.items_per_pass, "forward"))
+
+    order = [target for _ in range(_MOST_EPOCHS) for target in shuffler.sample(targets, len(targets))]
+    steps = [order[start : start + ITEMS_PER_STEP] for start in range(0, len(order), ITEMS_PER_STEP)][:MOST_STEPS]
+    rate = _RATE_AT_WIDTH_1 / math.sqrt(sample_embeddings(model).shape[-1])
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    fit(weights, steps, losses, Optimisation(DISTILLING, rate, settings.seed, state, settings.save_every))
+    with processes.all_wait() as is_main:
+        if is_main:
+            adapter = get_peft_model_state_dict(model, save_embedding_layers=False)
+            stand_in.save_adapter(folder, adapter, model.active_peft_config.target_modules)

@@ -1,0 +1,1 @@
+"""`lm_eval --model deconiep`: the harness's run, with an audit of the same tasks."""
