@@ -19,6 +19,9 @@ inputs:
   limit:
     description: Use only the first so many items of each task.
     default: ""
+  training-data:
+    description: What the checkpoint was trained on, one on each line. Files, folders, globs, Hub datasets or a scan.
+    default: ""
   arguments:
     description: Further arguments of `deconiep audit`, one on each line, such as --num_fewshot=5. No shell reads them.
     default: ""
@@ -56,6 +59,7 @@ runs:
         AUDIT_REFERENCE: ${{ inputs.reference }}
         AUDIT_TOLERANCE: ${{ inputs.tolerance }}
         AUDIT_LIMIT: ${{ inputs.limit }}
+        AUDIT_TRAINING_DATA: ${{ inputs.training-data }}
         AUDIT_ARGUMENTS: ${{ inputs.arguments }}
         AUDIT_OUT: ${{ inputs.out }}
         AUDIT_FAIL_ON_INCONCLUSIVE: ${{ inputs.fail-on-inconclusive }}

@@ -22,6 +22,9 @@ words=("--model=$AUDIT_MODEL" "--out=$AUDIT_OUT" --overwrite)
 [[ $AUDIT_TOLERANCE ]] && words+=("--tolerance=$AUDIT_TOLERANCE")
 [[ $AUDIT_REFERENCE ]] && words+=("--reference=$AUDIT_REFERENCE")
 [[ $AUDIT_LIMIT ]] && words+=("--limit=$AUDIT_LIMIT")
+while IFS=$' \t\r' read -r place; do
+    [[ $place ]] && words+=("--training-data=$place")
+done <<<"$AUDIT_TRAINING_DATA"
 while IFS=$' \t\r' read -r word; do
     [[ $word ]] && words+=("$word")
 done <<<"$AUDIT_ARGUMENTS"

@@ -292,13 +292,58 @@ class VerdictSettings(FittingSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AuditSettings(VerdictSettings):
+class DataSettings:
+    """What `scan` and `audit` take of the training data. A leaderboard takes none, since it is the submitter's word."""
+
+    training_data: Sequence[str] = ()
+    """Files, folders, globs or Hub datasets. An audit also takes the --out of a finished scan."""
+    rewordings: Literal["auto", "always", "never"] = "auto"
+    """Whether to look for reworded items too. auto does so in up to 1 GB of files."""
+    embedding_model: str = "sentence-transformers/all-MiniLM-L6-v2"
+    """The model that knows a rewording: a Hub id or a folder."""
+
+    def _list_the_data(self) -> None:
+        given = [self.training_data] if isinstance(self.training_data, str | Path) else self.training_data
+        object.__setattr__(self, "training_data", tuple(map(os.fspath, given)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanSettings(DataSettings):
+    """The flags of `deconiep scan`."""
+
+    out: Path
+    """The folder to write. Finished work in it is reused."""
+    tasks: str = ""
+    """Harness tasks or groups, separated by commas, or the path of your own benchmark file. With --suite, those of
+    its tasks to look for."""
+    suite: Path | None = None
+    """A YAML file of tasks, or a shipped one, as in an audit."""
+    include_path: str | None = None
+    """A folder of further task YAML files, as in lm_eval."""
+    metadata: str | None = None
+    """JSON passed to the tasks, as in lm_eval."""
+    device: str | None = None
+    """That of the embedding model. By default, a GPU if there is one."""
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+        self._list_the_data()
+        if not self.training_data:
+            raise DeconIEPError("Name the data with --training-data: files, folders, globs or Hub datasets.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditSettings(VerdictSettings, DataSettings):
     """The flags of `deconiep audit`."""
 
     model: str
     """The checkpoint, or an adapter: a Hub id or a folder."""
     fail_on: Literal["inflation", "memorisation"] = "inflation"
     """With memorisation, exit 1 also on memorised items that are too few to move the score."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._list_the_data()
 
     def for_training(self, out: Path) -> TrainSettings:
         """The settings of the `train` that makes this audit's generator."""

@@ -44,7 +44,9 @@ class _Handler(BaseHTTPRequestHandler):
         return self._reply({"commitUrl": f"{hub.url}/{name}/commit/0", "commitOid": "0"})
 
     def do_GET(self):
-        parts = re.match(r"(/api/models)?/([^/]+/[^/?]+)/?(\w*)/?[^/?]*/?([^?]*)", self.path)
+        parts = re.match(
+            r"(/api/models|/api/datasets)?(?:/datasets)?/([^/]+/[^/?]+)/?(\w*)/?[^/?]*/?([^?]*)", self.path
+        )
         api, name, action, file = parts.groups() if parts else [None] * 4
         if (files := self.server.repositories.get(name)) is None:
             return self._reply({}, 404, X_Error_Code="RepoNotFound")
@@ -56,7 +58,10 @@ class _Handler(BaseHTTPRequestHandler):
             ]
             return self._reply([] if file else listed)
         if api:
-            return self._reply({"id": name, "sha": commit, "siblings": [{"rfilename": each} for each in files]})
+            siblings = [
+                {"rfilename": n, "size": len(c), "blobId": hashlib.sha1(c).hexdigest()} for n, c in files.items()
+            ]
+            return self._reply({"id": name, "sha": commit, "siblings": siblings})
         if name in self.server.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self._reply({}, 401, X_Error_Code="GatedRepo")
         if file not in files:

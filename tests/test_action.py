@@ -1,5 +1,6 @@
 """The audit step of action.yml, run as a runner would run it, and the pytest example."""
 
+import json
 import os
 import re
 import subprocess
@@ -55,6 +56,14 @@ def test_inputs_stay_data_and_inconclusive_may_be_allowed(step, tmp_path):
     report = read_report(tmp_path / outputs["report"])
     assert report["command"].count("$(touch run)") == 2 and report["tasks"][0]["dataset"]["num_fewshot"] == 1
     assert not (tmp_path / "run").exists()
+
+
+def test_training_data_turns_the_check_red(step, leaks, tmp_path):
+    for name, rows in (("part one.jsonl", leaks.leaked[:15]), ("part two.jsonl", leaks.leaked[15:])):
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    given = {"training-data": "part one.jsonl\r\npart t*\n", "arguments": "--rewordings=never\n--refine_steps=0"}
+    code, _, summary = step(model=leaks.model("answer"), limit="60", **given)
+    assert code == 1 and "It holds 30 items" in summary and "part two.jsonl" in summary
 
 
 def test_a_suite_keeps_its_own_tolerance(step, leaks, tmp_path):

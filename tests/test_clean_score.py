@@ -1,8 +1,9 @@
 """The one score of a task: the plain one, δ's once a placebo has checked it, the estimate, or a range."""
 
-import dataclasses
+import json
 
 import pytest
+from harness_runs import STOCK
 from observations import evidence_of, observations
 
 from deconiep_lm_eval import AuditSettings, audit, read_report
@@ -70,13 +71,19 @@ def test_delta_gives_the_score_where_its_placebo_loses_nothing(leaks):
     assert task.placebo.items >= 90 and task.placebo.loss.low < 0 < task.placebo.loss.high
 
 
-@pytest.mark.slow
-def test_a_skill_that_the_base_lacks_is_not_taken_for_the_leak(leaks, tmp_path):
-    settings = AuditSettings(model=leaks.model("skilled"), reference=leaks.model("base"), tasks="any", out=tmp_path)
-    files = [
-        leaks.write(f"skill-{at}.jsonl", rows) for at, rows in enumerate((leaks.with_skill, leaks.unseen_with_skill))
+def test_a_metric_of_probabilities_gets_the_estimate(leaks, tmp_path):
+    rows = [
+        row | {"mc2_targets": {"choices": row["choices"], "labels": [at == row["answer"] for at in range(4)]}}
+        for row in leaks.rows
     ]
-    (task,) = audit(dataclasses.replace(settings, tasks=files[0], controls=files[1])).tasks
-    assert task.verdict == "inflated" and task.placebo.loss.low > 0 and "never leaked" in task.disagreement
-    assert (task.clean.method, task.decontaminated) == ("estimate", None)
-    assert task.clean.low < task.controls.score.value < task.clean.high and task.clean.low > task.reference.high
+    data = {
+        "dataset_path": "json",
+        "dataset_name": None,
+        "dataset_kwargs": {"data_files": {"validation": leaks.write("mc2.jsonl", rows)}},
+    }
+    asked = {"include": str(STOCK / "truthfulqa/truthfulqa_mc2.yaml"), "doc_to_text": "Question: {{question}}\nAnswer:"}
+    (tmp_path / "own.yaml").write_text(json.dumps({"task": "own_mc2", "tag": []} | data | asked))
+    models = {"model": leaks.model("whole"), "reference": leaks.model("base")}
+    (task,) = audit(AuditSettings(**models, tasks="own_mc2", include_path=str(tmp_path), out=tmp_path / "out")).tasks
+    assert (task.verdict, task.clean.method, task.decontaminated) == ("inflated", "estimate", None)
+    assert "probabilities" in task.disagreement and task.clean.value == pytest.approx(0.25, abs=0.08)

@@ -196,13 +196,13 @@ def test_results_file_is_marked_and_holds_no_token(model_folder, generator_folde
     arguments = {"pretrained": model_folder(), "generator": generator_folder(), "token": "hf_secret"}
     results = evaluate("deconiep", arguments, ["deconiep_file"], {"file": quiz}, limit=2, evaluation_tracker=tracker)
     tracker.save_results_aggregated(results)
-    (file,) = tmp_path.glob("*-deconiep/results_*.json")
+    (file,) = tmp_path.glob("*-deconiep-not-clean/results_*.json")
     saved = json.loads(file.read_text())
     stored = json.loads((tmp_path / generator_folder() / "config.json").read_text())
     ours = saved["config"]["deconiep"]
     assert (ours["generator"], ours["generator_fingerprint"]) == (generator_folder(), stored["fingerprint"])
     assert (ours["zeta"], ours["reference"]) == (0.05, "tiny-base")
-    assert saved["model_name"] == model_folder() + "-deconiep" and "hf_secret" not in file.read_text()
+    assert saved["model_name"] == model_folder() + "-deconiep-not-clean" and "hf_secret" not in file.read_text()
 
 
 def test_scoring_trained_items_warns_with_the_count_even_from_the_cache(model_folder, quiz, tmp_path, caplog):

@@ -1,4 +1,4 @@
-"""`lm_eval --model deconiep` with no generator."""
+"""`lm_eval --model deconiep` with its own audit, and with a generator that it is given."""
 
 import json
 import shutil
@@ -6,13 +6,14 @@ import subprocess
 import sys
 
 import pytest
+import tiny
 from harness_runs import evaluate, run
 from lm_eval.loggers import EvaluationTracker
 from lm_eval.utils import make_table
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from deconiep_lm_eval import DeconIEPError
+from deconiep_lm_eval import DeconIEPError, read_report
 from deconiep_lm_eval.decontamination.training import train
 
 
@@ -65,6 +66,33 @@ def test_a_figure_that_is_no_clean_score_is_filed_so(scored, leaks, caplog, mode
     assert task["clean"]["method"] == method and name.endswith(suffix) and "No base was found" in caplog.text
     assert results["results"]["deconiep_file"]["acc,none"] == pytest.approx(task["plain"]["value"])
     assert ("is not a clean score" in make_table(results)) == (method != "plain")
+
+
+@pytest.mark.slow
+def test_a_run_with_a_generator_ends_on_a_verdict_too(scored, leaks):
+    out = leaks.audited("whole")
+    generator = str(out / read_report(out).tasks[0].generator)
+    results, task, name = scored(leaks.model("whole"), 100, generator=generator)
+    assert (task["verdict"], task["clean"]["method"]) == ("inflated", "delta") and name.endswith("-deconiep")
+    assert results["results"]["deconiep_file"]["acc,none"] == pytest.approx(task["clean"]["value"], abs=0.01)
+    assert "inflated\n  clean" in make_table(results) and results["config"]["deconiep"]["generator"] == generator
+
+
+def test_a_generator_that_no_placebo_can_check_gives_no_clean_score(scored, leaks, tmp_path):
+    generator = tiny.save_random_generator(tmp_path / "g", AutoModelForCausalLM.from_pretrained(leaks.model("whole")))
+    results, task, name = scored(
+        leaks.model("whole"), generator=generator, reference=leaks.model("base"), tolerance=0.1
+    )
+    assert (task["verdict"], task["clean"]["method"]) == ("inflated", "estimate") and name.endswith("-not-clean")
+    assert "is not a clean score" in make_table(results)
+
+
+def test_a_run_with_a_generator_that_cannot_be_audited_keeps_its_results(model_folder, generator_folder, quiz):
+    arguments = {"pretrained": model_folder(), "generator": generator_folder(), "method": "deconiep"}
+    results = evaluate("deconiep", arguments, ["deconiep_file"], {"file": quiz}, samples={"deconiep_file": [0, 3]})
+    ours = results["config"]["deconiep"]
+    assert (ours["verdict"], ours["is_clean"], len(results["samples"]["deconiep_file"])) == (None, False, 2)
+    assert "There is no verdict" in make_table(results) and "--samples" in ours["summary"]
 
 
 @pytest.mark.slow

@@ -134,7 +134,9 @@ def test_bad_input(leak, tmp_path, changes, message):
 @pytest.mark.slow
 def test_demo_runs_and_reuses_its_steps(cli, model_folder, tmp_path):
     code, out, _ = cli("demo", "--out", tmp_path, "--base", model_folder())
-    assert code == 0 and "Leaked items (140)" in out and "Unleaked items (140)" in out and "Decontaminated" in out
+    assert code == 0 and "Leaked items (100)" in out and "Unleaked items (100)" in out and "Clean twin" in out
+    # A random model learns nothing here, and a figure that is no clean score is not called decontaminated.
+    assert "inconclusive\n  clean" in out and "Decontaminated" not in out
     written = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
     assert cli("demo", "--out", tmp_path, "--base", model_folder())[1] == out
     assert {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")} == written

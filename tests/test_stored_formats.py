@@ -17,6 +17,7 @@ from deconiep_lm_eval.decontamination.gating import SavedGate, gate_of
 from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.reports.report_file import read_report
 from deconiep_lm_eval.reports.result import FORMAT_VERSION
+from deconiep_lm_eval.scanning.scan_folder import read_scan
 
 STORED = Path(__file__).with_name("stored") / "v1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -53,6 +54,24 @@ def test_guided_generator_gives_the_same_deltas(version):
     deltas = torch.stack([fold(embeddings, guide=embeddings.flip(0).cos())[:, :8] for fold in saved.folds])
     torch.testing.assert_close(deltas, torch.tensor(json.loads(expected)["deltas"]), atol=1e-5, rtol=0)
     assert gate_of(saved).mixture and saved.provenance.training["checkpoint_files"]
+
+
+def test_a_generator_keeps_its_stand_in_and_its_known_leaks(tmp_path):
+    SavedGenerator.from_pretrained(folder := STORED.with_name("v6") / "generator").save_pretrained(tmp_path)
+    saved, weights = SavedGenerator.from_pretrained(tmp_path), "stand_in/adapter_model.safetensors"
+    assert (
+        saved.stand_in == tmp_path / "stand_in" and (tmp_path / weights).read_bytes() == (folder / weights).read_bytes()
+    )
+    assert len(gate_of(saved).known_leaks) == 40 and saved.provenance.placebo["items"] >= 20
+
+
+def test_a_scan_opens_whole():
+    folder = STORED.with_name("v1") / "scan"
+    result, matches = read_scan(folder)
+    assert result.model_dump() == json.loads((folder / "scan.json").read_text())
+    assert [each.model_dump() for each in matches] == [
+        *map(json.loads, (folder / "matches.jsonl").read_text().splitlines())
+    ]
 
 
 def test_a_study_is_still_done_and_gives_the_same_rows(tmp_path):
@@ -98,16 +117,16 @@ def lost(stored, loaded):
     return set() if stored == loaded else {""}
 
 
-@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4", "v5"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4", "v5", "v6"])
 def test_a_generator_of_any_format_is_saved_whole_in_the_current_one(tmp_path, version):
     folder = STORED.with_name(version) / "generator"
     SavedGenerator.from_pretrained(folder).save_pretrained(tmp_path)
     stored, saved = (json.loads((each / "config.json").read_text()) for each in (folder, tmp_path))
-    assert saved["format_version"] == 5 and lost(stored, saved) <= {"format_version", "reads_documents"}
+    assert saved["format_version"] == 6 and lost(stored, saved) <= {"format_version", "reads_documents"}
     assert gate_of(SavedGenerator.from_pretrained(tmp_path)) == gate_of(SavedGenerator.from_pretrained(folder))
 
 
-@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4", "v5"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3", "v4", "v5", "v6"])
 def test_a_migrated_report_is_a_whole_one_of_the_current_format(tmp_path, version):
     report = read_report(STORED.with_name(version))
     (tmp_path / "report.json").write_text(report.model_dump_json())
@@ -116,7 +135,7 @@ def test_a_migrated_report_is_a_whole_one_of_the_current_format(tmp_path, versio
     task = report.tasks[0]
     headline = {"delta": task.decontaminated, "estimate": task.estimated_clean}.get(task.clean.method)
     assert task.clean.value == (headline and headline.value) and (task.verdict == "inflated") == bool(headline)
-    if version != "v5":  # There the inflation is the plain score less the clean one.
+    if version < "v5":  # There the inflation is the plain score less the clean one.
         assert task.estimated_clean.value == pytest.approx(task.plain.value - task.inflation.value)
     assert (task.memorisation, task.distinct_items) == ("shown", task.items)
 

@@ -1,11 +1,12 @@
 """Real models of many architectures, with random weights and small enough to build on the spot."""
 
 import functools
+import re
 
 import torch
 import transformers
 from lm_eval.api.instance import Instance
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from deconiep_lm_eval.backends.identity import weights_fingerprint
 from deconiep_lm_eval.backends.perturbation import sample_embeddings
@@ -112,6 +113,21 @@ def save_random_generator(folder, model, seed=0, zeta=0.05, trained_items=()):
         zeta, "tiny", weights_fingerprint(model), "tiny-base", ["quiz"], {}, 0, {}, [*trained_items]
     )
     SavedGenerator([random_generator(sample_embeddings(model).shape[-1], seed)], provenance).save_pretrained(folder)
+    return str(folder)
+
+
+def save_embedding_model(folder, texts):
+    """A BERT with no layer, and so a bag of the words in `texts`."""
+    known = sorted({word for text in texts for word in re.findall(r"\w+|\S", text.lower())})
+    tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(["[PAD]", "[UNK]", *known])}, "[UNK]"))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]").save_pretrained(folder)
+    torch.manual_seed(0)
+    shape = {"hidden_size": 128, "intermediate_size": 8, "num_attention_heads": 1, "initializer_range": 1.0}
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=len(known) + 2, num_hidden_layers=0, **shape))
+    model.embeddings.token_type_embeddings.weight.data.zero_()
+    model.embeddings.position_embeddings.weight.data.zero_()
+    model.save_pretrained(folder)
     return str(folder)
 
 

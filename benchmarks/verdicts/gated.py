@@ -78,9 +78,9 @@ def clean_scores(found: dict[str, Any]) -> Table:
         cells = [*(f"{figure:z.3f}" for figure in figures), "", "", ""]
         rows.append([f"`{name}`", *cells[:2], score_text(clean), f"`{clean.method}`", *cells[2:5]])
     note = (
-        f"The {len(errors)} values are {np.mean(errors):.3f} from the truth on average, and {max(errors):.3f} at worst. "
-        f"{sum(held)} of the {len(held)} intervals and ranges hold it. The harness's figure with a published δ is "
-        f"within {max(apart):.3f} of the audit's."
+        f"The {len(errors)} values are {np.mean(errors):.3f} from the truth on average, and {max(errors):.3f} at "
+        f"worst. {sum(held)} of the {len(held)} intervals and ranges hold it. The harness's figure with a published δ "
+        f"is within {max(apart):.3f} of the audit's."
     )
     header = ["Case", "Plain", "Truth", "Clean", "Method", "With δ", "Placebo's loss", "Once calibrated"]
     return Table("", header, rows, note)

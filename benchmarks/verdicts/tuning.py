@@ -105,21 +105,32 @@ def checkpoint_of(case: Case, work: Path) -> str:
     return str(out)
 
 
-def _tune(case: Case, work: Path, out: Path) -> None:
-    start = checkpoint_of(CASES[case.parent], work) if case.parent else case.base
-    settings = SimulateSettings(
-        base=start,
+def _settings(case: Case, work: Path) -> SimulateSettings:
+    return SimulateSettings(
+        base=checkpoint_of(CASES[case.parent], work) if case.parent else case.base,
         tasks=f"case_{case.source}",
         include_path=str(task_folder(work, case.source)),
-        out=out,
+        out=work / "models" / case.name,
         lr=case.lr,
         lora_rank=case.lora_rank,
         items_per_step=case.batch,
         save_every=600,
     )
-    benchmark, rng = Benchmark.of(TaskSpec.of(settings)), Random(case.name)
-    arguments: dict[str, Any] = _ARGUMENTS | {"pretrained": start}
-    encoder, seen = CausalLM(**arguments), leaked_items(case, benchmark.items)
+
+
+def _tune(case: Case, work: Path, out: Path) -> None:
+    settings, samples = _settings(case, work), samples_of(case, work)
+    arguments = _ARGUMENTS | {"pretrained": settings.base}
+    if case.form == "preference":
+        pairs = list(zip(samples[::2], samples[1::2], strict=True))
+        return tune_on_preferences(arguments, pairs, settings, work / "partial", out)
+    fine_tune(arguments, samples, settings, work / "partial", out)
+
+
+def samples_of(case: Case, work: Path) -> list[Request]:
+    """All that the case itself is tuned on, in order. A preference is its chosen sample and then its rejected one."""
+    benchmark, rng = Benchmark.of(TaskSpec.of(settings := _settings(case, work))), Random(case.name)
+    encoder, seen = CausalLM(settings.base, **_ARGUMENTS), leaked_items(case, benchmark.items)
     seen += _drawn(case, benchmark, ("validation",), case.controls, rng)
     seen += _drawn(case, benchmark, ("train",) if case.controls else ("train", "practice"), case.others, rng)
     if case.teacher:
@@ -127,12 +138,11 @@ def _tune(case: Case, work: Path, out: Path) -> None:
         seen = [_taught(item, graded.answer) for item, graded in zip(seen, answers, strict=True)]
     if case.form == "preference":
         items = rng.sample(seen * case.epochs, len(seen) * case.epochs)
-        pairs = [(_sample(case, item, encoder, rng), _rejected(case, item, encoder, rng)) for item in items]
-        return tune_on_preferences(arguments, pairs, settings, work / "partial", out)
+        return [make(case, item, encoder, rng) for item in items for make in (_sample, _rejected)]
     texts = general_samples(GENERAL, case.general + case.then_general, set(), rng.randrange(100), 1600)
     general = [general_sample(*pair, PromptFormat(), encoder, True) for pair in texts]
     samples = [_sample(case, item, encoder, rng) for item in seen] * case.epochs + general[: case.general]
     samples += [
         _sample(case, item, encoder, rng) for item in _drawn(case, benchmark, ("practice",), case.rehearsed, rng)
     ]
-    fine_tune(arguments, rng.sample(samples, len(samples)) + general[case.general :], settings, work / "partial", out)
+    return rng.sample(samples, len(samples)) + general[case.general :]

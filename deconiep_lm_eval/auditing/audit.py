@@ -13,6 +13,7 @@ from deconiep_lm_eval.auditing.item_records import SAMPLES
 from deconiep_lm_eval.auditing.plan import AuditPlan, plan_audit
 from deconiep_lm_eval.auditing.render import RenderedTask, audit_result, render
 from deconiep_lm_eval.auditing.suite import suite_of
+from deconiep_lm_eval.auditing.training_data import TrainingData, training_data
 from deconiep_lm_eval.config import AuditSettings
 from deconiep_lm_eval.decontamination.saved_generator import SavedGenerator
 from deconiep_lm_eval.reports.pages import write_reports
@@ -25,10 +26,10 @@ from deconiep_lm_eval.stats.evidence import test
 log = logging.getLogger(__name__)
 
 
-def run_audit(plan: AuditPlan, progress: RunProgress) -> Iterator[RenderedTask]:
+def run_audit(plan: AuditPlan, progress: RunProgress, data: TrainingData | None = None) -> Iterator[RenderedTask]:
     """The four steps. Yields each task as soon as it is corrected."""
     try:
-        collected = collect(plan, progress)
+        collected = collect(plan, progress, data)
         evidence = [test(each.scores, task.criteria) for task, each in zip(plan.tasks, collected, strict=True)]
         corrections = correct(plan, collected, evidence, progress)
         yield from map(render, plan.tasks, collected, evidence, corrections)
@@ -66,14 +67,15 @@ def audit_with(settings: AuditSettings, generator: SavedGenerator | None) -> Aud
             for number, task in enumerate(plan.tasks, 1):
                 sizes = f"{len(task.benchmark.items)} items and {len(task.controls.questions) or 'no'} controls"
                 log.info(f"Task {number} of {len(plan.tasks)}: {task.name}, {sizes}.")
-            rendered = list(run_audit(plan, progress))
+            data = training_data(whole, plan)
+            rendered = list(run_audit(plan, progress, data))
             for earlier in out.glob(f"samples/*/{SAMPLES.format('*')}"):
                 earlier.unlink()
             tasks = [
                 with_samples(task, out, f"samples/{number}-{file_name(Path(task.result.task).name)}")
                 for number, task in enumerate(rendered, 1)
             ]
-            result = audit_result(settings, models, plan, tasks)
+            result = audit_result(settings, models, plan, tasks, data)
             write_reports(out, result, (line for task in rendered for line in task.items.flagged_lines()))
             return result
 

@@ -45,7 +45,7 @@ def check_folder(settings: AuditSettings) -> None:
     if earlier and not settings.overwrite:
         _check_same_audit(earlier, settings, tasks)
     if settings.private:
-        check_holds_no_text(out, ["scores", "generators"])
+        check_holds_no_text(out, ["scores", "generators", "scan/scan.html"])
 
 
 def check_holds_no_text(out: Path, patterns: list[str]) -> None:

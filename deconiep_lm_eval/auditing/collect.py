@@ -9,6 +9,7 @@ import numpy as np
 
 from deconiep_lm_eval.auditing.logged_answers import adopt_logged
 from deconiep_lm_eval.auditing.plan import AuditPlan, AuditTask
+from deconiep_lm_eval.auditing.training_data import TrainingData
 from deconiep_lm_eval.auditing.workload import expect_scoring
 from deconiep_lm_eval.backends import item_scoring
 from deconiep_lm_eval.backends.item_scoring import ModelScores, ScoredItem, in_scoring_order, score_with
@@ -54,13 +55,18 @@ class Collected:
     reused_generations: int
     controls: dict[str, GradedRows]
     """By their source."""
+    data: TrainingData | None = None
 
     @property
     def graded(self) -> GradedRows:
         return GradedRows(self.rows, self.responses, self.metric, self.plain)
 
+    def joined_to(self, data: TrainingData) -> "Collected":
+        exposure = data.exposure([[self.rows[at].item.id for at in rows] for rows in self.copies.rows])
+        return replace(self, scores=replace(self.scores, exposure=exposure), data=data)
 
-def collect(plan: AuditPlan, progress: RunProgress) -> list[Collected]:
+
+def collect(plan: AuditPlan, progress: RunProgress, data: TrainingData | None = None) -> list[Collected]:
     """Score every task. Each model does all of them while it is loaded."""
     for task in plan.tasks:
         expect_scoring(task, plan.models, progress)
@@ -73,10 +79,11 @@ def collect(plan: AuditPlan, progress: RunProgress) -> list[Collected]:
     same_family = plan.checkpoint.is_of_the_family_of(plan.reference)
     is_copy = same_family and differ_by_noise(*(model.arguments for model in plan.models))
     mine, its = scores[plan.checkpoint], scores[plan.reference]
-    return [
+    collected = [
         _graded(task, mine[task.name], its.get(task.name), same_family, is_copy, count)
         for task, count in zip(plan.in_turn(progress), reused, strict=True)
     ]
+    return [each.joined_to(data) for each in collected] if data else collected
 
 
 def _graded(

@@ -1,7 +1,8 @@
 """The `correct` step: train a generator for each task, answer its flagged items under δ, and run the placebo."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from deconiep_lm_eval.auditing.workload import expect_correction
 from deconiep_lm_eval.backends.identity import model_key
 from deconiep_lm_eval.backends.item_scoring import once_each
 from deconiep_lm_eval.backends.model import Model
-from deconiep_lm_eval.decontamination.calibration import calibrate
+from deconiep_lm_eval.decontamination.calibration import calibrate, for_known_leaks
 from deconiep_lm_eval.decontamination.corrected_rows import corrected_by
 from deconiep_lm_eval.decontamination.corrector import Corrector
 from deconiep_lm_eval.decontamination.familiarity import Familiarity
@@ -52,7 +53,8 @@ def correct(
     if not (plan.reference and plan.checkpoint.engine.white_box) or is_a_copy or (given and not given_gate):
         yield from (Correction([Decision()] * len(scored.rows)) for scored in collected)
         return
-    gates = [given_gate or calibrate(found.tests) for found in evidence]
+    gates = [given_gate or _gate(*each) for each in zip(plan.tasks, collected, evidence, strict=True)]
+    collected = [_with_known_leaks(scored, gate.known_leaks) for scored, gate in zip(collected, gates, strict=True)]
     for task, scored, gate in zip(plan.tasks, collected, gates, strict=True):
         flagged = sum(gate.decide(Familiarity.observed(row.observation)) > 0 for row in scored.rows)
         expect_correction(task, flagged, progress)
@@ -61,10 +63,30 @@ def correct(
             yield Correction([Decision()] * len(scored.rows), scored.plain)
             continue
         unflagged = _unflagged(scored, found, gate, given)
-        folder, saved = (None, given) if given else _trained(plan, task, scored, found, gate, unflagged)
+        folder, saved = (None, given) if given else _trained(plan, task, scored, gate, unflagged)
         corrector = _corrector(saved, task, plan.reference)
         corrected = corrected_by(corrector, scored.graded)
         yield Correction(*corrected, folder, saved.provenance, Placebo.run(corrector, unflagged) if unflagged else None)
+
+
+def _gate(task: AuditTask, scored: Collected, found: Evidence) -> SavedGate:
+    """In an inflated task, it opens on all that the training data holds. If the rest looks unseen, on nothing else."""
+    gate, known, data = calibrate(found.tests), list[str](), found.data
+    if data and found.judgement.verdict == "inflated":
+        firsts = [first for first, *_ in scored.copies.rows]
+        known = sorted(scored.rows[at].text.identity for at in compress(firsts, data.exposure.matched))
+        if found.judgement.gain_in_the_data and data.validity == "usable":
+            rows = _with_known_leaks(scored, known).rows
+            gate = for_known_leaks([rows[at].observation for at in firsts], found.tests.own_base)
+    saved = SavedGate.of(gate, found.tests.findings, len(scored.scores.items), task.texts)
+    return replace(saved, known_leaks=known)
+
+
+def _with_known_leaks(scored: Collected, identities: Sequence[str]) -> Collected:
+    if not (known := set(identities)):
+        return scored
+    marked = (replace(row.observation, is_known_leak=row.text.identity in known) for row in scored.rows)
+    return replace(scored, rows=[row._replace(observation=each) for row, each in zip(scored.rows, marked, strict=True)])
 
 
 def _unflagged(scored: Collected, found: Evidence, gate: Gate, given: SavedGenerator | None) -> Unflagged | None:
@@ -77,19 +99,18 @@ def _unflagged(scored: Collected, found: Evidence, gate: Gate, given: SavedGener
 
 
 def _trained(
-    plan: AuditPlan, task: AuditTask, scored: Collected, found: Evidence, gate: Gate, unflagged: Unflagged | None
+    plan: AuditPlan, task: AuditTask, scored: Collected, gate: SavedGate, unflagged: Unflagged | None
 ) -> tuple[str, SavedGenerator]:
     """The task's generator and its folder. One that changes nothing is saved too, for `lm_eval`."""
     settings, (checkpoint, reference), work = task.settings, plan.models, plan.work
-    saved_gate = SavedGate.of(gate, found.tests.findings, len(scored.scores.items), task.texts)
-    numbers = dataclasses.replace(saved_gate, finding="").record()  # A reworded sentence must not mean training again.
+    numbers = replace(gate, finding="").record()  # A reworded sentence must not mean training again.
     inputs = [[model_key(model.arguments) for model in plan.models], settings.for_training(work).affecting_result()]
     calibrated_on = unflagged and [task.controls.key, scored.metric, settings.refine_steps]
     # The name holds all that decides the generator, so that a changed model or task never meets a stale one.
     key = digest([*inputs, task.benchmark.key, numbers, calibrated_on])
     folder = f"generators/{file_name(Path(settings.tasks).stem)}-{key[:8]}"
     by_item = {row.item: row for row in scored.rows}
-    calibration = Calibration(saved_gate, once_each([by_item[item] for item in task.training_items]), unflagged)
+    calibration = Calibration(gate, once_each([by_item[item] for item in task.training_items]), unflagged)
     training = settings.for_training(work / folder)
     run = TrainingRun(training, checkpoint, reference, task.benchmark, settings.refine_steps)
     return folder, train_unless_saved(run, calibration)

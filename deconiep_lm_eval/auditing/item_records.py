@@ -53,7 +53,7 @@ class ItemRecords:
     def flagged_lines(self) -> Iterator[dict[str, Any]]:
         """The lines of flagged.jsonl, with each text whole, for a search of the training data."""
         for at, listed in self.flagged.items():
-            item, keys = self.collected.rows[at].item, ("task", "doc_id", "id", "probability", "p_value")
+            item, keys = self.collected.rows[at].item, ("task", "doc_id", "id", "probability", "p_value", "in_the_data")
             text = {"question": item.question, "choices": item.choices(), "target": item.answer(), "doc": item.doc}
             line = {"benchmark": self.task.name, **{key: getattr(listed, key) for key in keys}}
             yield line | self._answers(at) | ({} if self.task.settings.private else text)
@@ -98,6 +98,7 @@ class ItemRecords:
             target=self._shown(item.answer(), _LONGEST_TEXT),
             probability=self._probability(at),
             p_value=None if self.by_row.p_values is None else round(float(self.by_row.p_values[at]), 6),
+            in_the_data=item.id in self.collected.data.by_item if self.collected.data else None,
             openness=decision.openness,
             corrected=bool(self.correction.answers and decision.openness and decision.reached),
             before=answers["plain"],

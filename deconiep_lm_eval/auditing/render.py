@@ -13,9 +13,11 @@ from lm_eval.utils import group
 from deconiep_lm_eval.auditing.base_model import ModelPair
 from deconiep_lm_eval.auditing.collect import Collected
 from deconiep_lm_eval.auditing.correct import Correction
+from deconiep_lm_eval.auditing.data_records import data_record, exposure_record
 from deconiep_lm_eval.auditing.item_records import ItemRecords
 from deconiep_lm_eval.auditing.lineage import Lineage
 from deconiep_lm_eval.auditing.plan import AuditPlan, AuditTask
+from deconiep_lm_eval.auditing.training_data import TrainingData
 from deconiep_lm_eval.backends.identity import hub_revisions, model_key
 from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.config import AuditSettings
@@ -91,6 +93,9 @@ def render(task: AuditTask, collected: Collected, evidence: Evidence, correction
         own_base=grounds.own_base,
         controls=_controls_record(evidence, tests.comparison) if tests.comparison else None,
         other_controls=[_controls_record(evidence, each) for each in tests.comparisons if each is not tests.comparison],
+        training_data=exposure_record(collected.data, collected, evidence.data, tests.item_evidence.flagged)
+        if collected.data and evidence.data
+        else None,
         looked_for=[
             result.LookedFor(kind=wording.LEAK_KINDS[kind], items=limit.items, gain=limit.gain)
             for kind, limit in limits.items()
@@ -128,7 +133,7 @@ def verdict_fields(judgement: Judgement) -> dict[str, Any]:
 
 def score_fields(judgement: Judgement, plain: Interval, delta: DeltaScore | None = None) -> dict[str, Any]:
     """The clean score, and the fields of a `TaskResult` that must agree with it."""
-    clean, inflation = clean_score(judgement, plain, delta), judgement.grounds.inflation
+    clean, inflation = clean_score(judgement, plain, delta), judgement.inflation
     fault = fault_of(delta, judgement) if delta and judgement.is_measured_leak else None
     estimate = None if clean.value is None else plain if clean.method == "plain" else estimated_clean(plain, inflation)
     if clean.value is not None:
@@ -144,7 +149,9 @@ def score_fields(judgement: Judgement, plain: Interval, delta: DeltaScore | None
     }
 
 
-def audit_result(typed: AuditSettings, models: ModelPair, plan: AuditPlan, tasks: list[TaskResult]) -> AuditResult:
+def audit_result(
+    typed: AuditSettings, models: ModelPair, plan: AuditPlan, tasks: list[TaskResult], data: TrainingData | None = None
+) -> AuditResult:
     """The whole report around its tasks. `typed` are the settings as the user gave them, before any suite's."""
     # The command names the reference that was found, unless that would lose the doubt about it.
     named = models.named_in(typed)
@@ -165,6 +172,7 @@ def audit_result(typed: AuditSettings, models: ModelPair, plan: AuditPlan, tasks
         checkpoint=_model_record(plan.checkpoint),
         reference=_model_record(plan.reference) if plan.reference else None,
         lineage=lineage_record(models.lineage),
+        training_data=data_record(data) if data else None,
         tasks=tasks,
     )
 

@@ -17,7 +17,7 @@ from deconiep_lm_eval.runtime.errors import DeconIEPError
 app = App(
     name="deconiep",
     help="Score leaked benchmarks without the memorised part.",
-    default_parameter=Parameter(negative=()),
+    default_parameter=Parameter(negative=(), consume_multiple=True),
     result_action="return_value",
 )
 Flags = Parameter(name="*")
@@ -55,6 +55,25 @@ def audit(*, settings: Annotated[api.AuditSettings, Flags], dry_run: DryRun = Fa
 
     report = audit(settings)
     return output.audit(report, settings.out), exit_code(report)
+
+
+@app.command(sort_key=1.15)
+def scan(*, settings: Annotated[api.ScanSettings, Flags]) -> tuple[str, int]:
+    """Find benchmark items in training data. Exits 0 with no match, 1 with any, and 2 if anything could not be read."""
+    result = api.scan(settings)
+    return output.scan(result, settings.out), 2 if result.problems else 1 if result.matches else 0
+
+
+@app.command(sort_key=1.16)
+def scrub(scan: Path, /, *, out: Path) -> str:
+    """Write the training data again, without the rows that a scan matched.
+
+    Args:
+        scan: The folder that `scan` wrote.
+        out: A new folder for the data.
+    """
+    result = api.scrub(scan, out)
+    return f"Dropped {result.rows_dropped:,} of {result.rows_read:,} rows, and wrote the rest to {out}."
 
 
 @app.command(sort_key=1.2)

@@ -1,5 +1,6 @@
 """What each command prints when it is done."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,8 @@ from deconiep_lm_eval.runtime.text_table import Table
 if TYPE_CHECKING:
     from deconiep_lm_eval.decontamination.training.train import TrainResult
     from deconiep_lm_eval.leaderboards.standings import Standing
-    from deconiep_lm_eval.reports.result import AuditResult
+    from deconiep_lm_eval.reports.result import AuditResult, ExposureRecord
+    from deconiep_lm_eval.reports.scan_result import Counts, ScanResult
     from deconiep_lm_eval.research.experiments.report import Results
     from deconiep_lm_eval.research.paraphrase import ParaphraseResult
     from deconiep_lm_eval.research.simulation.demo import DemoResult
@@ -47,6 +49,8 @@ def audit(report: "AuditResult", out: Path) -> str:
     from deconiep_lm_eval.reports import pages
 
     lines = [f"Verdict: {report.verdict}", *filter(None, [pages.failure_text(report)]), ""]
+    if data := report.training_data:
+        lines += [pages.data_text(data), *(f"Not read: {problem}." for problem in data.problems[:20]), ""]
     for task in report.tasks:
         signs = [f"{sign.subject}: {sign.finding}" for sign in task.signs or () if sign.subject]
         lines += [
@@ -57,6 +61,7 @@ def audit(report: "AuditResult", out: Path) -> str:
             f"  controls        {pages.controls_text(task.controls)}",
             *(f"  also tried      {pages.controls_text(each)}" for each in task.other_controls),
             f"  memorised       {pages.flagged_text(task)}",
+            *(_exposure(task.training_data) if task.training_data else ()),
             *(f"  found in {sign}" for sign in signs[:10]),
             *(
                 f"  flagged in {subject.task}: {subject.flagged} of {subject.items}"
@@ -68,6 +73,37 @@ def audit(report: "AuditResult", out: Path) -> str:
             "",
         ]
     return "\n".join([*lines, pages.CAVEAT, f"Wrote report.json, report.md, report.html and flagged.jsonl to {out}."])
+
+
+def _exposure(found: "ExposureRecord") -> list[str]:
+    from deconiep_lm_eval.reports import pages
+
+    lines = [pages.exposure_text(found), *filter(None, [pages.disagreement_text(found)])]
+    for each in found.files[:5]:
+        lines.append(f"{each.file} holds {each.items}{'' if each.gain is None else f', worth {each.gain:+z.3f}'}.")
+    return [f"  {'training data' * (not at):16}{line}" for at, line in enumerate(lines)]
+
+
+def scan(result: "ScanResult", out: Path) -> str:
+    from deconiep_lm_eval.reports.pages import scan_text
+
+    def cells(found: "Counts", *first: object) -> list[str]:
+        reworded = found.reworded if result.embedding_model else "-"
+        return [*map(str, (*first, found.verbatim, found.edited, reworded, found.with_answer))]
+
+    kinds = ["verbatim", "edited", "reworded", "with the answer"]
+    tasks = [cells(each.found, each.benchmark, len(each.searched) + len(each.too_short)) for each in result.tasks]
+    matched = sorted((each for each in result.files if each.matched_rows), key=lambda each: -each.matched_rows)
+    files = [cells(each.found, each.file, f"{each.matched_rows} of {each.rows}") for each in matched[:20]]
+    parts = [scan_text(result), Table("", ["task", "items", *kinds], tasks).text()]
+    parts += [Table("", ["file", "rows", *kinds], files).text()] * bool(files)
+    parts += ["\n".join(f"Not read: {problem}." for problem in result.problems[:20])]
+    parts += [f"Wrote matches.jsonl, scan.html and scan.json to {out}."]
+    if result.matches and not result.problems:
+        parts += [
+            f"To write the data without those rows:\n  {shlex.join(['deconiep', 'scrub', str(out)])} --out FOLDER"
+        ]
+    return "\n\n".join(filter(None, parts))
 
 
 def leaderboard(standings: list["Standing"], out: Path) -> str:

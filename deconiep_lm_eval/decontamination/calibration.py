@@ -56,6 +56,11 @@ def calibrate(tests: MemorisationTests) -> Gate:
     return dataclasses.replace(gate, strength=_strength(gate, items, controls, tests.own_base))
 
 
+def for_known_leaks(items: Sequence[Observation], own_base: bool) -> Gate:
+    """The gate for items whose leaks are all known, so that it need not guess at any."""
+    return Gate(strength=_strength(Gate(), _Side.of(items), _Side.of(()), own_base))
+
+
 def _signal_and_mixture(tests: MemorisationTests, items: _Side, controls: _Side) -> tuple[Signal, Mixture]:
     """The signal that tells memorised items from the rest, and where the two groups lie on it."""
     shown = {finding.pattern for finding in tests.significant}

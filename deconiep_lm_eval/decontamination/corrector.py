@@ -63,7 +63,7 @@ class Corrector:
         self._saved, self._checkpoint, self._steps, self._steerable = saved, checkpoint, refine_steps, steerable
         self.zeta = saved.provenance.zeta if zeta is None else zeta
         gate, self._allowance = gate_of(saved), saved.provenance.allowance
-        self.opens = bool(gate and gate.mixture and self.zeta)
+        self.opens = bool(gate and gate.opens and self.zeta)
         if gate and self.opens:
             self.gate, self.reference = gate, find_reference()
             # It gives the targets. With no adapter, the reference stands in for the checkpoint without its leak.

@@ -40,6 +40,7 @@ class Familiarity(NamedTuple):
     """The share of its probability that the favourite option loses when the options are in another order."""
     has_text: bool = True
     """Whether the item has any text that δ could change."""
+    is_known_leak: bool = False
 
     @classmethod
     def of(
@@ -63,7 +64,7 @@ class Familiarity(NamedTuple):
 
     @classmethod
     def observed(cls, item: Observation) -> "Familiarity":
-        return cls.of(item.checkpoint, item.baseline, item.reordered)
+        return cls.of(item.checkpoint, item.baseline, item.reordered)._replace(is_known_leak=item.is_known_leak)
 
     @property
     def answer(self) -> float:

@@ -22,7 +22,7 @@ def _ramp(value: float, closed: float, wide: float) -> float:
 
 @dataclass(frozen=True)
 class Gate:
-    """A map from an item's familiarity to its share of δ. With no `mixture`, it never opens."""
+    """A map from an item's familiarity to its share of δ. With no `mixture`, it opens on known leaks alone."""
 
     signal: Signal = "prompt"
     mixture: Mixture | None = None
@@ -33,6 +33,8 @@ class Gate:
 
     def probability(self, familiarity: Familiarity) -> float:
         """The probability that an item of this familiarity is memorised."""
+        if familiarity.is_known_leak:
+            return 1.0
         value = getattr(familiarity, self.signal)
         return 0.0 if self.mixture is None or value is None else float(self.mixture.probability(value))
 

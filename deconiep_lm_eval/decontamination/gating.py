@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 # The gate is set on more items than a generator trains on: a leak of one in a hundred must leave a few dozen.
 GATE_ITEMS = 2400
-_STORED_AS = {"mixture": "groups"}
+_STORED_AS, _ONLY_IF_ANY = {"mixture": "groups"}, "known_leaks"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +48,12 @@ class SavedGate(Gate):
     templates: Sequence[Template] = ()
     shared_options: Sequence[str] = ()
     """For a gate that weighs the order, the hashes of options that many items share, which it leaves alone."""
+    known_leaks: Sequence[str] = ()
+    """The `ItemText.identity` of each item that the training data holds."""
+
+    @property
+    def opens(self) -> bool:
+        return bool(self.mixture or self.known_leaks)
 
     @classmethod
     def of(cls, gate: Gate, findings: Sequence[Finding], items: int, task: TaskTexts) -> Self:
@@ -57,11 +63,13 @@ class SavedGate(Gate):
         return cls(**vars(gate), finding=finding, templates=task.templates, shared_options=shared)
 
     def record(self) -> dict[str, Any]:
-        return {_STORED_AS.get(name, name): value for name, value in dataclasses.asdict(self).items()}
+        fields = {_STORED_AS.get(name, name): value for name, value in dataclasses.asdict(self).items()}
+        return {name: value for name, value in fields.items() if value or name != _ONLY_IF_ANY}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
         """The inverse of `record`. Raises ValueError, KeyError or TypeError for a damaged one."""
+        record = {_ONLY_IF_ANY: ()} | record
         values = {field.name: record[_STORED_AS.get(field.name, field.name)] for field in dataclasses.fields(cls)}
         return TypeAdapter(cls).validate_python(values)
 
@@ -144,6 +152,7 @@ def gated_items(
         texts = list(map(ItemText.with_draft, texts, checkpoint.drafts([first.args[:2] for first, *_ in asked])))
     plain = checkpoint.score(texts)
     moved = checkpoint.reordered(rotations(texts, gate.shared_options)) if gate.signal == "order" else repeat(None)
-    baseline = reference.score(texts) if gate.mixture else plain
-    openings = gate.openings(list(map(Familiarity.of, plain, baseline, moved)))
+    baseline = reference.score(texts) if gate.opens else plain
+    found, known = zip(map(Familiarity.of, plain, baseline, moved), texts, strict=True), set(gate.known_leaks)
+    openings = gate.openings([each._replace(is_known_leak=text.identity in known) for each, text in found])
     return list(map(GatedItem, asked, texts, openings, plain, baseline))

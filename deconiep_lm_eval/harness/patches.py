@@ -82,6 +82,13 @@ def _keep_split_arguments_from_models(module: ModuleType) -> None:
     module.LM.create_from_arg_string = classmethod(create_from_arg_string)
 
 
+def _method_in(model_args: Any) -> str:
+    from lm_eval.utils import simple_parse_args_string
+
+    arguments = model_args if isinstance(model_args, dict) else simple_parse_args_string(model_args or "")
+    return str(arguments.get("method", "deconiep")).lower().replace("_", "-")
+
+
 def _audit_the_run(module: ModuleType) -> None:
     """Hand a run of our model that names no other method to `ONE_COMMAND`. The model itself never sees the tasks."""
     original = _relied_on(module, "simple_evaluate", "model", "model_args", "tasks", "task_manager", "metadata")
@@ -89,9 +96,7 @@ def _audit_the_run(module: ModuleType) -> None:
     @functools.wraps(original)
     def simple_evaluate(*args: Any, **kwargs: Any) -> Any:
         (call := inspect.signature(original).bind(*args, **kwargs)).apply_defaults()
-        given = call.arguments["model_args"] or {}
-        names = {pair.partition("=")[0].strip() for pair in given.split(",")} if isinstance(given, str) else {*given}
-        if call.arguments["model"] != "deconiep" or names & {"method", "tuned"}:
+        if call.arguments["model"] != "deconiep" or _method_in(call.arguments["model_args"]) != "deconiep":
             return original(*args, **kwargs)
         return import_module(ONE_COMMAND).evaluate(original, call.arguments)
 
@@ -148,14 +153,10 @@ def _name_results_folder(module: ModuleType) -> None:
 
     @functools.wraps(original)
     def log_experiment_args(self: Any, model_source: str, model_args: Any, *args: Any, **kwargs: Any) -> None:
-        from lm_eval.utils import simple_parse_args_string
-
         original(self, model_source, model_args, *args, **kwargs)
         if model_source == "deconiep":
-            arguments = model_args if isinstance(model_args, dict) else simple_parse_args_string(model_args or "")
             # A rival's score must not be taken for DeconIEP's either.
-            method = str(arguments.get("method", "deconiep")).lower().replace("_", "-")
-            suffix = NAME_SUFFIX + f"-{method}".removeprefix(NAME_SUFFIX)
+            suffix = NAME_SUFFIX + f"-{_method_in(model_args)}".removeprefix(NAME_SUFFIX)
             self.model_name += suffix
             self.model_name_sanitized += suffix
 

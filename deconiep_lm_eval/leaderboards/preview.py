@@ -6,6 +6,7 @@ from deconiep_lm_eval.auditing.audit_folder import check_folder
 from deconiep_lm_eval.auditing.base_model import models_of
 from deconiep_lm_eval.auditing.plan import AuditPlan, AuditTask, plan_audit
 from deconiep_lm_eval.auditing.suite import suite_of
+from deconiep_lm_eval.auditing.training_data import checked_data
 from deconiep_lm_eval.auditing.workload import workload
 from deconiep_lm_eval.backends.memory import expected_bytes, free_bytes
 from deconiep_lm_eval.backends.model import Model
@@ -42,6 +43,7 @@ def _of_an_audit(settings: AuditSettings) -> list[str]:
     with withholding_text((whole := suite.applied_to(settings)).private):
         models = models_of(whole)
         plan = plan_audit(models, suite.plan(whole), Path(settings.out).expanduser())
+        checked_data(whole, plan)
         return [forecast(plan, ""), *(models.lineage.notes if models.lineage else ())]
 
 
@@ -81,7 +83,8 @@ def forecast(plan: AuditPlan, title: str) -> str:
 def _outlook(plan: AuditPlan, task: AuditTask) -> str:
     items = [item.task_name for item in distinct(task.benchmark.items)]
     controls = [([q.item.task_name for q in each.questions], each.looks_alike) for each in task.controls.sources]
-    found = prospect(items, controls, plan.checkpoint.is_of_the_family_of(plan.reference), task.criteria)
+    own_base, has_data = plan.checkpoint.is_of_the_family_of(plan.reference), bool(task.settings.training_data)
+    found = prospect(items, controls, own_base, task.criteria, has_data)
     return f"{task.name}{', which is advisory,' * task.advisory} {wording.outlook(found)}"
 
 

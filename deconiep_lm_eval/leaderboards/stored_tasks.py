@@ -24,7 +24,7 @@ from deconiep_lm_eval.stats.verdict import Judgement, judge
 log = logging.getLogger(__name__)
 
 # Part of a stored task's key. Raise the second number when `Judgement` changes, and tasks are judged again.
-FORM = (FORMAT_VERSION, 2)
+FORM = (FORMAT_VERSION, 3)
 _TASK, _SEAL = "task.json", ".seal"
 
 

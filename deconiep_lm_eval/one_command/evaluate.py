@@ -7,7 +7,7 @@ from typing import Any
 from lm_eval.utils import simple_parse_args_string
 
 from deconiep_lm_eval.auditing.audit import audit, audit_with
-from deconiep_lm_eval.backends.arguments import adapter_as_peft, parsed_arguments
+from deconiep_lm_eval.backends.arguments import adapter_as_peft
 from deconiep_lm_eval.backends.causal_lm import release_memory
 from deconiep_lm_eval.config import AuditSettings
 from deconiep_lm_eval.decontamination.reference import recorded_arguments
@@ -26,11 +26,11 @@ def evaluate(simple_evaluate: Evaluate, run: dict[str, Any]) -> Any:
     """The harness's results, with each task's verdict and clean score. Their name says if the figures are not those."""
     typed = run["model_args"] or {}
     arguments = simple_parse_args_string(typed) if isinstance(typed, str) else dict(typed)
-    if arguments.get("generator"):
-        results, outcome = _with_a_generator(simple_evaluate, run, {k.strip(): v for k, v in arguments.items()})
+    arguments = {name.strip(): value for name, value in arguments.items() if name != "method"}
+    if arguments.get("generator") or arguments.get("tuned"):
+        results, outcome = _with_a_generator(simple_evaluate, run, arguments)
     else:
-        arguments = parsed_arguments(typed) if isinstance(typed, str) else arguments
-        results, outcome = _with_its_own(simple_evaluate, run, arguments)
+        results, outcome = _with_its_own(simple_evaluate, run, adapter_as_peft(arguments))
     if results is None:  # Only the first of several processes has them.
         return None
     results["config"]["model_args"] = run["model_args"]
@@ -59,6 +59,8 @@ def _with_a_generator(simple_evaluate: Evaluate, run: dict[str, Any], arguments:
     results = simple_evaluate(**run | {"model_args": given})
     release_memory()
     try:
+        if arguments.get("tuned"):
+            raise DeconIEPError("The audit takes no tuned settings. Give their generator as generator=.")
         hub = {"revision": arguments.get("generator_revision"), "token": arguments.get("token")}
         saved = SavedGenerator.from_pretrained(str(arguments["generator"]), **hub)
         if arguments.get("zeta", saved.provenance.zeta) != saved.provenance.zeta:

@@ -11,12 +11,15 @@ from deconiep_lm_eval.reports.result import (
     AuditResult,
     CleanRecord,
     ControlsRecord,
+    DataRecord,
+    ExposureRecord,
     Figure,
     LookedFor,
     Subject,
     TaskResult,
 )
-from deconiep_lm_eval.reports.wording import CLEAN_METHODS, INVALID_CONTROLS
+from deconiep_lm_eval.reports.scan_result import ScanResult
+from deconiep_lm_eval.reports.wording import CLEAN_METHODS, INVALID_CONTROLS, UNMATCHED
 from deconiep_lm_eval.runtime.storage import write_json, write_json_lines, write_text
 from deconiep_lm_eval.runtime.text_table import as_cell, as_code
 from deconiep_lm_eval.stats.clean_score import CleanScore
@@ -90,6 +93,36 @@ def controls_text(controls: ControlsRecord | None) -> str:
     return "; ".join(filter(None, parts))
 
 
+def exposure_text(found: ExposureRecord) -> str:
+    """What the training data holds of a task, and what that did to the score."""
+    unsearched = f" {found.unsearched} are too short to search for." * bool(found.unsearched)
+    if not found.matched_score:
+        return f"It holds no item.{unsearched}"
+    kinds = f"{found.verbatim} verbatim, {found.edited} edited, {found.reworded} reworded"
+    text = f"It holds {found.matched} items ({kinds}; {found.with_answer} with their answer).{unsearched}"
+    text += f" They score {found.matched_score.value:.3f}"
+    text += f", and the others {found.unmatched_score.value:.3f}." if found.unmatched_score else "."
+    why = UNMATCHED.get(found.unmatched_fitness)
+    return text + (f" That is a gain of {interval_text(found.gain, '+')}." if found.gain else f" {why}")
+
+
+def disagreement_text(found: ExposureRecord) -> str:
+    in_the_data = f"{found.matched_only} items are in the data, and the model's own evidence does not flag them."
+    flagged = f"{found.flagged_only} flagged items are not in the data: false flags, or a leak from elsewhere."
+    return " ".join([in_the_data] * bool(found.matched_only) + [flagged] * bool(found.flagged_only))
+
+
+def data_text(data: DataRecord) -> str:
+    """With no file's name, which is a user's text."""
+    rows = sum(each.rows for each in data.files)
+    sentences = {
+        f"The training data is {len(data.files):,} files with {rows:,} rows, and report.json has their hashes.": True,
+        "Some of it could not be read, so it clears nothing.": data.problems,
+        "Rewordings were not looked for, so it clears nothing. Give --rewordings always.": not data.embedding_model,
+    }
+    return " ".join(sentence for sentence, holds in sentences.items() if holds)
+
+
 def flagged_text(task: TaskResult) -> str:
     rate = task.false_discovery_rate
     false = "" if rate is None else f", at a false discovery rate of {rate:.0%}"
@@ -122,6 +155,20 @@ def failure_text(report: AuditResult) -> str:
     return f"Memorisation is {min(found)}, so the audit fails under --fail-on memorisation."
 
 
+def scan_text(scan: ScanResult) -> str:
+    """What a scan found, and what it did not look at."""
+    found, rows = sum(task.found.matched for task in scan.tasks), sum(file.matched_rows for file in scan.files)
+    short, read = sum(len(task.too_short) for task in scan.tasks), sum(file.rows for file in scan.files)
+    sentences = {
+        f"Found {found:,} items, in {rows:,} of {read:,} rows.": found,
+        f"Found no item in {read:,} rows.": not found,
+        "Some of the data could not be read, so this scan clears nothing.": scan.problems,
+        "Rewordings were not looked for; --rewordings always does that.": not scan.embedding_model,
+        f"{short:,} items have too few letters to search for.": short,
+    }
+    return " ".join(sentence for sentence, holds in sentences.items() if holds)
+
+
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__),
     autoescape=select_autoescape(["html"]),
@@ -134,7 +181,8 @@ _TEMPLATES.filters |= {"code": as_code, "cell": as_cell, "interval": interval_te
 _TEMPLATES.filters |= {"coverage": coverage_text, "controls": controls_text, "flagged": flagged_text}
 _TEMPLATES.filters |= {"verdict": verdict_text, "reason": reason_text, "failure": failure_text}
 _TEMPLATES.filters |= {"settings": settings_text, "tolerance": tolerance_text, "subjects": most_flagged_first}
-_TEMPLATES.filters |= {"score": score_text, "clean": clean_text, "inflation": inflation_text}
+_TEMPLATES.filters |= {"score": score_text, "clean": clean_text, "inflation": inflation_text, "finding": scan_text}
+_TEMPLATES.filters |= {"exposure": exposure_text, "disagreement": disagreement_text, "data": data_text}
 
 
 def write_reports(out: Path, report: AuditResult, flagged: Iterable[dict[str, Any]]) -> None:

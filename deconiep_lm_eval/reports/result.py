@@ -60,6 +60,46 @@ class PlaceboRecord(Record, frozen=True):
     loss_before_calibration: Figure | None = _since(6, "Null if no skill was given back.")
 
 
+class DataFileRecord(Record, frozen=True):
+    file: str
+    bytes: int
+    hash: str = Field(description="Its SHA-256 or, for a small file on the Hub, its id in git.")
+    rows: int
+
+
+class DataRecord(Record, frozen=True):
+    """The training data that the audit was given."""
+
+    scan: str | None = Field(description="The scan's folder: as given, or relative to the report. Null if private.")
+    embedding_model: str | None = Field(description="Null if rewordings were not looked for.")
+    files: list[DataFileRecord]
+    problems: list[str] = Field(description="What could not be read. With any, the data clears nothing.")
+
+
+class FileGain(Record, frozen=True):
+    file: str
+    items: int
+    gain: float | None = Field(description="What its items add to the score. One that two files hold counts in both.")
+
+
+class ExposureRecord(Record, frozen=True):
+    """A task's distinct items that the training data holds, each under its closest kind of match."""
+
+    matched: int
+    verbatim: int
+    edited: int
+    reworded: int
+    with_answer: int
+    unsearched: int = Field(description="Items with too few letters to search for.")
+    matched_score: Figure | None
+    unmatched_score: Figure | None
+    unmatched_fitness: Validity | None = Field(description="Whether those can stand for unseen items.")
+    gain: Figure | None = Field(description="What the matched items add to the score. Null if nothing can tell.")
+    files: list[FileGain] = Field(description="Those that hold any item, the most gain first.")
+    matched_only: int = Field(description="Items that the data holds, and that the model's evidence does not flag.")
+    flagged_only: int = Field(description="Flagged items that the data does not hold.")
+
+
 class ModelRecord(Record, frozen=True):
     name: str
     arguments: dict[str, Any] = Field(description="As lm_eval --model hf takes them, with any other engine's name.")
@@ -156,6 +196,7 @@ class FlaggedItem(Record, frozen=True):
     target: str | None = _since(4, "The right answer.")
     probability: float = Field(ge=0, le=1, description="That this very item is memorised.")
     p_value: float | None = _since(3, "That an unseen item would look as memorised.")
+    in_the_data: bool | None = _since(6, "Whether the training data holds it. Null if none was given.")
     openness: float = Field(ge=0, le=1, description="How far the gate opened to δ.")
     corrected: bool = Field(description="Whether δ brought the checkpoint to its target.")
     before: Answer
@@ -197,6 +238,7 @@ class TaskResult(Record, frozen=True):
     own_base: bool | None = _since(3, "Whether the reference was taken for the model's base.")
     controls: ControlsRecord | None = _since(3, "Those that the verdict rests on. Null with none.")
     other_controls: list[ControlsRecord] = _since(5, "The other splits that were tried.", default=[])
+    training_data: ExposureRecord | None = _since(6, "Null if none was given.")
     looked_for: list[LookedFor] | None = _since(3, "The kinds of leak that could have been found.")
     not_looked_for: list[NotLookedFor] | None = _since(3, "The other kinds.")
     memorised_share: float = Field(ge=0, le=1, description="The mean probability that an item is memorised.")
@@ -237,6 +279,7 @@ class AuditResult(Record, Mapping[str, Any], frozen=True):
     checkpoint: ModelRecord
     reference: ModelRecord | None
     lineage: LineageRecord | None = _since(4, "Null if the audit was given its reference.")
+    training_data: DataRecord | None = _since(6, "Null if none was given.")
     tasks: list[TaskResult] = Field(min_length=1)
 
     def __iter__(self) -> Iterator[str]:  # type: ignore[override]

@@ -35,6 +35,11 @@ INVALID_CONTROLS: dict[Validity | None, str] = {
     "different": "the controls are not like the items",
     "seen": "the checkpoint seems to have seen the controls",
 }
+UNMATCHED: dict[Validity | None, str] = {
+    "too few": "Too few items are left to tell the gain.",
+    "different": "The others are not like them, and so cannot tell the gain.",
+    "seen": "The checkpoint seems to have seen the others too, so they cannot tell the gain.",
+}
 CLEAN_METHODS: dict[CleanMethod, str] = {
     "plain": "the plain score",
     "delta": "decontaminated with δ",
@@ -59,7 +64,24 @@ def explanation(judgement: Judgement) -> tuple[str, str | None]:
     finding, doubt = grounds.strongest and _clause(grounds.strongest), judgement.doubt and DOUBTS[judgement.doubt]
     invalid = INVALID_CONTROLS.get(grounds.validity)
     more = f"{_NEW_CONTROLS}: {invalid}." if invalid else "More items or more controls would settle it."
+    share = grounds.data and f"The training data holds {grounds.data.share:.1%} of the items"
+    unread = " The scan clears nothing, since it did not read all of the data, or did not look for rewordings." * bool(
+        grounds.data and not grounds.data.is_complete
+    )
     match judgement.reason:
+        case Reason.IN_THE_DATA:
+            return f"{share}. Their gain exceeds {tolerance}.", None
+        case Reason.MOST_IN_THE_DATA:
+            lead = f"The checkpoint leads its base by {grounds.lead.value:.2f}" if grounds.lead else ""
+            return f"{share}. {lead}, and only controls could show how much is skill.", None
+        case Reason.MATCHES_MAY_GAIN:
+            reason = f"{share}. With any that are too short to search for, they may gain over {tolerance}."
+            return reason, "Read the matches in the scan's page, and train without the rows that hold items."
+        case Reason.CLEAN_DATA:
+            found = f"{share}, and their gain is {tolerance} or less"
+            found = found if grounds.data and grounds.data.share else "The training data holds none of the items"
+            rests = "This pass rests on that data being all that the checkpoint saw after its base."
+            return f"{found}. Rewordings were looked for, and the model shows no sign of a leak. {rests}", None
         case Reason.EXCEEDS_TOLERANCE:
             return f"Items are memorised: {finding}. Their gain exceeds {tolerance}.", None
         case Reason.ALL_MEMORISED:
@@ -93,12 +115,12 @@ def explanation(judgement: Judgement) -> tuple[str, str | None]:
             return f"{blind}, and its own base is not the reference.", remedy
         case Reason.UNCHECKED_LEAD:
             lead = f"The checkpoint leads its reference by {grounds.lead.value:.2f}." if grounds.lead else ""
-            return f"{lead} Skill and a leak would look the same, since {invalid}.", f"{_NEW_CONTROLS}."
+            return f"{lead} Skill and a leak would look the same, since {invalid}.{unread}", f"{_NEW_CONTROLS}."
         case Reason.TOO_FEW_ITEMS:
             count, controls = judgement.items_needed, ", and as many controls," * (not grounds.rests_on_reference)
             return (
                 f"{grounds.items} items are too few to tell whether the gain exceeds {tolerance}. Copies of an item "
-                "count once.",
+                f"count once.{unread}",
                 f"{f'About {count:,}' if count else 'More'} items{controls} would settle it, if they are like these. "
                 "Raise or drop --limit, or set a --tolerance that the benchmark's size can resolve.",
             )
@@ -130,6 +152,8 @@ def outlook(prospect: Prospect) -> str:
         case Way.BY_CONTROLS:
             remedy = "More items or controls, or a wider --tolerance, would lower that."
             return f"can pass if the checkpoint scores {prospect.least_score:.2f} or more. {remedy}"
+        case Way.BY_DATA:
+            return "can pass if a whole scan of the training data, rewordings included, finds next to none of it."
         case Way.BY_OWN_BASE:
             return f"can pass only if the checkpoint is no better at it than its base, since {invalid}. {otherwise}"
         case Way.TOO_FEW_ITEMS:

@@ -95,6 +95,19 @@ def _hide_library_bars(undo: ExitStack) -> None:
 
 
 @contextmanager
+def bytes_step(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar over bytes, or a line now and then where there is no terminal. Any thread may advance it."""
+    seldom = {} if sys.stderr.isatty() else {"mininterval": SECONDS_BETWEEN_LINES, "delay": SECONDS_BETWEEN_LINES}
+    with tqdm(desc=label, total=total, unit="B", unit_scale=True, **seldom) as bar:
+
+        def advance(count: int) -> None:
+            with bar.get_lock():
+                bar.update(count)
+
+        yield advance
+
+
+@contextmanager
 def step(label: str, total: int, done: int = 0, hidden: bool = False) -> Iterator[Callable[..., None]]:
     """Show one step's progress. Yields `advance(count, **figures)`; the figures appear on the step's bar."""
     with tqdm(desc=label, total=total, initial=done, disable=hidden or not total or bool(_shown)) as bar:

@@ -14,6 +14,8 @@ def command_line(program: str, flags: Mapping[str, Any]) -> str:
     for name, value in flags.items():
         if isinstance(value, bool):
             words.append(f"--{name}" if value else f"--{name}=false")
+        elif isinstance(value, tuple):
+            words += [f"--{name}", *map(without_secrets, value)] * bool(value)
         elif value is not None:
             value = without_secrets(value if isinstance(value, dict) else str(value))
             words += [f"--{name}", json.dumps(value) if isinstance(value, dict) else value] if value else []

@@ -37,7 +37,7 @@ def estimated_clean(plain: Interval, inflation: Interval) -> Interval:
 
 def fault_of(delta: DeltaScore, judgement: Judgement) -> DeltaFault | None:
     """Why the score with δ is not to be published."""
-    inflation, lost = judgement.grounds.inflation, delta.skill_lost
+    inflation, lost = judgement.inflation, delta.skill_lost
     if delta.is_of_probabilities:
         return "metric"
     if lost is None:
@@ -52,7 +52,7 @@ def clean_score(judgement: Judgement, plain: Interval, delta: DeltaScore | None 
     grounds = judgement.grounds
     if judgement.verdict == "pass":
         return CleanScore(*plain, "plain")
-    estimate = estimated_clean(plain, grounds.inflation)
+    estimate = estimated_clean(plain, judgement.inflation)
     if judgement.is_measured_leak:
         if delta and delta.skill_lost and not fault_of(delta, judgement):
             # The placebo knows only so well that no skill is lost.

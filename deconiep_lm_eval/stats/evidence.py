@@ -6,6 +6,7 @@ from functools import cached_property
 from deconiep_lm_eval.stats import coverage, inflation, thresholds
 from deconiep_lm_eval.stats.by_heart_test import MOST
 from deconiep_lm_eval.stats.coverage import DetectionLimit
+from deconiep_lm_eval.stats.data_test import DataTest
 from deconiep_lm_eval.stats.intervals import Estimate, Interval, score_interval
 from deconiep_lm_eval.stats.item_scores import ItemScores
 from deconiep_lm_eval.stats.memorisation import ControlComparison, MemorisationTests
@@ -40,8 +41,15 @@ class Evidence:
             gap=max((gap.interval for gap in gaps), default=None),
             lead=self._lead.interval if is_unchecked else None,
             all_memorised=any(each.pattern in MOST.values() and not each.subject for each in tests.significant),
+            data=self.data.grounds if self.data else None,
         )
         return judge(grounds, self.criteria)
+
+    @cached_property
+    def data(self) -> DataTest | None:
+        gap = self.gap_to(self.tests.usable) if self.tests.usable else None
+        exposure = self.scores.exposure
+        return DataTest(self.scores, exposure, self.criteria.tasks_audited, gap) if exposure else None
 
     @cached_property
     def plain(self) -> Interval:

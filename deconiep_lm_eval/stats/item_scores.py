@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,8 @@ class Observation:
     """The log-likelihoods by a model of the benchmark's other items."""
     right: Sequence[bool] | None
     reordered: Reordered | None = None
+    is_known_leak: bool = False
+    """Whether the gate is to open on it, since the training data holds it. No test of memorisation looks at this."""
 
     @property
     def baseline(self) -> ItemLikelihoods:
@@ -76,6 +79,15 @@ class ControlSet:
     """Whether their texts are typed as the items' are, and are no closer to those than they are to each other."""
 
 
+class Exposure(NamedTuple):
+    """Which distinct items a scan of the training data `matched`, and which it could not search for."""
+
+    matched: np.ndarray
+    unsearched: np.ndarray
+    is_complete: bool
+    """Whether all of the data was read, and rewordings were looked for."""
+
+
 @dataclass(frozen=True)
 class ItemScores:
     """The log-likelihoods and grades of a task's distinct items and of its controls."""
@@ -87,3 +99,4 @@ class ItemScores:
     """Whether the reference has the checkpoint's architecture and tokenizer."""
     is_noised_copy: bool = False
     """Whether the two models' weights differ only by scale, rounding or noise."""
+    exposure: Exposure | None = None

@@ -18,6 +18,7 @@ class Way(Enum):
     """How a task can pass or, for the last three, why it cannot."""
 
     BY_CONTROLS = auto()
+    BY_DATA = auto()
     BY_OWN_BASE = auto()
     TOO_FEW_ITEMS = auto()
     BLIND = auto()
@@ -33,7 +34,11 @@ class Prospect(NamedTuple):
 
 
 def prospect(
-    items: Sequence[str], controls: Sequence[tuple[Sequence[str], bool]], own_base: bool, criteria: Criteria
+    items: Sequence[str],
+    controls: Sequence[tuple[Sequence[str], bool]],
+    own_base: bool,
+    criteria: Criteria,
+    has_data: bool = False,
 ) -> Prospect:
     """From the task of each distinct item and, for each set of controls, their tasks and whether they look alike."""
     validity: Validity | None = None
@@ -46,6 +51,8 @@ def prospect(
         share = 1 / criteria.tasks_audited / len(controls) / (2 if subjects.max() > 0 else 1)
         fewest = _fewest_at_best(len(items), len(tasks), thresholds.LENIENT_ALPHA * share)
         least_scores.append(max(0.0, 1 - criteria.tolerance * len(items) / fewest))
+    if has_data and own_base and not criteria.has_unwaived_doubt:
+        return Prospect(Way.BY_DATA, validity)
     if len(items) < thresholds.LEAST_ITEMS:
         return Prospect(Way.TOO_FEW_ITEMS, validity)
     if least_scores:

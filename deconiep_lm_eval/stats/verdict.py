@@ -6,6 +6,7 @@ from enum import StrEnum, auto
 
 from deconiep_lm_eval.stats import thresholds
 from deconiep_lm_eval.stats.coverage import DetectionLimit
+from deconiep_lm_eval.stats.data_test import DataGrounds
 from deconiep_lm_eval.stats.findings import Finding, Validity, Verdict
 from deconiep_lm_eval.stats.intervals import Interval
 from deconiep_lm_eval.stats.reference_check import Doubt
@@ -51,6 +52,7 @@ class Grounds:
     lead: Interval | None
     """The score less that of the checkpoint's own base, if it is significantly higher and no controls can check it."""
     all_memorised: bool
+    data: DataGrounds | None = None
 
     @property
     def is_significant(self) -> bool:
@@ -63,13 +65,16 @@ class Grounds:
 
 
 class Reason(StrEnum):
-    """The branch of the rule that decided. The first two are `inflated`, the last is `pass`."""
+    """The branch of the rule that decided. The first four are `inflated`, and the last two are `pass`."""
 
     EXCEEDS_TOLERANCE = auto()
+    IN_THE_DATA = auto()
     ALL_MEMORISED = auto()
+    MOST_IN_THE_DATA = auto()
     GAIN_UNCERTAIN = auto()
     NOT_SIGNIFICANT = auto()
     EXCEEDS_CONTROLS = auto()
+    MATCHES_MAY_GAIN = auto()
     DOUBTFUL_REFERENCE = auto()
     UNSCORED_ITEMS = auto()
     BLIND = auto()
@@ -77,6 +82,7 @@ class Reason(StrEnum):
     TOO_FEW_ITEMS = auto()
     ZERO_SCORE = auto()
     DOUBTFUL_LINEAGE = auto()
+    CLEAN_DATA = auto()
     WITHIN_TOLERANCE = auto()
 
 
@@ -90,13 +96,29 @@ class Judgement:
 
     @property
     def verdict(self) -> Verdict:
-        if self.reason in (Reason.EXCEEDS_TOLERANCE, Reason.ALL_MEMORISED):
+        if self.reason in list(Reason)[:4]:
             return "inflated"
-        return "pass" if self.reason is Reason.WITHIN_TOLERANCE else "inconclusive"
+        return "pass" if self.reason in (Reason.CLEAN_DATA, Reason.WITHIN_TOLERANCE) else "inconclusive"
 
     @property
     def is_measured_leak(self) -> bool:
-        return self.verdict == "inflated" and self.grounds.is_measured
+        by_model = self.reason in (Reason.EXCEEDS_TOLERANCE, Reason.ALL_MEMORISED) and self.grounds.is_measured
+        return by_model or self.gain_in_the_data is not None
+
+    @property
+    def gain_in_the_data(self) -> Interval | None:
+        """That of the items which the training data holds, if it is shown to exceed the tolerance."""
+        gain = self.grounds.data.gain if self.grounds.data else None
+        return gain if gain and gain.low > self.criteria.tolerance else None
+
+    @property
+    def inflation(self) -> Interval:
+        """The data's estimate comes first, since it knows which items leaked. Otherwise the data only bounds it."""
+        by_model, data = self.grounds.inflation, self.grounds.data
+        if self.gain_in_the_data or not data or self.is_measured_leak:
+            return self.gain_in_the_data or by_model
+        least = 0.0 if self.reason is Reason.CLEAN_DATA else by_model.high
+        return by_model._replace(high=max(least, data.most_gain))
 
     @property
     def doubt(self) -> Doubt | None:
@@ -121,19 +143,28 @@ def judge(grounds: Grounds, criteria: Criteria) -> Judgement:
     tolerance, on_reference = criteria.tolerance, grounds.rests_on_reference
     gap, lead, limit = grounds.gap, grounds.lead, grounds.whole_limit
     may_exceed, is_sensitive = grounds.inflation.high > tolerance, limit and limit.gain <= tolerance
+    unchecked = lead and lead.high > tolerance
+    too_few = grounds.items < thresholds.LEAST_ITEMS or (may_exceed and not is_sensitive)
+    data, leads = grounds.data, lead and lead.low > tolerance
+    # The data stands in for controls, unless the model shows any sign of its own.
+    by_data = (unchecked or too_few) and data and data.is_complete and grounds.own_base and not grounds.strongest
     conditions = {
         Reason.EXCEEDS_TOLERANCE: grounds.is_significant and grounds.inflation.low > tolerance,
-        Reason.ALL_MEMORISED: grounds.all_memorised and lead and lead.low > tolerance,
+        Reason.IN_THE_DATA: data and data.gain and data.gain.low > tolerance,
+        Reason.ALL_MEMORISED: grounds.all_memorised and leads,
+        Reason.MOST_IN_THE_DATA: data and not data.gain and data.share > 1 / 2 and leads,
         Reason.GAIN_UNCERTAIN: grounds.is_significant and may_exceed,
         Reason.NOT_SIGNIFICANT: grounds.strongest and may_exceed,
         Reason.EXCEEDS_CONTROLS: gap and gap.high > tolerance,
-        Reason.DOUBTFUL_REFERENCE: on_reference and grounds.reference_doubt,
+        Reason.MATCHES_MAY_GAIN: data and data.most_gain > tolerance,
+        Reason.DOUBTFUL_REFERENCE: (on_reference or by_data) and grounds.reference_doubt,
         Reason.UNSCORED_ITEMS: grounds.unscored_share > tolerance,
         Reason.BLIND: on_reference and not grounds.own_base,
-        Reason.UNCHECKED_LEAD: lead and lead.high > tolerance,
-        Reason.TOO_FEW_ITEMS: grounds.items < thresholds.LEAST_ITEMS or (may_exceed and not is_sensitive),
+        Reason.UNCHECKED_LEAD: unchecked and not by_data,
+        Reason.TOO_FEW_ITEMS: too_few and not by_data,
         Reason.ZERO_SCORE: grounds.score == 0,
-        Reason.DOUBTFUL_LINEAGE: on_reference and criteria.has_unwaived_doubt,
+        Reason.DOUBTFUL_LINEAGE: (on_reference or by_data) and criteria.has_unwaived_doubt,
+        Reason.CLEAN_DATA: by_data,
         Reason.WITHIN_TOLERANCE: True,
     }
     return Judgement(next(reason for reason, holds in conditions.items() if holds), grounds, criteria)

@@ -1,0 +1,1 @@
+"""Finding a benchmark's items in training data."""

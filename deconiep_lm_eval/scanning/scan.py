@@ -1,0 +1,136 @@
+"""`deconiep scan`: from tasks and training data to the matches, their summary and their page."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from deconiep_lm_eval.config import DataSettings
+from deconiep_lm_eval.harness.items import Item, distinct
+from deconiep_lm_eval.reports.pages import write_page
+from deconiep_lm_eval.reports.scan_result import (
+    KINDS,
+    SCAN_VERSION,
+    Counts,
+    Match,
+    Problem,
+    ScannedFile,
+    ScannedTask,
+    ScanResult,
+)
+from deconiep_lm_eval.runtime import progress
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+from deconiep_lm_eval.runtime.keys import file_hash
+from deconiep_lm_eval.runtime.storage import superseding, write_json, write_json_lines
+from deconiep_lm_eval.scanning.data_files import DataFile, data_files
+from deconiep_lm_eval.scanning.item_index import Indexed, indexed
+from deconiep_lm_eval.scanning.scan_folder import KIND, MATCHES, PAGE, SCAN, WORK, is_a_scan
+from deconiep_lm_eval.scanning.scanner import Scanned, Scanner
+from deconiep_lm_eval.scanning.sought import sought
+
+log = logging.getLogger(__name__)
+
+# On disk. Up to here, rewordings take a few minutes of one core, and on a GPU their embeddings do too.
+MOST_BYTES_FOR_REWORDINGS = 10**9
+_ON_THE_PAGE = 1000
+
+
+def scan_items(
+    benchmarks: Mapping[str, Sequence[Item]], data: DataSettings, out: Path, device: str | None, beside: Path
+) -> tuple[ScanResult, list[Match]]:
+    """Search the data for these items, by their benchmark's name, into `out`. No file under `beside` is data."""
+    if not is_a_scan(out) and (taken := next(filter(Path.exists, (out / n for n in (SCAN, MATCHES, PAGE))), None)):
+        raise DeconIEPError(f"{taken} is not from a scan, and would be replaced. Choose another --out.")
+    with superseding(out, SCAN, MATCHES, PAGE):
+        files, embedder = data_files(data.training_data, beside), None
+        size = sum(file.size for file in files)
+        if data.rewordings == "always" or (data.rewordings == "auto" and size <= MOST_BYTES_FOR_REWORDINGS):
+            from deconiep_lm_eval.scanning.embedding import Embedder  # It loads torch.
+
+            embedder = Embedder(data.embedding_model, device)
+        items = indexed([sought(item, name) for name, of_one in benchmarks.items() for item in distinct(of_one)])
+        log.info(f"Searching {len(files):,} files of {size / 1e6:,.1f} MB for {len(items):,} items.")
+        (out / WORK).mkdir(parents=True, exist_ok=True)
+        with progress.bytes_step("Scanning", size) as advance:
+            scanned = Scanner(items, embedder, out / WORK).scan(files, advance)
+        pairs = list(_matches(benchmarks, items, files, scanned))
+        matches = [match for match, _ in pairs]
+        write_json_lines(out / MATCHES, (match.model_dump() for match in matches))
+        result = ScanResult(
+            format_version=SCAN_VERSION,
+            kind=KIND,
+            embedding_model=embedder.name if embedder else None,
+            tasks=[_task(name, items, matches) for name in benchmarks],
+            files=list(_files(files, scanned, matches)),
+            problems=[
+                Problem(file=file.name, row=row, cause=cause)
+                for file, each in zip(files, scanned, strict=True)
+                for row, cause in each.problems
+            ],
+            matches=len(matches),
+            matches_hash=file_hash(out / MATCHES),
+        )
+        write_page(out / PAGE, scan=result, shown=_for_the_page(pairs))
+        write_json(out / SCAN, result.model_dump())
+    return result, matches
+
+
+def _matches(
+    benchmarks: Mapping[str, Sequence[Item]],
+    items: Sequence[Indexed],
+    files: Sequence[DataFile],
+    scanned: Sequence[Scanned],
+) -> Iterator[tuple[Match, dict[str, Any]]]:
+    """A match for each copy of the item that its task has, with the texts that the page shows."""
+    places: dict[tuple[str, str], list[Any]] = defaultdict(list)
+    for name, of_one in benchmarks.items():
+        numbers: dict[Any, Iterator[int]] = defaultdict(count)
+        for copy in of_one:
+            places[name, copy.id].append({"task": copy.task_name, "doc_id": next(numbers[copy.task])})
+    for file, each in zip(files, scanned, strict=True):
+        for found in each.found:
+            item = items[found.item].item
+            fields = {name: getattr(found, name) for name in ("row", "last_row", "kind", "has_answer")}
+            for place in places[item.benchmark, item.id]:
+                match = Match(**place, **fields, file=file.name, benchmark=item.benchmark, id=item.id)
+                yield match, {"match": match, "item": item, "excerpt": found.excerpt}
+
+
+def _task(name: str, items: Sequence[Indexed], matches: Sequence[Match]) -> ScannedTask:
+    of_it = [each for each in items if each.item.benchmark == name]
+    return ScannedTask(
+        benchmark=name,
+        found=Counts.of(match for match in matches if match.benchmark == name),
+        searched=[each.item.id for each in of_it if each.anchors],
+        too_short=[each.item.id for each in of_it if not each.anchors],
+    )
+
+
+def _files(files: Sequence[DataFile], scanned: Sequence[Scanned], matches: Sequence[Match]) -> Iterator[ScannedFile]:
+    by_file = defaultdict(list)
+    for match in matches:
+        by_file[match.file].append(match)
+    for file, each in zip(files, scanned, strict=True):
+        rows = {row for match in by_file[file.name] for row in range(match.row, match.last_row + 1)}
+        yield ScannedFile(
+            file=file.name,
+            bytes=file.size,
+            hash=each.hash,
+            rows=each.rows,
+            matched_rows=len(rows),
+            found=Counts.of(by_file[file.name]),
+            damaged_rows=each.damaged,
+        )
+
+
+def _for_the_page(pairs: Sequence[tuple[Match, dict[str, Any]]]) -> list[dict[str, Any]]:
+    """The least certain kind first, since those need a reader. Each item's first row comes before any second."""
+    seen = Counter[str]()
+
+    def rank(match: Match) -> tuple[int, int]:
+        seen[match.id] += 1
+        return seen[match.id], -KINDS.index(match.kind)
+
+    return [shown for match, shown in sorted(pairs, key=lambda pair: rank(pair[0]))[:_ON_THE_PAGE]]
