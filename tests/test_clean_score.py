@@ -64,6 +64,13 @@ def test_a_correction_that_fails_its_check_is_not_the_score(drop, lost, fault):
     assert clean_score(evidence.judgement, evidence.plain, delta).method == ("estimate" if fault else "delta")
 
 
+@pytest.mark.parametrize(("loss", "fault"), [(0.1, None), (0.3, "placebo")])
+def test_a_calibrated_correction_must_still_keep_most_of_the_skill(loss, fault):
+    evidence, score = evidence_of(observations(1000, 0.5), observations(500, seed=1)), Interval(0.6, 0.57, 0.63)
+    delta = DeltaScore(score, Interval(0.2, 0.2, 0.2), Estimate(0, 0.01), False, Estimate(loss, 0.02), 0.6)
+    assert fault_of(delta, evidence.judgement) == fault
+
+
 def test_delta_gives_the_score_where_its_placebo_loses_nothing(leaks):
     (task,) = read_report(leaks.audited("whole")).tasks
     assert task.clean.method == "delta" and task.clean.value == task.decontaminated.value

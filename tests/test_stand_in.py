@@ -10,7 +10,7 @@ from leaks import totals
 from lm_eval.models.huggingface import HFLM
 
 from deconiep_lm_eval import AuditSettings, DeconIEPError, DeconIEPLM, SavedGenerator, TrainSettings, audit, train
-from deconiep_lm_eval.decontamination.placebo import Placebo, allowance_for
+from deconiep_lm_eval.decontamination.placebo import allowance_for, expected_losses
 from deconiep_lm_eval.decontamination.stand_in import fingerprint_of
 from deconiep_lm_eval.decontamination.training import distillation, train as training
 from deconiep_lm_eval.harness.items import item_id
@@ -63,7 +63,7 @@ def test_the_placebo_gives_back_what_a_poor_stand_in_takes(flags, tmp_path, monk
     monkeypatch.setattr(distillation, "_RATE_AT_WIDTH_1", 0)
     train(TrainSettings(**flags, out=tmp_path / "g", width=16, layers=1))
     config = json.loads((tmp_path / "g/config.json").read_text())
-    assert config["placebo"]["loss"] > 0.2 and harness_score(flags, tmp_path / "g") == pytest.approx(TRUTH, abs=0.08)
+    assert config["allowance"] > 0 and harness_score(flags, tmp_path / "g") == pytest.approx(TRUTH, abs=0.08)
     (tmp_path / "g/config.json").write_text(json.dumps(config | {"allowance": 0}))
     assert harness_score(flags, tmp_path / "g") < TRUTH - 0.1
 
@@ -107,6 +107,5 @@ def test_the_least_surprising_answers_are_kept_first(wanted, allowance):
 
 
 def test_an_item_that_is_still_right_has_lost_no_skill():
-    placebo = Placebo(grades=np.array([1, 1, 0, 0, 0, 0]), lost=np.array([0, 0, 1, 0, 0, 0]), weights=np.full(6, 0.5))
-    assert placebo.expected_loss(np.array([1, 0])) == pytest.approx([0, 0.25])
-    assert placebo.skill_lost.value == pytest.approx(1 / 12)
+    losses, grades = np.array([0, 0, 1, 0, 0, 0]), [1, 1, 0, 0, 0, 0]
+    assert expected_losses(losses, np.full(6, 0.5), grades, [1, 0]) == pytest.approx([0, 0.25])

@@ -62,7 +62,7 @@ def test_a_generator_keeps_its_stand_in_and_its_known_leaks(tmp_path):
     assert (
         saved.stand_in == tmp_path / "stand_in" and (tmp_path / weights).read_bytes() == (folder / weights).read_bytes()
     )
-    assert len(gate_of(saved).known_leaks) == 40 and saved.provenance.placebo["items"] >= 20
+    assert len(gate_of(saved).known_leaks) == 38 and len(saved.provenance.stand_in["items"]) > 100
 
 
 def test_a_scan_opens_whole():

@@ -71,7 +71,8 @@ def test_leaked_answers_that_only_the_data_shows_are_measured(count, skill):
     found = with_data(items, 0.4)
     clean = clean_score(found.judgement, found.plain)
     assert found.judgement.reason is Reason.IN_THE_DATA and clean.method == "estimate"
-    assert clean.low < skill < clean.high and clean.value == pytest.approx(skill, abs=1 / count**0.5)
+    truth = np.mean([item.is_right for item in observations(count, skill=skill)])
+    assert clean.low < truth < clean.high and clean.value == pytest.approx(truth, abs=1 / count**0.5)
 
 
 def test_matches_that_gain_nothing_accuse_nobody():

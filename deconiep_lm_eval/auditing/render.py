@@ -58,8 +58,11 @@ def render(task: AuditTask, collected: Collected, evidence: Evidence, correction
     if correction.answers:
         scores = collected.copies.mean_scores(correction.answers)
         drop = Estimate.mean(grades.plain - scores, grades.weights).interval
-        lost = placebo.skill_lost if placebo else None
-        delta = DeltaScore(score_interval(scores, grades.weights), drop, lost, collected.graded.is_of_probabilities)
+        delta = DeltaScore(score_interval(scores, grades.weights), drop, None, collected.graded.is_of_probabilities)
+        if placebo:
+            delta = delta._replace(
+                skill_lost=placebo.skill_lost, placebo_loss=placebo.loss, placebo_score=placebo.score
+            )
     figures = score_fields(evidence.judgement, evidence.plain, delta)
     flags = {name: getattr(task.settings, name) for name in result.TaskFlags.model_fields}
     rendered = TaskResult(
@@ -194,12 +197,12 @@ def _figure(interval: Interval | None) -> Any:
 
 
 def _placebo_record(placebo: Placebo, generator: Provenance) -> result.PlaceboRecord:
-    before = generator.placebo and Estimate(generator.placebo["loss"], generator.placebo["error"])
     return result.PlaceboRecord(
-        items=len(placebo.lost),
+        items=placebo.items,
+        score=placebo.score,
         loss=_figure(placebo.loss.interval),
         skill_lost=_figure(placebo.skill_lost.interval),
-        loss_before_calibration=_figure(before.interval if before and generator.allowance else None),
+        loss_before_calibration=_figure(placebo.bare_loss.interval if generator.allowance else None),
     )
 
 

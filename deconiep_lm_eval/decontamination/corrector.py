@@ -1,5 +1,6 @@
 """DeconIEP on one checkpoint: its answers under a generator's δ. Every command corrects through `Corrector`."""
 
+import copy
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -77,6 +78,11 @@ class Corrector:
         models = [model_key(model.arguments) for model in dict.fromkeys([self.reference, self.stand_in])]
         # A reworded sentence must not mean correcting again.
         return [self._saved.fingerprint, self.zeta, self._steps, self.gate.record() | {"finding": ""}, models]
+
+    def without_allowance(self) -> Self:
+        bare = copy.copy(self)
+        bare._allowance = 0.0
+        return bare
 
     def remembering(self) -> Self:
         """Keep finished items beside the checkpoint's scores, so that a killed run goes on."""
@@ -158,7 +164,7 @@ class Corrector:
     def _choose(self, items: Mapping[str, GatedItem]) -> Batches:
         """The log-likelihoods of each item's choices. One whose choice is the target's already needs no δ."""
         plain, targets = {}, {}
-        for key, (_, text, openness, checkpoint, reference) in items.items():
+        for key, (_, text, openness, _, checkpoint, reference) in items.items():
             target = self.gate.target(openness, checkpoint.totals, reference.totals)
             if self._gets_delta(items[key]) and not is_met(checkpoint.totals, target, text.answers):
                 targets[key] = ChoiceTarget(text, openness * self.gate.strength, target)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -16,48 +17,67 @@ from deconiep_lm_eval.stats.intervals import Estimate
 
 
 class Placebo(NamedTuple):
-    """Each item's grade under a wide open gate, and what that `lost` it."""
+    """The `score` of so many `items`, and their loss under δ, without the allowance and with it."""
 
-    grades: np.ndarray
-    lost: np.ndarray
-    weights: np.ndarray
-    """How far each stands for the items that get δ: in full for the leaked share, and else as the gate opens on it."""
+    items: int
+    score: float
+    bare_loss: Estimate
+    loss: Estimate
+    skill_lost: Estimate
+    """What δ takes off the task's score that is not memory, less what the allowance gives back."""
 
     @classmethod
     def run(cls, corrector: Corrector, unflagged: Unflagged) -> "Placebo":
-        rows = unflagged.placebo
-        forced = corrected_by(corrector, rows, is_forced=True).answers
-        on_items, by_mistake = _openings(corrector, unflagged.items).mean(), _openings(corrector, rows)
-        leaked = (on_items - by_mistake.mean()) / (1 - by_mistake.mean()) if on_items > by_mistake.mean() else 0
-        return cls(np.array([each.score for each in forced]), rows.lost_in(forced), leaked + (1 - leaked) * by_mistake)
+        trial, rows = _Trial.of(corrector.without_allowance(), unflagged), unflagged.placebo
+        losses = rows.lost_in(corrected_by(corrector, rows, is_forced=True).answers)
+        given_back = trial.gains.sum() - trial.flagged.lost_in(corrected_by(corrector, trial.flagged).answers).sum()
+        skill_lost = trial.skill_lost._replace(value=trial.skill_lost.value - given_back / len(unflagged.items.rows))
+        score = fmean(each.score for each in rows.plain)
+        return cls(len(losses), score, trial.loss, Estimate.mean(losses), skill_lost)
 
-    @property
-    def loss(self) -> Estimate:
-        return Estimate.mean(self.lost)
 
-    @property
-    def skill_lost(self) -> Estimate:
-        """What δ takes off the task's score that is not memory."""
-        return Estimate.mean(self.lost * self.weights)
+class _Trial(NamedTuple):
+    """δ with no allowance: what each `flagged` item `gains` by its plain answer, and how much of all that is skill."""
 
-    def expected_loss(self, grades: np.ndarray) -> np.ndarray:
-        """The skill that items with these grades under δ have lost. One that is still right has lost none."""
-        design = np.column_stack([np.ones(len(self.grades)), self.grades]) * self.weights[:, None] ** 0.5
-        intercept, slope = np.linalg.lstsq(design, self.lost * self.weights**0.5)[0]
-        return np.asarray(intercept + slope * grades)
+    flagged: GradedRows
+    gains: np.ndarray
+    loss: Estimate
+    skill_lost: Estimate
+
+    @classmethod
+    def of(cls, corrector: Corrector, unflagged: Unflagged) -> "_Trial":
+        items, rows, _ = unflagged
+        openings, by_mistake = _openings(corrector, items), _openings(corrector, rows)
+        flagged = items.at([*np.flatnonzero(openings)])
+        answers, forced = corrected_by(corrector, flagged).answers, corrected_by(corrector, rows, True).answers
+        # The placebo stands in full for the benchmark's leaked share, and for the rest as far as the gate opens on it.
+        beyond = openings.mean() - by_mistake.mean()
+        leaked = beyond / (1 - by_mistake.mean()) if beyond > 0 else 0
+        losses, weights = rows.lost_in(forced), leaked + (1 - leaked) * by_mistake
+        grades = ([each.score for each in side] for side in (forced, answers))
+        lost = openings[openings > 0] @ expected_losses(losses, weights, *grades) / len(openings)
+        skill_lost = Estimate(float(lost), Estimate.mean(losses * weights).error)
+        return cls(flagged, flagged.lost_in(answers), Estimate.mean(losses), skill_lost)
+
+
+def expected_losses(
+    losses: np.ndarray, weights: np.ndarray, of_placebo: Sequence[float], of_items: Sequence[float]
+) -> np.ndarray:
+    """The skill that each item lost, by its grade under δ, as the placebo's show it. One that is right lost none."""
+    design = np.column_stack([np.ones(len(losses)), of_placebo]) * weights[:, None] ** 0.5
+    intercept, slope = np.linalg.lstsq(design, losses * weights**0.5)[0]
+    return np.asarray(intercept + slope * np.array(of_items))
 
 
 def calibrated(provenance: Provenance, corrector: Corrector, unflagged: Unflagged) -> Provenance:
     """With the allowance that gives back the skill which the placebo shows δ to take."""
-    placebo, openings, allowance = Placebo.run(corrector, unflagged), _openings(corrector, unflagged.items), 0.0
-    flagged, weights = unflagged.items.at([*np.flatnonzero(openings)]), openings[openings > 0] / len(openings)
-    answers = corrected_by(corrector, flagged).answers
-    lost, error = weights @ placebo.expected_loss(np.array([each.score for each in answers])), placebo.skill_lost.error
-    if lost > error:  # A loss that is barely beyond noise is barely given back (James and Stein).
-        surprises = [item.surprise for item in corrector.with_targets([gated(row, 1.0) for row in flagged.rows])]
-        allowance = allowance_for(lost - error**2 / lost, surprises, flagged.lost_in(answers) / len(openings))
-    record = {"items": len(placebo.lost), "loss": placebo.loss.value, "error": placebo.loss.error}
-    return dataclasses.replace(provenance, allowance=allowance, placebo=record)
+    flagged, gains, _, (lost, error) = _Trial.of(corrector, unflagged)
+    if lost <= error:
+        return provenance
+    surprises = [item.surprise for item in corrector.with_targets([gated(corrector, row) for row in flagged.rows])]
+    # A loss that is barely beyond noise is barely given back (James and Stein).
+    allowance = allowance_for(lost - error**2 / lost, surprises, gains / len(unflagged.items.rows))
+    return dataclasses.replace(provenance, allowance=allowance)
 
 
 def allowance_for(wanted: float, surprises: Sequence[float], gains: np.ndarray) -> float:

@@ -47,8 +47,6 @@ class Provenance:
     """The `fingerprint` of the adapter, and the ids of the `items` that it was distilled on."""
     allowance: float = 0.0
     """A flagged item keeps its plain answer if that surprises the stand-in by fewer nats than this."""
-    placebo: dict[str, Any] | None = None
-    """What so many `items` lost with no allowance: the mean `loss` and its standard `error`."""
 
 
 class SavedGenerator(ModelHubMixin):

@@ -16,7 +16,10 @@ _FOR_EACH_FLAGGED, _MOST_ITEMS = 2, 1000
 
 
 class Unflagged(NamedTuple):
-    """The `placebo` and the stand-in's `examples`, which share no item, beside the benchmark's distinct `items`."""
+    """The `placebo` and the stand-in's `examples`, which share no item, beside the benchmark's distinct `items`.
+
+    There are no examples if the reference can stand in as it is.
+    """
 
     items: GradedRows
     placebo: GradedRows
@@ -43,8 +46,11 @@ def set_aside(
     flagged, rng = len(items.rows) - len(closed.rows), Random(0)
     if not flagged or len(places) < LEAST_CONTROLS or items.is_of_probabilities:
         return None
-    spare = [row for each in (closed, *controls.values()) for row in each.rows]
-    size = max(LEAST_CONTROLS, min(len(places), len(spare) // 2, _FOR_EACH_FLAGGED * flagged, _MOST_ITEMS))
+    # On choices, a gate of full strength has found no lead over the reference. A base seldom writes as its tune does.
+    needs_stand_in = gate.strength < 1 or any(row.text.is_written for row in items.rows)
+    spare = [row for each in (closed, *controls.values()) for row in each.rows if needs_stand_in]
+    most = min(len(places), len(spare) // 2) if spare else len(places)
+    size = max(LEAST_CONTROLS, min(most, _FOR_EACH_FLAGGED * flagged, _MOST_ITEMS))
     placebo = pool.at(rng.sample(places, size))
     taken = {row.item.id for row in placebo.rows}
     return Unflagged(items, placebo, [row for row in rng.sample(spare, len(spare)) if row.item.id not in taken])

@@ -55,8 +55,9 @@ class PlaceboRecord(Record, frozen=True):
     """δ, forced onto items that did not leak."""
 
     items: int
+    score: float | None = _since(6, "Their plain score.")
     loss: Figure = Field(description="What their score falls by.")
-    skill_lost: Figure = Field(description="That loss, times the share of the benchmark that got δ.")
+    skill_lost: Figure = Field(description="The skill that δ takes off the task's score, once calibrated.")
     loss_before_calibration: Figure | None = _since(6, "Null if no skill was given back.")
 
 

@@ -87,7 +87,7 @@ def _gate_without_reads_documents(gate: Json | None) -> None:
 
 def _generator_5(config: Json) -> None:
     """Until format 6, the reference gave the targets, and no placebo calibrated δ."""
-    config |= {"stand_in": None, "allowance": 0.0, "placebo": None}
+    config |= {"stand_in": None, "allowance": 0.0}
 
 
 def _tuned_2(record: Json) -> None:

@@ -7,6 +7,9 @@ from deconiep_lm_eval.stats.findings import CleanMethod, DeltaFault
 from deconiep_lm_eval.stats.intervals import Estimate, Interval
 from deconiep_lm_eval.stats.verdict import Judgement
 
+# Of the placebo's score. Calibration can give back any loss, but δ would then do no more than carry the estimate.
+_LEAST_KEPT = 0.75
+
 
 class CleanScore(NamedTuple):
     """A score with its 95% interval or, with no `value`, the range that it lies in."""
@@ -25,6 +28,8 @@ class DeltaScore(NamedTuple):
     skill_lost: Estimate | None
     is_of_probabilities: bool = False
     """Whether the metric grades the choices' probabilities. δ decides only which choice wins."""
+    placebo_loss: Estimate = Estimate(0, 0)
+    placebo_score: float = 0
 
 
 def estimated_clean(plain: Interval, inflation: Interval) -> Interval:
@@ -42,7 +47,8 @@ def fault_of(delta: DeltaScore, judgement: Judgement) -> DeltaFault | None:
         return "metric"
     if lost is None:
         return "unchecked"
-    if abs(lost.value) - lost.margin > judgement.criteria.tolerance:
+    takes_too_much = delta.placebo_loss.interval.low > (1 - _LEAST_KEPT) * delta.placebo_score
+    if abs(lost.value) - lost.margin > judgement.criteria.tolerance or takes_too_much:
         return "placebo"
     return None if inflation.low <= delta.drop.value <= inflation.high else "estimate"
 

@@ -63,6 +63,11 @@ class Grounds:
         """Whether a pass would clear only what the checkpoint learned after its reference."""
         return self.validity != "usable"
 
+    @property
+    def data_can_vouch(self) -> bool:
+        """Whether the training data may take the place of controls. Any sign in the model overrules it."""
+        return bool(self.data and self.data.is_complete and self.own_base and not self.strongest and not self.gap)
+
 
 class Reason(StrEnum):
     """The branch of the rule that decided. The first four are `inflated`, and the last two are `pass`."""
@@ -117,7 +122,8 @@ class Judgement:
         by_model, data = self.grounds.inflation, self.grounds.data
         if self.gain_in_the_data or not data or self.is_measured_leak:
             return self.gain_in_the_data or by_model
-        least = 0.0 if self.reason is Reason.CLEAN_DATA else by_model.high
+        is_bound = self.reason in (Reason.CLEAN_DATA, Reason.MATCHES_MAY_GAIN) and self.grounds.data_can_vouch
+        least = 0.0 if is_bound else by_model.high
         return by_model._replace(high=max(least, data.most_gain))
 
     @property
@@ -146,8 +152,7 @@ def judge(grounds: Grounds, criteria: Criteria) -> Judgement:
     unchecked = lead and lead.high > tolerance
     too_few = grounds.items < thresholds.LEAST_ITEMS or (may_exceed and not is_sensitive)
     data, leads = grounds.data, lead and lead.low > tolerance
-    # The data stands in for controls, unless the model shows any sign of its own.
-    by_data = (unchecked or too_few) and data and data.is_complete and grounds.own_base and not grounds.strongest
+    by_data = (unchecked or too_few) and grounds.data_can_vouch
     conditions = {
         Reason.EXCEEDS_TOLERANCE: grounds.is_significant and grounds.inflation.low > tolerance,
         Reason.IN_THE_DATA: data and data.gain and data.gain.low > tolerance,

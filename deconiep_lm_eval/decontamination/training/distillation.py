@@ -20,7 +20,6 @@ from deconiep_lm_eval.backends.model import Model
 from deconiep_lm_eval.backends.perturbation import sample_embeddings
 from deconiep_lm_eval.backends.scoring.scorer import Scorer
 from deconiep_lm_eval.decontamination import stand_in
-from deconiep_lm_eval.decontamination.gate import Gate
 from deconiep_lm_eval.decontamination.training.fitting import mean_terms
 from deconiep_lm_eval.decontamination.training.loop import Optimisation, fit
 from deconiep_lm_eval.decontamination.training.memory import checkpoint_layers, pass_budget
@@ -38,15 +37,11 @@ MOST_STEPS, ITEMS_PER_STEP, _MOST_EPOCHS = 400, 4, 4
 _RATE_AT_WIDTH_1 = 1.2e-2
 
 
-def worth_distilling(reference: Model, gate: Gate, unflagged: Sequence[ScoredItem]) -> list[ScoredItem]:
-    """The items to distil on, or none if the reference can stand in as it is, or can take no adapter.
-
-    On choices, a gate of full strength has found no lead over the reference. A base seldom writes as its tune does.
-    """
+def worth_distilling(reference: Model, unflagged: Sequence[ScoredItem]) -> list[ScoredItem]:
+    """The items to distil on, or none if they are too few or the reference can take no adapter."""
     if not reference.engine.white_box or any(map(reference.arguments.get, ("peft", "delta"))):
         return []
-    written = [each for each in unflagged if each.text.is_written and each.text.pairs]
-    examples = written + [each for each in unflagged if each.has_choices and (written or gate.strength < 1)]
+    examples = [each for each in unflagged if each.has_choices or (each.text.is_written and each.text.pairs)]
     return examples[: MOST_STEPS * ITEMS_PER_STEP] if len(examples) >= LEAST_CONTROLS else []
 
 

@@ -119,13 +119,13 @@ def train_into(output: OutputFolder, run: TrainingRun, calibration: Calibration 
 def _train_gated(run: TrainingRun, calibration: Calibration, output: OutputFolder) -> TrainResult:
     """Distil any stand-in, fit the generators to its answers, and calibrate them by the placebo."""
     (gate, _, unflagged), folder, record = calibration, output.result / STAND_IN, None
-    if unflagged and (examples := worth_distilling(run.reference, gate, unflagged.examples)):
+    if unflagged and (examples := worth_distilling(run.reference, unflagged.examples)):
         record = distil(run, examples, folder, output.partial / "state-stand-in.safetensors")
         # The stand-in has the skill that a weaker strength would have kept.
         calibration = calibration._replace(gate=dataclasses.replace(gate, strength=1.0))
     stand_in = open_stand_in(folder if record else None, run.reference, run.checkpoint)
     result = _saved(run, *fit_gated(run, calibration, stand_in, output.partial), output.result, record)
-    if unflagged:
+    if unflagged and record:  # Where the reference stands in, the gate's strength is the calibration.
         if run.settings.gradient_checkpointing:  # Its layers are changed for good.
             run.checkpoint.engine.unload()
         processes.wait()
