@@ -1,9 +1,9 @@
 """How many planted items a scan finds, and how many others it matches wrongly.
 
-    python benchmarks/scan_accuracy.py --work WORK [--seed 1] [--paraphrases gsm8k.jsonl]
+    python benchmarks/scan_accuracy.py --work WORK [--seed 2] [--paraphrases gsm8k.jsonl]
 
-A fifth of each benchmark is planted in each file, every item with one of the edits. The seed 0, and the paraphrases on
-even lines, were used to develop the scan, so the figures to report are from others. The paraphrases are those of
+A fifth of each benchmark is planted in each file, every item with one of the edits. The seeds 0 and 1, and the
+paraphrases on even lines, were used to develop the scan, so the figures to report are from others. Those are from
 lm-sys/llm-decontaminator, as rows of `question` and `paraphrase`.
 """
 
@@ -87,7 +87,7 @@ def rewordings(work: Path, paraphrases: Path) -> Table:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--paraphrases", type=Path)
     given = parser.parse_args()
     print(copies(given.work.resolve(), given.seed).markdown())

@@ -19,6 +19,7 @@ PASSAGE = (
     "Its members quarrelled for nine days, and at last sent two envoys to the duke with a barrel of herring."
 )
 CODE = 'def longest_run(flags: list[bool]) -> int:\n    """Count the most <true> flags in a row, if a < b & b > 0."""\n'
+BRACKETS = "Close all of the brackets that are open in the sequence below, in the right order. Input:"
 METALS = ("copper", "granite", "rubber", "cork")
 ITEMS = {
     "long": ("The café's oven bakes 12 pies in an hour, from 6 until noon. How many pies is that?", (), ("72",)),
@@ -38,6 +39,8 @@ ITEMS = {
     "own passage": (f"{PASSAGE[::-1]}\nWho is most likely to have written these lines, and when?", (), ("a clerk",)),
     "code": (CODE, (), ("    return max(map(len, runs(flags)))",)),
     "chinese": ("长江是中国最长的河流，它最终流入哪一个海域？", (), ("东海",)),  # noqa: RUF001
+    "brackets 1": (f"{BRACKETS} [ [ ( {{", (), ("} ) ] ]",)),
+    "brackets 2": (f"{BRACKETS} ( < [", (), ("] > )",)),
     "tiny": ("1 + 1", (), ("2",)),
 }
 INDEX = indexed([Sought("quiz", name, *parts) for name, parts in ITEMS.items()])
@@ -86,6 +89,8 @@ def test_an_edited_copy_is_found(name, edit):
         ("Which of the following statements is true? Yes, the first.", []),
         ("Which of the following statements is true? Owls hunt at night.", [("stock 1", "verbatim", True)]),
         ("Owls hunt at night. Cows can fly.", []),
+        (f"> {BRACKETS} (<[\nGo on.", [("brackets 2", "edited", False)]),
+        (f"{BRACKETS} ( ( {{", []),
         (PASSAGE, []),
         (PASSAGE[::-1] + " What is a guild?", []),
         (ITEMS["passage 2"][0], [("passage 2", "verbatim", False)]),

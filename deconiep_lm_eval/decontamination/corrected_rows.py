@@ -32,7 +32,7 @@ def corrected_by(corrector: Corrector, graded: GradedRows, is_forced: bool = Fal
     openings = [float(each.has_text) for each in familiarities] if is_forced else corrector.gate.openings(familiarities)
     for at, openness in enumerate(openings):
         if openness:
-            flagged[at] = gated(corrector, rows[at], is_forced)
+            flagged[at] = gated(rows[at], openness)
         for request in _requests_of(rows[at])[1]:
             further[request.request_type].append((at, request))
     for (at, item), (responses, decision) in zip(flagged.items(), corrector.correct([*flagged.values()]), strict=True):
@@ -48,10 +48,8 @@ def corrected_by(corrector: Corrector, graded: GradedRows, is_forced: bool = Fal
     return CorrectedRows(decisions, graded_answers([row.question for row in rows], corrected, graded.metric)[1])
 
 
-def gated(corrector: Corrector, row: ScoredItem, is_forced: bool = False) -> GatedItem:
-    seen, gate, found = row.observation, corrector.gate, Familiarity.observed(row.observation)
-    opening = (float(found.has_text), 1.0) if is_forced else (gate.decide(found), gate.certainty(found))
-    return GatedItem(_requests_of(row)[0], row.text, *opening, seen.checkpoint, seen.baseline)
+def gated(row: ScoredItem, openness: float) -> GatedItem:
+    return GatedItem(_requests_of(row)[0], row.text, openness, row.observation.checkpoint, row.observation.baseline)
 
 
 def _requests_of(row: ScoredItem) -> tuple[list[Any], list[Any]]:

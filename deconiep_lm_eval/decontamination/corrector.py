@@ -164,7 +164,7 @@ class Corrector:
     def _choose(self, items: Mapping[str, GatedItem]) -> Batches:
         """The log-likelihoods of each item's choices. One whose choice is the target's already needs no δ."""
         plain, targets = {}, {}
-        for key, (_, text, openness, _, checkpoint, reference) in items.items():
+        for key, (_, text, openness, checkpoint, reference) in items.items():
             target = self.gate.target(openness, checkpoint.totals, reference.totals)
             if self._gets_delta(items[key]) and not is_met(checkpoint.totals, target, text.answers):
                 targets[key] = ChoiceTarget(text, openness * self.gate.strength, target)

@@ -38,10 +38,6 @@ class Gate:
         value = getattr(familiarity, self.signal)
         return 0.0 if self.mixture is None or value is None else float(self.mixture.probability(value))
 
-    def certainty(self, familiarity: Familiarity) -> float:
-        """The `probability` of an item that gets δ. One that may be reworded is taken to be as likely as not."""
-        return max(self.probability(familiarity), OPENING[1] * self.openness(familiarity))
-
     def openness(self, familiarity: Familiarity) -> float:
         """The item's share of δ, from 0 to 1, unrounded. It is for calibration; all else asks `decide`."""
         reworded = 0.0

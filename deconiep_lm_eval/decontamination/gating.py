@@ -99,20 +99,17 @@ class GatedItem(NamedTuple):
     requests: list[Any]
     text: ItemText
     openness: float
-    certainty: float
     checkpoint: ItemLikelihoods
     reference: ItemLikelihoods
     """The stand-in's, once the `Corrector` has asked it."""
 
     @property
     def surprise(self) -> float:
-        """−log of the probability that the checkpoint's answer is its own: the item did not leak, or the reference too
-        would give that answer, among the choices or as a text."""
+        """−log of the reference's probability of the checkpoint's answer: among the choices, or as a text."""
         totals = [answer.finite_total for answer in self.reference.answers]
-        if not totals or (len(totals) == 1 and not self.text.is_written):
-            return math.inf
-        by_reference = totals[0] if len(totals) == 1 else totals[self.checkpoint.favourite] - logsumexp(totals)
-        return max(0.0, -float(logsumexp([0, by_reference], b=[1 - self.certainty, self.certainty])))
+        if len(totals) < 2:
+            return -totals[0] if totals and self.text.is_written else math.inf
+        return float(logsumexp(totals) - totals[self.checkpoint.favourite])
 
 
 def set_gate(questions: Sequence[Question], controls: Controls, checkpoint: Model, reference: Model) -> Calibration:
@@ -161,4 +158,4 @@ def gated_items(
         each._replace(is_known_leak=text.identity in known)
         for each, text in zip(map(Familiarity.of, plain, baseline, moved), texts, strict=True)
     ]
-    return list(map(GatedItem, asked, texts, gate.openings(found), map(gate.certainty, found), plain, baseline))
+    return list(map(GatedItem, asked, texts, gate.openings(found), plain, baseline))

@@ -74,7 +74,7 @@ def calibrated(provenance: Provenance, corrector: Corrector, unflagged: Unflagge
     flagged, gains, _, (lost, error) = _Trial.of(corrector, unflagged)
     if lost <= error:
         return provenance
-    surprises = [item.surprise for item in corrector.with_targets([gated(corrector, row) for row in flagged.rows])]
+    surprises = [item.surprise for item in corrector.with_targets([gated(row, 1.0) for row in flagged.rows])]
     # A loss that is barely beyond noise is barely given back (James and Stein).
     allowance = allowance_for(lost - error**2 / lost, surprises, gains / len(unflagged.items.rows))
     return dataclasses.replace(provenance, allowance=allowance)

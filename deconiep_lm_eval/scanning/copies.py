@@ -7,16 +7,20 @@ from itertools import accumulate
 from string import ascii_lowercase
 from typing import NamedTuple
 
+from rapidfuzz import fuzz
+
 from deconiep_lm_eval.reports.scan_result import MatchKind
 from deconiep_lm_eval.scanning.item_index import RUN, Indexed, Sought, letters_of
-from deconiep_lm_eval.scanning.plain_text import WORD, letters, unmarked, words
+from deconiep_lm_eval.scanning.plain_text import WORD, letters, symbols, unmarked, words
 
 # Of a question's own runs: of all, and of the last ones, since a passage without the question about it is no match.
 _COVERED, _LAST_RUNS, _LAST_COVERED = 0.7, 32, 0.5
+_SYMBOLS_COVERED = 0.9
 # A shorter part is looked for as whole words.
 _LONG_PART = 12
 # In letters: how far from its question a short answer still belongs to it.
 _NEAR = 400
+_BESIDE = re.compile(r"[^\w\n]+")
 _EXCERPT_MARGIN, _LONGEST_EXCERPT = 150, 1500
 
 
@@ -48,6 +52,12 @@ class Stretch:
         """The span of the words that hold these letters."""
         first, last = (min(bisect_right(self._ends, at), len(self._words) - 1) for at in (start, max(start, end - 1)))
         return self._words[first].start(), self._words[last].end()
+
+    def symbols_in(self, start: int, end: int) -> str:
+        """Those among these letters, and beside them up to the next word or line."""
+        first, last = self.characters(start, end)
+        before, after = _BESIDE.match(self.text[max(0, first - _NEAR) : first][::-1]), _BESIDE.match(self.text, last)
+        return symbols(self.text[first - len(before[0]) if before else first : after.end() if after else last])
 
     def places_of(self, part: str, around: tuple[int, int]) -> list[tuple[int, int]]:
         """Where an option, an answer or a passage stands, apart from the question, which is `around`."""
@@ -134,9 +144,17 @@ def _question_in(each: Indexed, text: bytes, near: int) -> tuple[int, int] | Non
     return min(found), max(found) + RUN
 
 
+def _has_its_symbols(each: Indexed, found: str) -> bool:
+    """Whether these are nearly the item's, and no other question's more nearly. 2 + 3 is not 2 * 3."""
+    own = fuzz.ratio(symbols(unmarked(each.item.question)), found)
+    return own >= 100 * _SYMBOLS_COVERED and all(fuzz.ratio(form, found) <= own for form in each.forms)
+
+
 def copy_in(stretch: Stretch, each: Indexed, near: int) -> Sighting | None:
     """The copy of the item that the anchor at the place `near` belongs to, if there is one."""
     if not (span := _question_in(each, stretch.letters, near) if each.letters else (near, near)):
+        return None
+    if len(each.forms) > 1 and not _has_its_symbols(each, stretch.symbols_in(*span)):
         return None
     around = Surroundings(each.item, stretch, span)
     if not (each.stands_alone or around.bear_out(each.askers > 1)):

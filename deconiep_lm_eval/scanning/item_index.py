@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deconiep_lm_eval.scanning.plain_text import letters, unmarked
+from deconiep_lm_eval.scanning.plain_text import letters, symbols, unmarked
 
 # In letters. A run that two items of a benchmark share is template, a stock phrase or a common passage.
 RUN = 12
@@ -35,6 +35,8 @@ class Indexed(NamedTuple):
     """Where the runs begin that no other question has."""
     askers: int
     """How many items ask this very question, each with other options or another passage."""
+    forms: frozenset[str]
+    """The `symbols` of each question that has these letters. If there are several, only those tell them apart."""
 
     @property
     def stands_alone(self) -> bool:
@@ -81,13 +83,15 @@ def _runs(text: bytes) -> np.ndarray:
 
 def _of_one_benchmark(items: Sequence[Sought]) -> list[Indexed]:
     contents = [(letters_of(each.question), frozenset(map(letters_of, each.options + each.passages))) for each in items]
-    askers = defaultdict(set)
-    for question, rest in contents:
+    askers, forms = defaultdict(set), defaultdict(set)
+    for item, (question, rest) in zip(items, contents, strict=True):
         askers[question].add(rest)
+        forms[question].add(symbols(unmarked(item.question)))
+    shared = {question: frozenset(its) for question, its in forms.items()}
     runs = {question: _runs(question) for question in askers}
     values, counts = np.unique(np.concatenate([*map(np.unique, runs.values())]), return_counts=True)
     own = {question: np.flatnonzero(counts[np.searchsorted(values, its)] == 1) for question, its in runs.items()}
     return [
-        Indexed(item, question, own[question].astype(np.int32), len(askers[question]))
+        Indexed(item, question, own[question].astype(np.int32), len(askers[question]), shared[question])
         for item, (question, _) in zip(items, contents, strict=True)
     ]

@@ -12,6 +12,7 @@ _ENTITY = re.compile(r"&(?:amp;)*#?\w{1,10};")
 _TAG = re.compile(r"""</?[a-zA-Z][\w-]{0,20}(?: +[\w-]+=(?:"[^"\n]{0,300}"|'[^'\n]{0,300}'|[\w-]+))* */?>""")
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
 _NO_LETTER = re.compile(r"[\W_]+")
+_NO_SYMBOL = re.compile(r"^(?:> )+|[^][(){}<>+*/=^\n]+|\n", re.M)
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _DROPPED = bytes(code for code in range(128) if not chr(code).isalnum())
 WORD = re.compile(r"[^\W_]+")
@@ -44,6 +45,11 @@ def letters(text: str) -> bytes:
     if not text.isascii():
         text = _BEYOND_ASCII.sub(lambda run: _folded(run[0]), text)
     return text.encode().translate(_LOWER, _DROPPED)
+
+
+def symbols(text: str) -> str:
+    """Its brackets and operators, but for the marks of a quotation."""
+    return _NO_SYMBOL.sub("", text)
 
 
 def words(text: str) -> bytes:
