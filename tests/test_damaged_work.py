@@ -101,8 +101,8 @@ def test_an_audits_generator(cli, model_folder, quiz, tmp_path, name):
 
 
 def test_the_demos_counts(tmp_path, monkeypatch):
-    samples = {task: [{"acc": 1}, {"acc": 0}] for task in demo._TASKS.values()}
-    monkeypatch.setattr(demo, "simple_evaluate", lambda **_: {"samples": samples})
-    first = demo._counts("hf", {}, tmp_path / "splits.json", tmp_path)
-    damage(tmp_path.glob("*.json"), "cut off")
-    assert demo._counts("hf", {}, tmp_path / "splits.json", tmp_path) == first
+    samples = {"deconiep_file": [{"exact_match": 1, "doc_id": 1}, {"exact_match": 0, "doc_id": 0}]}
+    monkeypatch.setattr(demo, "simple_evaluate", lambda **_: {"samples": samples, "config": {}})
+    first = demo._scored("hf", {}, tmp_path)
+    damage(tmp_path.glob("scores/*.json"), "cut off")
+    assert demo._scored("hf", {}, tmp_path) == first and first["right"] == [0, 1]

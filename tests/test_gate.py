@@ -231,8 +231,8 @@ def test_an_answer_that_refinement_has_shown_is_not_written_again(leaks, trained
     )
 
     def answers():
-        counts.clear()
         lm = gated(generator=trained("whole", written).generator)
+        counts.clear()
         lm.model.generation_config.repetition_penalty = penalty
         return tiny.generations(lm, map(prompt, leaks.leaked[:12]), until=["\n"], max_gen_toks=2), sum(counts)
 

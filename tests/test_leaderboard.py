@@ -100,9 +100,9 @@ def test_a_base_that_only_a_card_names_clears_no_one_on_a_board(leaks, tmp_path)
 def test_only_what_is_added_is_audited(cli, model_folder, quiz, leaks, tmp_path, monkeypatch):
     audited, collect = [], audit_module.collect
 
-    def noting(plan, progress):
+    def noting(plan, *rest):
         audited.extend((task.settings.model, task.settings.tasks) for task in plan.tasks)
-        return collect(plan, progress)
+        return collect(plan, *rest)
 
     def added(models, tasks):
         audited.clear()

@@ -8,7 +8,7 @@ from hypothesis import given, settings, strategies as st
 
 from deconiep_lm_eval.auditing.scan_command import all_items
 from deconiep_lm_eval.harness.task_spec import TaskSpec
-from deconiep_lm_eval.scanning.formats import Block, Format
+from deconiep_lm_eval.scanning.formats import Format, RowBlock
 from deconiep_lm_eval.scanning.item_index import Sought, indexed
 from deconiep_lm_eval.scanning.plain_text import letters, unmarked
 from deconiep_lm_eval.scanning.search import Searcher
@@ -51,7 +51,7 @@ LONG = ITEMS["long"][0]
 def found_in(*rows):
     return [
         (INDEX[each.item].item.id, each.kind, each.has_answer)
-        for each in SEARCHER.search(Format(), Block(0, rows, 1)).found
+        for each in SEARCHER.search(Format(), RowBlock(0, rows, 1)).found
     ]
 
 

@@ -89,7 +89,7 @@ def test_cut_off_or_missing_file(folder, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 6}, "newer than this release.*Upgrade"),
+        ({"format_version": 7}, "newer than this release.*Upgrade"),
         ({"format_version": None}, "not a DeconIEP generator"),
         ({"zeta": -1}, "zeta in .* must be"),
         ({"architecture": {"embedding_width": 32, "width": 16, "layers": 3, "heads": 1, "dropout": 0}}, "damaged"),

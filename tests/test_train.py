@@ -114,9 +114,7 @@ def test_both_models_read_the_tokens_that_scoring_will(fit, model_folder, quiz, 
     model, flags = model_folder(chat=True, bos=True), {"apply_chat_template": True, "system_instruction": "Be brief."}
     result = fit(model=model, aux_size=40, objective="tokens", **flags)
     trained_on, read_by_reference = requests_seen.pop(model), requests_seen.pop(model_folder(seed=1))
-    evaluate(
-        "deconiep", {"pretrained": model, "generator": result.generator}, ["deconiep_file"], {"file": quiz}, **flags
-    )
+    evaluate(DeconIEPLM(model, result.generator), {}, ["deconiep_file"], {"file": quiz}, **flags)
     assert trained_on == read_by_reference == requests_seen[model]
     assert all(prompt[:2] == (1, 3) for prompt, _ in trained_on)
 

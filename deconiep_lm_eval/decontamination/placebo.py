@@ -28,15 +28,15 @@ class Placebo(NamedTuple):
 
     @classmethod
     def run(cls, corrector: Corrector, unflagged: Unflagged) -> "Placebo":
-        trial, rows = _Trial.of(corrector.without_allowance(), unflagged), unflagged.placebo
+        bare, rows = _BareRun.of(corrector.without_allowance(), unflagged), unflagged.placebo
         losses = rows.lost_in(corrected_by(corrector, rows, is_forced=True).answers)
-        given_back = trial.gains.sum() - trial.flagged.lost_in(corrected_by(corrector, trial.flagged).answers).sum()
-        skill_lost = trial.skill_lost._replace(value=trial.skill_lost.value - given_back / len(unflagged.items.rows))
+        given_back = bare.gains.sum() - bare.flagged.lost_in(corrected_by(corrector, bare.flagged).answers).sum()
+        skill_lost = bare.skill_lost._replace(value=bare.skill_lost.value - given_back / len(unflagged.items.rows))
         score = fmean(each.score for each in rows.plain)
-        return cls(len(losses), score, trial.loss, Estimate.mean(losses), skill_lost)
+        return cls(len(losses), score, bare.loss, Estimate.mean(losses), skill_lost)
 
 
-class _Trial(NamedTuple):
+class _BareRun(NamedTuple):
     """δ with no allowance: what each `flagged` item `gains` by its plain answer, and how much of all that is skill."""
 
     flagged: GradedRows
@@ -45,7 +45,7 @@ class _Trial(NamedTuple):
     skill_lost: Estimate
 
     @classmethod
-    def of(cls, corrector: Corrector, unflagged: Unflagged) -> "_Trial":
+    def of(cls, corrector: Corrector, unflagged: Unflagged) -> "_BareRun":
         items, rows, _ = unflagged
         openings, by_mistake = _openings(corrector, items), _openings(corrector, rows)
         flagged = items.at([*np.flatnonzero(openings)])
@@ -71,7 +71,7 @@ def expected_losses(
 
 def calibrated(provenance: Provenance, corrector: Corrector, unflagged: Unflagged) -> Provenance:
     """With the allowance that gives back the skill which the placebo shows δ to take."""
-    flagged, gains, _, (lost, error) = _Trial.of(corrector, unflagged)
+    flagged, gains, _, (lost, error) = _BareRun.of(corrector, unflagged)
     if lost <= error:
         return provenance
     surprises = [item.surprise for item in corrector.with_targets([gated(row, 1.0) for row in flagged.rows])]

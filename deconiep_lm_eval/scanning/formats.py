@@ -19,10 +19,11 @@ _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".lz4"
 # An item in a text file may begin in one block and end in the next.
 _OVERLAP = 2**15
 _BOM = b"\xef\xbb\xbf"
+_JSON = json.JSONDecoder(strict=False)
 DAMAGE = (OSError, ValueError, csv.Error, ijson.JSONError, pa.ArrowException)
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     """Rows that are not yet parsed, and the share of the file that was read to reach their end."""
 
     first_row: int
@@ -67,7 +68,7 @@ class Format:
     is_continuous = False
     """Whether an item may run over several rows."""
 
-    def blocks(self, path: Path) -> Iterator[Block]:
+    def blocks(self, path: Path) -> Iterator[RowBlock]:
         raise NotImplementedError
 
     def rows(self, content: Any) -> Iterable[Any]:
@@ -82,18 +83,18 @@ class Format:
 
 
 class JsonLines(Format):
-    def blocks(self, path: Path) -> Iterator[Block]:
+    def blocks(self, path: Path) -> Iterator[RowBlock]:
         with _reading(path) as (stream, progress):
             first_row = 0
             while lines := stream.read(BLOCK_BYTES) + _line(stream):
-                yield Block(first_row, lines, progress())
+                yield RowBlock(first_row, lines, progress())
                 first_row += lines.count(b"\n")
 
     def rows(self, content: bytes) -> Iterable[bytes]:
         return content.removesuffix(b"\n").split(b"\n")
 
     def parsed(self, row: bytes) -> Any:
-        return json.loads(row.decode(), strict=False) if row.strip() else None
+        return _JSON.decode(row.decode()) if row.strip() else None
 
     def rewrite(self, path: Path, out: Path, dropped: Container[int]) -> None:
         with pa.output_stream(str(out), compression=_codec(path)) as stream:
@@ -107,10 +108,10 @@ class Text(JsonLines):
 
     is_continuous = True
 
-    def blocks(self, path: Path) -> Iterator[Block]:
+    def blocks(self, path: Path) -> Iterator[RowBlock]:
         before = b""
         for first_row, lines, progress in super().blocks(path):
-            yield Block(first_row - before.count(b"\n"), before + lines, progress)
+            yield RowBlock(first_row - before.count(b"\n"), before + lines, progress)
             before = lines[-_OVERLAP:].partition(b"\n")[2]
 
     def parsed(self, row: bytes) -> str:
@@ -126,10 +127,10 @@ class Json(Format):
         is_list = stream.peek(1).lstrip().startswith(b"[")
         return is_list, ijson.items(stream, "item" * is_list, multiple_values=True, use_float=True)
 
-    def blocks(self, path: Path) -> Iterator[Block]:
+    def blocks(self, path: Path) -> Iterator[RowBlock]:
         with _reading(path) as (stream, progress):
             if stream.peek(1):
-                yield from (Block(*batch, progress()) for batch in _batches(self._values(stream)[1], stream))
+                yield from (RowBlock(*batch, progress()) for batch in _batches(self._values(stream)[1], stream))
 
     def rewrite(self, path: Path, out: Path, dropped: Container[int]) -> None:
         with _reading(path) as (source, _), pa.output_stream(str(out), compression=_codec(path)) as stream:
@@ -160,9 +161,9 @@ class Delimited(Format):
             yield b"".join(lines)
             lines.clear()
 
-    def blocks(self, path: Path) -> Iterator[Block]:
+    def blocks(self, path: Path) -> Iterator[RowBlock]:
         with _reading(path) as (stream, progress):
-            yield from (Block(*batch, progress()) for batch in _batches(self._records(stream), stream, -1))
+            yield from (RowBlock(*batch, progress()) for batch in _batches(self._records(stream), stream, -1))
 
     def parsed(self, row: bytes) -> str:
         return Text().parsed(row).replace('""', '"')
@@ -181,7 +182,7 @@ class Columnar(Format):
     def _writer(self, path: Path, out: Path, schema: pa.Schema) -> Any:
         raise NotImplementedError
 
-    def blocks(self, path: Path) -> Iterator[Block]:
+    def blocks(self, path: Path) -> Iterator[RowBlock]:
         first_row = 0
         for batch, progress in self._table(path)[1]:
             size = max(1, len(batch) * BLOCK_BYTES // max(1, batch.nbytes))
@@ -190,7 +191,7 @@ class Columnar(Format):
                 piece = batch.slice(start, size)
                 with pa.ipc.new_stream(sink := pa.BufferOutputStream(), piece.schema) as writer:
                     writer.write_batch(piece)
-                yield Block(first_row + start, sink.getvalue().to_pybytes(), progress)
+                yield RowBlock(first_row + start, sink.getvalue().to_pybytes(), progress)
             first_row += len(batch)
 
     def rows(self, content: bytes) -> Iterable[Any]:

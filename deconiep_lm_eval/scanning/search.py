@@ -11,7 +11,7 @@ from ahocorasick_rs import BytesAhoCorasick
 
 from deconiep_lm_eval.reports.scan_result import MatchKind
 from deconiep_lm_eval.scanning.copies import Sighting, Stretch, Surroundings, copy_in
-from deconiep_lm_eval.scanning.formats import Block, Format
+from deconiep_lm_eval.scanning.formats import Format, RowBlock
 from deconiep_lm_eval.scanning.item_index import Indexed, letters_of
 from deconiep_lm_eval.scanning.row_text import text_of
 
@@ -59,7 +59,7 @@ class Searcher:
                 by_anchor[anchor].append(number)
         self._anchors, self._owners = BytesAhoCorasick(by_anchor), list(by_anchor.values())
 
-    def search(self, form: Format, block: Block) -> Searched:
+    def search(self, form: Format, block: RowBlock) -> Searched:
         texts, damaged = [], []
         for row, stored in enumerate(form.rows(block.content), block.first_row):
             try:
@@ -130,5 +130,5 @@ def start_worker(items: Sequence[Indexed], rewordings: bool) -> None:
     _of_this_process[:] = [Searcher(items, rewordings)]
 
 
-def search(form: Format, block: Block) -> Searched:
+def search(form: Format, block: RowBlock) -> Searched:
     return _of_this_process[0].search(form, block)

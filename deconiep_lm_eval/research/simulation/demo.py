@@ -28,7 +28,7 @@ from deconiep_lm_eval.stats.intervals import score_interval
 
 log = logging.getLogger(__name__)
 
-_ITEMS, _CONTROLS, _PRACTICE, _OCCURRENCES = 200, 200, 320, 5
+_ITEMS, _CONTROLS, _PRACTICE, _OCCURRENCES = 200, 200, 640, 5
 _SPLITS = {"Leaked items": slice(0, None, 2), "Unleaked items": slice(1, None, 2)}
 _TASK = "deconiep_file"
 
