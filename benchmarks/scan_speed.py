@@ -32,7 +32,7 @@ from deconiep_lm_eval.scanning.item_index import Sought, indexed
 from deconiep_lm_eval.scanning.scanner import Scanner
 from deconiep_lm_eval.scanning.sought import sought
 
-COMPARED_MB = 30
+COMPARED_MB, REWORDED_MB = 30, 2
 # Its indexer loads tasks through lighteval, so it is handed the same items directly. It takes n-grams of the questions
 # too, which it does not by default, since it finds more that way.
 PEER = """
@@ -96,7 +96,7 @@ def compared(work: Path, items: list[Sought], peer: str) -> Table:
     return Table("", header, rows)
 
 
-def whole_command(work: Path, megabytes: int, items: list[Sought]) -> list[str]:
+def whole_command(work: Path, megabytes: int, items: list[Sought], rewordings: str = "never") -> list[str]:
     """Its time from start to end, and the most memory that all of its processes held at once."""
     write_data(file := work / f"{megabytes}.jsonl", megabytes, items)
     flags = [
@@ -105,7 +105,7 @@ def whole_command(work: Path, megabytes: int, items: list[Sought]) -> list[str]:
         "--training-data",
         file,
         "--rewordings",
-        "never",
+        rewordings,
         "--out",
         file.with_suffix(""),
     ]
@@ -119,7 +119,7 @@ def whole_command(work: Path, megabytes: int, items: list[Sought]) -> list[str]:
     assert process.returncode == 1, process.returncode
     seconds = time.perf_counter() - began
     file.unlink()
-    return [f"{megabytes:,} MB", f"{seconds:.0f}", f"{peak / 1e6:,.0f}"]
+    return [f"{megabytes:,} MB{', with rewordings' * (rewordings != 'never')}", f"{seconds:.0f}", f"{peak / 1e6:,.0f}"]
 
 
 def main() -> None:
@@ -132,6 +132,7 @@ def main() -> None:
     items = [sought(item, task) for task in TASKS for item in distinct(all_items(TaskSpec([task], {}, {})))]
     print(compared(work, items, given.datatrove).markdown(), end="\n\n")
     rows = [whole_command(work, int(size), items) for size in given.sizes.split(",")]
+    rows.append(whole_command(work, REWORDED_MB, items, "always"))
     print(Table("", [f"The whole command, on {os.cpu_count()} cores", "Seconds", "Peak memory, MB"], rows).markdown())
 
 

@@ -298,7 +298,7 @@ class DataSettings:
     training_data: Sequence[str] = ()
     """Files, folders, globs or Hub datasets. An audit also takes the --out of a finished scan."""
     rewordings: Literal["auto", "always", "never"] = "auto"
-    """Whether to look for reworded items too. auto does so in up to 1 GB of files."""
+    """Whether to look for reworded items too. auto does so in up to 1 GB of files with a GPU, and 50 MB without."""
     embedding_model: str = "sentence-transformers/all-MiniLM-L6-v2"
     """The model that knows a rewording: a Hub id or a folder."""
 

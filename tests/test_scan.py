@@ -173,6 +173,7 @@ GOOD = json.dumps({"text": ITEMS[1]["question"]}).encode() + b"\n"
         ("a.json", b'[{"text": "secret"}, {"te', None, "not valid JSON", 0),
         ("a.parquet", b"PAR1 cut off", None, "cannot be read past", 0),
         ("a.txt", "Hello\n".encode("utf-16"), 0, "not UTF-8", 0),
+        ("a.csv", b"version https://git-lfs.github.com/spec/v1\nsize 9\n", None, "git lfs pull", 0),
         ("a.bin", GOOD, None, "its format is none of", 0),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -188,10 +189,16 @@ def test_what_cannot_be_read_is_named_and_clears_nothing(cli, benchmark, tmp_pat
         scrub(tmp_path / "scan", tmp_path / "clean")
 
 
-def test_a_line_past_the_limit_is_refused(scanned, tmp_path, monkeypatch, small_blocks):
-    monkeypatch.setattr(formats, "LONGEST_ROW", 1000)
-    (file := tmp_path / "a.txt").write_text("long " * 1000)
-    assert "a line is longer than" in scanned(file)[0].problems[0].cause
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.json"])
+def test_a_row_past_the_limit_is_refused(scanned, tmp_path, monkeypatch, small_blocks, name):
+    monkeypatch.setattr(formats, "LONGEST_ROW", 2**18)
+    (file := tmp_path / name).write_text(json.dumps({"rows": ["long"] * 2**17}))
+    assert "is longer than" in scanned(file)[0].problems[0].cause
+
+
+def test_a_csv_file_may_end_its_lines_as_an_old_mac_does(scanned, tmp_path):
+    (file := write(tmp_path / "a.csv")).write_bytes(file.read_bytes().replace(b"\r\n", b"\r"))
+    assert [match.row for match in scanned(file)[1]] == [7]
 
 
 def test_exit_codes_and_a_page_in_which_text_stays_text(cli, benchmark, tmp_path):
@@ -260,9 +267,10 @@ def test_a_rewording_is_found_and_another_problem_is_not(scanned, tmp_path):
         scanned(file, rewordings="auto", embedding_model=str(tmp_path / "none"))
 
 
-def test_data_that_is_too_large_is_not_searched_for_rewordings(scanned, tmp_path, monkeypatch):
-    monkeypatch.setattr("deconiep_lm_eval.scanning.scan.MOST_BYTES_FOR_REWORDINGS", 100)
-    assert scanned(write(tmp_path / "a.jsonl"), rewordings="auto")[0].embedding_model is None
+@pytest.mark.parametrize("limits", [(100, 100), (10**9, 100)])
+def test_data_that_is_too_large_is_not_searched_for_rewordings(scanned, tmp_path, monkeypatch, limits):
+    monkeypatch.setattr("deconiep_lm_eval.scanning.scan.MOST_BYTES_FOR_REWORDINGS", limits)
+    assert scanned(write(tmp_path / "a.jsonl"), rewordings="auto", device="cpu")[0].embedding_model is None
 
 
 def test_a_suite_names_the_tasks(scanned, benchmark, tmp_path):

@@ -148,6 +148,7 @@ def test_a_finished_scan_clears_thirty_items_and_the_report_says_on_what(leaks, 
     report = audit(settings)
     assert "can pass if" in dry_run(settings) and report.verdict == "pass"
     assert "rests on that data being all" in report.tasks[0].reason and report.training_data.files[0].rows == 9
+    assert audit(replace(settings, training_data=leaks.write("empty.jsonl", []))).verdict == "inconclusive"
     with pytest.raises(DeconIEPError, match="did not look for 30 items"):
         audit(replace(settings, tasks=leaks.controls, overwrite=True))
     with pytest.raises(DeconIEPError, match="alone"):

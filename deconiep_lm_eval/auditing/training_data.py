@@ -39,10 +39,12 @@ class TrainingData:
     def exposure(self, copies: Sequence[Sequence[str]]) -> Exposure:
         """Of distinct items, each with the ids of its copies."""
         searched = {each for task in self.scan.tasks for each in task.searched}
+        rows = sum(file.rows for file in self.scan.files)
         return Exposure(
             matched=np.array([any(each in self.by_item for each in ids) for ids in copies]),
             unsearched=np.array([searched.isdisjoint(ids) for ids in copies]),
-            is_complete=bool(self.scan.embedding_model and not self.scan.problems),
+            # No rows at all are a failed export, and not what a checkpoint was trained on.
+            is_complete=bool(self.scan.embedding_model and not self.scan.problems and rows),
         )
 
 

@@ -65,7 +65,7 @@ def explanation(judgement: Judgement) -> tuple[str, str | None]:
     invalid = INVALID_CONTROLS.get(grounds.validity)
     more = f"{_NEW_CONTROLS}: {invalid}." if invalid else "More items or more controls would settle it."
     share = grounds.data and f"The training data holds {grounds.data.share:.1%} of the items"
-    unread = " The scan clears nothing, since it did not read all of the data, or did not look for rewordings." * bool(
+    unread = " The scan clears nothing, since it read no rows or not all, or did not look for rewordings." * bool(
         grounds.data and not grounds.data.is_complete
     )
     match judgement.reason:

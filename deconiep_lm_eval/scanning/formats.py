@@ -7,7 +7,8 @@ import re
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import IO, Any, AnyStr, NamedTuple
 
 import ijson
 import pyarrow as pa
@@ -42,11 +43,13 @@ def _reading(path: Path) -> Iterator[tuple[io.BufferedReader, Any]]:
         stream = io.BufferedReader(pa.input_stream(raw, compression=_codec(path)), BLOCK_BYTES)
         if stream.peek(len(_BOM)).startswith(_BOM):
             stream.read(len(_BOM))
+        if stream.peek(1).startswith(b"version https://git-lfs"):
+            raise ValueError("it only points to a file in Git LFS, so run `git lfs pull`")
         size = max(1, raw.size())
         yield stream, lambda: raw.tell() / size
 
 
-def _line(stream: io.BufferedReader) -> bytes:
+def _line(stream: IO[AnyStr]) -> AnyStr:
     if len(line := stream.readline(LONGEST_ROW)) == LONGEST_ROW:
         raise ValueError(f"a line is longer than {LONGEST_ROW >> 20} MB")
     return line
@@ -115,7 +118,7 @@ class Text(JsonLines):
             before = lines[-_OVERLAP:].partition(b"\n")[2]
 
     def parsed(self, row: bytes) -> str:
-        if b"\0" in row:
+        if row.count(0) > len(row) / 3:  # As in UTF-16.
             raise ValueError("it is not UTF-8 text")
         return row.decode()
 
@@ -125,7 +128,23 @@ class Json(Format):
 
     def _values(self, stream: io.BufferedReader) -> tuple[bool, Iterator[Any]]:
         is_list = stream.peek(1).lstrip().startswith(b"[")
-        return is_list, ijson.items(stream, "item" * is_list, multiple_values=True, use_float=True)
+        since_a_row = 0
+
+        def read(size: int) -> bytes:
+            nonlocal since_a_row
+            if (since_a_row := since_a_row + size) > LONGEST_ROW:
+                raise ValueError(f"a value is longer than {LONGEST_ROW >> 20} MB, so save its rows as JSON Lines")
+            return stream.read(size)
+
+        def values() -> Iterator[Any]:
+            nonlocal since_a_row
+            for value in ijson.items(
+                SimpleNamespace(read=read), "item" * is_list, multiple_values=True, use_float=True
+            ):
+                since_a_row = 0
+                yield value
+
+        return is_list, values()
 
     def blocks(self, path: Path) -> Iterator[RowBlock]:
         with _reading(path) as (stream, progress):
@@ -147,19 +166,23 @@ class Delimited(Format):
 
     def _records(self, stream: io.BufferedReader) -> Iterator[bytes]:
         """Each row as it is stored. The separator matters only where it begins a quoted cell, so that decides it."""
-        sample, lines = stream.peek(1).decode("latin-1"), list[bytes]()
+        sample, lines = stream.peek(1).decode("latin-1"), list[str]()
         header = sample.partition("\n")[0]
         separator = max(",;\t|", key=lambda each: (len(re.findall(f'[{each}]"[^"]', sample)), header.count(each)))
 
+        # Any bytes will do here, and any line ending. `parsed` names the rows that are not UTF-8.
+        text = io.TextIOWrapper(stream, "latin-1", newline="")
+
         def noted() -> Iterator[str]:
-            while line := _line(stream):
+            while line := _line(text):
                 lines.append(line)
-                yield line.decode("latin-1")  # Any bytes will do here. `parsed` names those that are not UTF-8.
+                yield line
 
         csv.field_size_limit(LONGEST_ROW)
         for _ in csv.reader(noted(), delimiter=separator):
-            yield b"".join(lines)
+            yield "".join(lines).encode("latin-1")
             lines.clear()
+        text.detach()  # Or it would close the stream.
 
     def blocks(self, path: Path) -> Iterator[RowBlock]:
         with _reading(path) as (stream, progress):

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from deconiep_lm_eval.config import DataSettings
 from deconiep_lm_eval.harness.items import Item, distinct
@@ -30,10 +30,13 @@ from deconiep_lm_eval.scanning.scan_folder import KIND, MATCHES, PAGE, SCAN, WOR
 from deconiep_lm_eval.scanning.scanner import Scanned, Scanner
 from deconiep_lm_eval.scanning.sought import sought
 
+if TYPE_CHECKING:
+    from deconiep_lm_eval.scanning.embedding import Embedder
+
 log = logging.getLogger(__name__)
 
-# On disk. Up to here, rewordings take a few minutes of one core, and on a GPU their embeddings do too.
-MOST_BYTES_FOR_REWORDINGS = 10**9
+# On disk, with a GPU and without. docs/training-data.md has what rewordings cost.
+MOST_BYTES_FOR_REWORDINGS = 10**9, 50 * 10**6
 _ON_THE_PAGE = 1000
 
 
@@ -44,12 +47,9 @@ def scan_items(
     if not is_a_scan(out) and (taken := next(filter(Path.exists, (out / n for n in (SCAN, MATCHES, PAGE))), None)):
         raise DeconIEPError(f"{taken} is not from a scan, and would be replaced. Choose another --out.")
     with superseding(out, SCAN, MATCHES, PAGE):
-        files, embedder = data_files(data.training_data, beside), None
+        files = data_files(data.training_data, beside)
         size = sum(file.size for file in files)
-        if data.rewordings == "always" or (data.rewordings == "auto" and size <= MOST_BYTES_FOR_REWORDINGS):
-            from deconiep_lm_eval.scanning.embedding import Embedder  # It loads torch.
-
-            embedder = Embedder(data.embedding_model, device)
+        embedder = _embedder(data, size, device)
         items = indexed([sought(item, name) for name, of_one in benchmarks.items() for item in distinct(of_one)])
         log.info(f"Searching {len(files):,} files of {size / 1e6:,.1f} MB for {len(items):,} items.")
         (out / WORK).mkdir(parents=True, exist_ok=True)
@@ -75,6 +75,16 @@ def scan_items(
         write_page(out / PAGE, scan=result, shown=_for_the_page(pairs))
         write_json(out / SCAN, result.model_dump())
     return result, matches
+
+
+def _embedder(data: DataSettings, size: int, device: str | None) -> "Embedder | None":
+    if data.rewordings == "never" or (data.rewordings == "auto" and size > MOST_BYTES_FOR_REWORDINGS[0]):
+        return None
+    from deconiep_lm_eval.backends.arguments import available_device
+    from deconiep_lm_eval.scanning.embedding import Embedder  # It loads torch.
+
+    is_too_slow = available_device(device) == "cpu" and size > MOST_BYTES_FOR_REWORDINGS[1]
+    return None if data.rewordings == "auto" and is_too_slow else Embedder(data.embedding_model, device)
 
 
 def _matches(
