@@ -3,7 +3,8 @@
     python benchmarks/scan_speed.py --work WORK --datatrove PYTHON [--sizes 200,2000]
 
 PYTHON is that of an environment with `datatrove[processing,io]` and `spacy`. Run it on an idle machine. The data is
-real instructions, over and over, with one row in a thousand a planted item. Neither time counts building the index.
+real instructions, over and over, with one row in a thousand a planted item. Neither time counts indexing the items,
+but ours counts building the automaton.
 """
 
 import argparse
