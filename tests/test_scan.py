@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tiny
+from harness_runs import STOCK
 from pyarrow import feather
 
 from deconiep_lm_eval import DeconIEPError, ScanSettings, scan, scrub
@@ -133,6 +134,37 @@ def test_an_item_in_a_text_file_may_run_over_lines_and_blocks(scanned, tmp_path,
     )
 
 
+def test_only_the_lines_of_each_copy_are_dropped_from_a_text_file(scanned, tmp_path):
+    question, others = ITEMS[2]["question"], [prompt for prompt, _ in PAIRS[:4]] + ["He turned 20 in May."]
+    (file := tmp_path / "a.txt").write_text("\n".join([question, "Hello", question.replace("baker", "cook"), *others]))
+    assert [(match.row, match.kind) for match in scanned(file)[1]] == [(0, "verbatim"), (2, "edited")]
+    assert scrub(tmp_path / "scan", tmp_path / "clean").files[0].read_text().split("\n") == ["Hello", *others]
+
+
+@pytest.mark.parametrize("rows", [{ITEMS[1]["question"]: "oxygen"}, {"data": [[0] * 16 + [ITEMS[1]["question"]]]}])
+def test_a_file_that_is_one_object_is_searched_and_is_not_emptied(scanned, tmp_path, rows):
+    (file := tmp_path / "a.json").write_text(json.dumps(rows))
+    assert len(scanned(file)[1]) == 1
+    with pytest.raises(DeconIEPError, match="one JSON object"):
+        scrub(tmp_path / "scan", tmp_path / "clean")
+
+
+def test_a_sentence_with_a_blank_is_found_with_it_and_without(scanned, tmp_path):
+    rows = [
+        {"sentence": f"The kettle would not fit under the shelf in the narrow pantry because the _ was too {word}."}
+        | {"option1": "kettle", "option2": "shelf", "answer": answer}
+        for word, answer in (("tall", "1"), ("low", "2"))
+    ]
+    lines(rows, tmp_path / "rows.jsonl")
+    data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"validation": str(tmp_path / "rows.jsonl")}}}
+    config = {"include": str(STOCK / "winogrande/default.yaml"), "task": "blanks", "dataset_name": None} | data
+    (tmp_path / "blanks.yaml").write_text(json.dumps(config | {"training_split": None}))
+    lines([rows[0], {"text": rows[1]["sentence"].replace("_", "shelf")}], file := tmp_path / "a.jsonl")
+    result, matches = scanned(file, tasks="blanks", include_path=str(tmp_path))
+    assert [(match.doc_id, match.row) for match in matches] == [(0, 0), (1, 1)] and matches[1].has_answer
+    assert len(result.tasks[0].searched) == 2
+
+
 def test_folders_and_globs_are_read_and_our_own_files_are_not(scanned, tmp_path):
     data = tmp_path / "data"
     files = [write(data / "a.csv"), write(data / "deep" / "er" / "a.parquet")]
@@ -151,7 +183,7 @@ def test_folders_and_globs_are_read_and_our_own_files_are_not(scanned, tmp_path)
 def test_a_hub_dataset_is_read_file_by_file(scanned, hub, tmp_path):
     content = write(tmp_path / "a.parquet").read_bytes()
     hub.repositories["team/mix"] = {"data/train.parquet": content, "data/test.parquet": content, "README.md": b"Hello"}
-    assert len(scanned("team/mix")[1]) == 2
+    assert len(scanned("team/mix")[1]) == len(scanned("hf://datasets/team/mix/data/**/*.parquet")[1]) == 2
     result, (match,) = scanned("hf://datasets/team/mix/data/train*")
     assert match.file.startswith("hf://datasets/team/mix@") and match.row == 7 and result.files[0].hash
     assert pq.read_table(scrub(tmp_path / "scan", tmp_path / "clean").files[0]).num_rows == 11
@@ -174,6 +206,9 @@ GOOD = json.dumps({"text": ITEMS[1]["question"]}).encode() + b"\n"
         ("a.parquet", b"PAR1 cut off", None, "cannot be read past", 0),
         ("a.txt", "Hello\n".encode("utf-16"), 0, "not UTF-8", 0),
         ("a.csv", b"version https://git-lfs.github.com/spec/v1\nsize 9\n", None, "git lfs pull", 0),
+        ("a.jsonl", json.dumps({"input_ids": [*range(20)], "id": "team/" + "0f" * 30}).encode(), 0, "token ids", 0),
+        ("a.csv", f'id,input_ids\nx,"{[*range(99)]}"\n'.encode(), 0, "token ids", 0),
+        ("a.tsv", b'a\tb\n"Open\tx\nc\td\n', None, "never closed", 0),
         ("a.bin", GOOD, None, "its format is none of", 0),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -153,6 +153,8 @@ def test_a_finished_scan_clears_thirty_items_and_the_report_says_on_what(leaks, 
         audit(replace(settings, tasks=leaks.controls, overwrite=True))
     with pytest.raises(DeconIEPError, match="alone"):
         audit(replace(settings, training_data=[tmp_path / "scan", leaks.controls]))
+    Path(as_data(leaks, "later.jsonl", leaks.rows[:30])).rename(tmp_path / "scan" / "later.jsonl")
+    assert audit(settings).tasks[0].training_data.matched == 30
 
 
 def test_a_scan_with_no_rewordings_clears_nothing_and_a_private_one_leaves_no_text(leaks, flags, tmp_path):

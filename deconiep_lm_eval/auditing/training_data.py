@@ -13,7 +13,7 @@ from deconiep_lm_eval.auditing.scan_command import all_items
 from deconiep_lm_eval.config import AuditSettings
 from deconiep_lm_eval.reports.scan_result import Match, ScanResult
 from deconiep_lm_eval.runtime.errors import DeconIEPError
-from deconiep_lm_eval.scanning.data_files import data_files
+from deconiep_lm_eval.scanning.data_files import data_files, holds_data
 from deconiep_lm_eval.scanning.scan import scan_items
 from deconiep_lm_eval.scanning.scan_folder import is_a_scan, read_scan
 from deconiep_lm_eval.stats.item_scores import Exposure
@@ -50,7 +50,9 @@ class TrainingData:
 
 def checked_data(settings: AuditSettings, plan: AuditPlan) -> TrainingData | None:
     """The finished scan that the settings name, if they do. Refuses any data that a scan would refuse."""
-    scans = [each for each in settings.training_data if is_a_scan(Path(each).expanduser())]
+    scans = [
+        each for each in settings.training_data if is_a_scan(path := Path(each).expanduser()) and not holds_data(path)
+    ]
     if not scans:
         data_files(settings.training_data, Path(settings.out).expanduser())
         return None

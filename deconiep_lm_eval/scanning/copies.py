@@ -18,8 +18,8 @@ _COVERED, _LAST_RUNS, _LAST_COVERED = 0.7, 32, 0.5
 _SYMBOLS_COVERED = 0.9
 # A shorter part is looked for as whole words.
 _LONG_PART = 12
-# In letters: how far from its question a short answer still belongs to it.
-_NEAR = 400
+# In letters: how far from its question a short answer still belongs to it, and how far apart two parts of it are.
+_NEAR, _ADJOINING = 400, 30
 _BESIDE = re.compile(r"[^\w\n]+")
 _EXCERPT_MARGIN, _LONGEST_EXCERPT = 150, 1500
 
@@ -118,7 +118,12 @@ class Surroundings:
     @property
     def span(self) -> tuple[int, int]:
         found = [self._nearest(spans) for spans in (*self.options, *self.answers, *self.passages) if spans]
-        return min(start for start, _ in (self._question, *found)), max(end for _, end in (self._question, *found))
+        start, end = self._question
+        # The lines of this span are dropped from a text file, so it takes in only the parts that adjoin it.
+        for first, last in sorted(found, key=lambda span: abs(span[0] - self._question[0])):
+            if first - end <= _ADJOINING and start - last <= _ADJOINING:
+                start, end = min(start, first), max(end, last)
+        return start, end
 
     def bear_out(self, has_stock_question: bool) -> bool:
         """Whether they show that a short question is this item's. Many items have "true" or "2" for an answer."""
@@ -131,12 +136,13 @@ class Surroundings:
 
 def _question_in(each: Indexed, text: bytes, near: int) -> tuple[int, int] | None:
     """The span of the question, whole or nearly so, that is nearest to the place `near`."""
-    whole = (found.span() for found in re.finditer(re.escape(each.letters), text)) if each.letters in text else ()
-    if span := min(whole, key=lambda span: abs(span[0] - near), default=None):
+    whole = [found.span() for found in re.finditer(re.escape(each.letters), text)] if each.letters in text else []
+    if not each.stands_alone:  # Its anchor may be an option.
+        return min(whole, key=lambda span: abs(span[0] - near), default=None)
+    if span := next((span for span in whole if span[0] <= near < span[1]), None):
         return span
-    if not each.stands_alone:
-        return None
-    start, end = max(0, near - 2 * len(each.letters)), near + 2 * len(each.letters)
+    start = max([0, near - 2 * len(each.letters), *(end for _, end in whole if end <= near)])
+    end = min([near + 2 * len(each.letters), *(begin for begin, _ in whole if begin > near)])
     places = [text.find(each.letters[at : at + RUN], start, end) for at in each.own.tolist()]
     found, last = [at for at in places if at >= 0], places[-_LAST_RUNS:]
     if len(found) < _COVERED * len(places) or sum(at >= 0 for at in last) < _LAST_COVERED * len(last):
@@ -157,7 +163,9 @@ def copy_in(stretch: Stretch, each: Indexed, near: int) -> Sighting | None:
     if len(each.forms) > 1 and not _has_its_symbols(each, stretch.symbols_in(*span)):
         return None
     around = Surroundings(each.item, stretch, span)
-    if not (each.stands_alone or around.bear_out(each.askers > 1)):
+    if not (each.suffices or around.bear_out(each.askers > 1)):
         return None
-    is_verbatim = each.item.question.strip() in stretch.raw and around.are_in_order
-    return stretch.sighting("verbatim" if is_verbatim else "edited", around.has_answer, *around.span)
+    has_answer = each.item.is_filled_in or around.has_answer
+    is_whole = stretch.letters[slice(*span)] == each.letters
+    is_verbatim = is_whole and each.item.question.strip() in stretch.raw and around.are_in_order
+    return stretch.sighting("verbatim" if is_verbatim else "edited", has_answer, *around.span)

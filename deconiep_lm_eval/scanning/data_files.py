@@ -14,6 +14,7 @@ from huggingface_hub import HfApi, hf_hub_download
 
 from deconiep_lm_eval.runtime.errors import DeconIEPError, problem_text
 from deconiep_lm_eval.runtime.keys import file_hash
+from deconiep_lm_eval.scanning.scan_folder import MATCHES, PAGE, SCAN, is_a_scan
 
 # What describes a dataset and holds none of its rows.
 _NO_DATA = re.compile(r"\..*|_SUCCESS|(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json", re.I)
@@ -64,11 +65,18 @@ def data_files(sources: Sequence[str], out: Path) -> list[DataFile]:
     return list(files.values())
 
 
+def holds_data(scan: Path) -> bool:
+    """Whether the folder of a scan has other files than the scan's own."""
+    return bool(_local(str(scan), scan.resolve()))
+
+
 def _is_data(relative: PurePath) -> bool:
     return not (_NO_DATA.fullmatch(relative.name) or any(part.startswith(".") for part in relative.parts))
 
 
 def _is_ours(file: Path, out: Path) -> bool:
+    if file.name in (SCAN, MATCHES, PAGE) and is_a_scan(file.parent):
+        return True
     return file.is_relative_to(out) and bool(_OURS.fullmatch(file.relative_to(out).as_posix()))
 
 
@@ -104,7 +112,8 @@ def _walked(folder: Path) -> Iterator[Path]:
 def _on_the_hub(source: str) -> list[DataFile]:
     if os.path.lexists(source) or not (named := _ON_THE_HUB.fullmatch(source)):
         return []
-    name, pattern = named["id"] or named["bare"], named["glob"] or "*"
+    # Here `*` reaches into folders too, so it takes all that a local glob would.
+    name, pattern = named["id"] or named["bare"], (named["glob"] or "*").replace("**/", "*").rstrip("/")
     try:
         dataset = HfApi().dataset_info(name, revision=named["revision"], files_metadata=True)
     except Exception as error:  # The Hub client's errors share no base class.
@@ -116,5 +125,5 @@ def _on_the_hub(source: str) -> list[DataFile]:
     return [
         DataFile(f"{root}/{path}", each.size or 0, each.lfs.sha256 if each.lfs else each.blob_id)
         for each in dataset.siblings or ()
-        if _is_data(PurePath(path := each.rfilename)) and (fnmatch(path, pattern) or fnmatch(path, f"{pattern}/*"))
+        if _is_data(PurePath(path := each.rfilename)) and any(fnmatch(path, pattern + end) for end in ("", "/*"))
     ]

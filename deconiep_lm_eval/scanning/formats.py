@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any, AnyStr, NamedTuple
@@ -13,6 +14,9 @@ from typing import IO, Any, AnyStr, NamedTuple
 import ijson
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+from deconiep_lm_eval.runtime.errors import DeconIEPError
+from deconiep_lm_eval.scanning.row_text import check_cells
 
 BLOCK_BYTES = 2**21
 LONGEST_ROW = 2**28
@@ -154,6 +158,9 @@ class Json(Format):
     def rewrite(self, path: Path, out: Path, dropped: Container[int]) -> None:
         with _reading(path) as (source, _), pa.output_stream(str(out), compression=_codec(path)) as stream:
             is_list, values = self._values(source)
+            if not is_list and len(first := [*islice(values, 2)]) < 2:
+                raise DeconIEPError(f"{path} is one JSON object, and would be dropped whole. Save its rows as a list.")
+            values = values if is_list else chain(first, values)
             stream.write(b"[" * is_list)
             kept = (json.dumps(value, ensure_ascii=False) for row, value in enumerate(values) if row not in dropped)
             for number, line in enumerate(kept):
@@ -177,6 +184,8 @@ class Delimited(Format):
             while line := _line(text):
                 lines.append(line)
                 yield line
+            if lines:
+                raise ValueError("a quoted cell is never closed")
 
         csv.field_size_limit(LONGEST_ROW)
         for _ in csv.reader(noted(), delimiter=separator):
@@ -189,7 +198,8 @@ class Delimited(Format):
             yield from (RowBlock(*batch, progress()) for batch in _batches(self._records(stream), stream, -1))
 
     def parsed(self, row: bytes) -> str:
-        return Text().parsed(row).replace('""', '"')
+        check_cells(line := Text().parsed(row))
+        return line.replace('""', '"')
 
     def rewrite(self, path: Path, out: Path, dropped: Container[int]) -> None:
         with _reading(path) as (source, _), pa.output_stream(str(out), compression=_codec(path)) as stream:

@@ -12,6 +12,7 @@ from deconiep_lm_eval.scanning.plain_text import letters, symbols, unmarked
 RUN = 12
 # A question with this many runs of its own, about ten words, is known without its options or its answer.
 _STANDS_ALONE = 32
+_NO_STOCK_PHRASE = 60
 _ANCHOR, _MOST_ANCHORS, _SHORTEST_ANCHOR = 24, 4, 7
 _POWERS = np.cumprod(np.full(RUN, 1_000_003, np.uint64))
 
@@ -25,6 +26,8 @@ class Sought(NamedTuple):
     options: tuple[str, ...] = ()
     answers: tuple[str, ...] = ()
     passages: tuple[str, ...] = ()
+    is_filled_in: bool = False
+    """Whether this is the item's sentence with its answer in it."""
 
 
 class Indexed(NamedTuple):
@@ -44,12 +47,19 @@ class Indexed(NamedTuple):
         return len(self.own) >= _STANDS_ALONE * self.askers
 
     @property
+    def suffices(self) -> bool:
+        """Whether the question alone shows the item. A long one does if it is whole, however like another it is."""
+        return self.stands_alone or (self.askers == 1 and len(self.letters) >= _NO_STOCK_PHRASE)
+
+    @property
     def anchors(self) -> list[bytes]:
         """A row that holds the item has one of these. There are none if it is too short to search for."""
         question, own, item = self.letters, self.own, self.item
         if self.stands_alone:
             starts = own[np.linspace(0, len(own) - 1, _MOST_ANCHORS).astype(int)].clip(max=len(question) - _ANCHOR)
             return list(dict.fromkeys(question[start : start + _ANCHOR] for start in starts))
+        if not (self.suffices or item.options or item.answers or item.passages):
+            return []
         if self.askers > 1 or len(question) < _SHORTEST_ANCHOR:  # It would stop the search at too many rows.
             longest = sorted(map(letters_of, item.options + item.passages), key=len)[-2:]
             rest = [*map(letters_of, item.answers[:1]), *longest]
@@ -72,7 +82,7 @@ def letters_of(part: str) -> bytes:
 def indexed(items: Sequence[Sought]) -> list[Indexed]:
     by_benchmark = defaultdict(list)
     for item in items:
-        by_benchmark[item.benchmark].append(item)
+        by_benchmark[item.benchmark, item.is_filled_in].append(item)
     return [each for of_one in by_benchmark.values() for each in _of_one_benchmark(of_one)]
 
 

@@ -28,7 +28,7 @@ from deconiep_lm_eval.scanning.data_files import DataFile, data_files
 from deconiep_lm_eval.scanning.item_index import Indexed, indexed
 from deconiep_lm_eval.scanning.scan_folder import KIND, MATCHES, PAGE, SCAN, WORK, is_a_scan
 from deconiep_lm_eval.scanning.scanner import Scanned, Scanner
-from deconiep_lm_eval.scanning.sought import sought
+from deconiep_lm_eval.scanning.sought import forms_of
 
 if TYPE_CHECKING:
     from deconiep_lm_eval.scanning.embedding import Embedder
@@ -50,8 +50,12 @@ def scan_items(
         files = data_files(data.training_data, beside)
         size = sum(file.size for file in files)
         embedder = _embedder(data, size, device)
-        items = indexed([sought(item, name) for name, of_one in benchmarks.items() for item in distinct(of_one)])
-        log.info(f"Searching {len(files):,} files of {size / 1e6:,.1f} MB for {len(items):,} items.")
+        items = indexed(
+            [each for name, its in benchmarks.items() for item in distinct(its) for each in forms_of(item, name)]
+        )
+        log.info(
+            f"Searching {len(files):,} files of {size / 1e6:,.1f} MB for {sum(map(len, benchmarks.values())):,} items."
+        )
         (out / WORK).mkdir(parents=True, exist_ok=True)
         with progress.bytes_step("Scanning", size) as advance:
             scanned = Scanner(items, embedder, out / WORK).scan(files, advance)
@@ -110,12 +114,10 @@ def _matches(
 
 def _task(name: str, items: Sequence[Indexed], matches: Sequence[Match]) -> ScannedTask:
     of_it = [each for each in items if each.item.benchmark == name]
-    return ScannedTask(
-        benchmark=name,
-        found=Counts.of(match for match in matches if match.benchmark == name),
-        searched=[each.item.id for each in of_it if each.anchors],
-        too_short=[each.item.id for each in of_it if not each.anchors],
-    )
+    searched = dict.fromkeys(each.item.id for each in of_it if each.anchors)
+    too_short = dict.fromkeys(each.item.id for each in of_it if each.item.id not in searched)
+    found = Counts.of(match for match in matches if match.benchmark == name)
+    return ScannedTask(benchmark=name, found=found, searched=[*searched], too_short=[*too_short])
 
 
 def _files(files: Sequence[DataFile], scanned: Sequence[Scanned], matches: Sequence[Match]) -> Iterator[ScannedFile]:

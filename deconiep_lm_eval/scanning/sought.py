@@ -28,7 +28,11 @@ def _are_labels(choices: list[str]) -> bool:
 
 def _options(item: Item, prompt: str) -> list[str]:
     """The options' texts, where the task scores their letters or has the model write one."""
-    choices = [] if item.task.multiple_input else [*map(str, item.choices())]
+    if item.task.multiple_input:  # As in WinoGrande, each choice is the sentence up to one option.
+        texts = [each for each in _values(item.doc) if isinstance(each, str) and each.strip()]
+        ends = [[each for each in texts if choice.endswith(each)] for choice in item.choices()]
+        return [max(found, key=len) for found in ends] if all(ends) else []
+    choices = [*map(str, item.choices())]
     if choices and not _are_labels(choices):
         return choices
     values = list(_values(item.doc))
@@ -55,8 +59,17 @@ def sought(item: Item, benchmark: str) -> Sought:
     prompt = "\n".join(map(str, item.texts()))
     texts = [each for each in _values(item.doc) if isinstance(each, str)]
     # With no field that the prompt shows whole, as in LAMBADA or WinoGrande, the item is its longest one.
-    question = item.question if item.field or not texts else max(texts, key=len)
+    question = item.question if (item.field and not item.task.multiple_input) or not texts else max(texts, key=len)
     options = _options(item, prompt)
     others = [each for each in texts if each != question and each not in options]
     passages = [each for each in others if len(each) >= _SHORTEST_PASSAGE and each.strip() in prompt]
     return Sought(benchmark, item.id, question, tuple(options), tuple(_answers(item, options)), tuple(passages))
+
+
+def forms_of(item: Item, benchmark: str) -> list[Sought]:
+    """An item with a blank may also stand in the data with that filled in."""
+    found = [sought(item, benchmark)]
+    if item.task.multiple_input and (gold := item.gold_index()) is not None:
+        sentence = f"{item.choices()[gold]} {item.task.doc_to_target(item.doc)}"
+        found.append(Sought(benchmark, item.id, sentence, is_filled_in=True))
+    return found
