@@ -41,6 +41,7 @@ ITEMS = {
     "chinese": ("长江是中国最长的河流，它最终流入哪一个海域？", (), ("东海",)),  # noqa: RUF001
     "brackets 1": (f"{BRACKETS} [ [ ( {{", (), ("} ) ] ]",)),
     "brackets 2": (f"{BRACKETS} ( < [", (), ("] > )",)),
+    "path": ('Which shape does the element <path d="M 5,8 L 7,6 L 1,2"/> draw, if it is drawn in one stroke?', (), ()),
     "tiny": ("1 + 1", (), ("2",)),
 }
 INDEX = indexed([Sought("quiz", name, *parts) for name, parts in ITEMS.items()])
@@ -91,6 +92,7 @@ def test_an_edited_copy_is_found(name, edit):
         ("Owls hunt at night. Cows can fly.", []),
         (f"> {BRACKETS} (<[\nGo on.", [("brackets 2", "edited", False)]),
         (f"{BRACKETS} ( ( {{", []),
+        (ITEMS["path"][0].replace("5,8 L 7,6 L 1,2", "9,9 L 3,4 L 8,8"), []),
         (PASSAGE, []),
         (PASSAGE[::-1] + " What is a guild?", []),
         (ITEMS["passage 2"][0], [("passage 2", "verbatim", False)]),

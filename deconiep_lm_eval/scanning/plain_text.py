@@ -8,8 +8,11 @@ from functools import lru_cache
 
 _ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|[nrt])")
 _ENTITY = re.compile(r"&(?:amp;)*#?\w{1,10};")
-# Strict, so that `a <b and c> d` in code is no tag. None holds a line break, which would move the lines that follow.
-_TAG = re.compile(r"""</?[a-zA-Z][\w-]{0,20}(?: +[\w-]+=(?:"[^"\n]{0,300}"|'[^'\n]{0,300}'|[\w-]+))* */?>""")
+# Strict, so that `a <b and c> d` in code is no tag, and nor is an SVG path that a question asks about. None holds a
+# line break, which would move the lines that follow.
+_ATTRIBUTES = r"""(?: +[\w-]+=(?:"[^"\n]{0,300}"|'[^'\n]{0,300}'|[\w-]+))+"""
+_OF_TEXT = "a|b|i|p|u|br|em|li|ol|ul|td|th|tr|div|pre|sub|sup|code|font|mark|span|strong|table|blockquote|h[1-6]"
+_TAG = re.compile(rf"<(?:/?[a-z][\w-]{{0,20}}|(?:{_OF_TEXT}){_ATTRIBUTES}) */?>", re.I)
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
 _NO_LETTER = re.compile(r"[\W_]+")
 _NO_SYMBOL = re.compile(r"^(?:> )+|[^][(){}<>+*/=^\n]+|\n", re.M)
