@@ -22,12 +22,12 @@ words=("--model=$AUDIT_MODEL" "--out=$AUDIT_OUT" --overwrite)
 [[ $AUDIT_TOLERANCE ]] && words+=("--tolerance=$AUDIT_TOLERANCE")
 [[ $AUDIT_REFERENCE ]] && words+=("--reference=$AUDIT_REFERENCE")
 [[ $AUDIT_LIMIT ]] && words+=("--limit=$AUDIT_LIMIT")
-while IFS=$' \t\r' read -r place; do
+while read -r place; do
     [[ $place ]] && words+=("--training-data=$place")
-done <<<"$AUDIT_TRAINING_DATA"
-while IFS=$' \t\r' read -r word; do
+done <<<"${AUDIT_TRAINING_DATA//$'\r'/}"
+while read -r word; do
     [[ $word ]] && words+=("$word")
-done <<<"$AUDIT_ARGUMENTS"
+done <<<"${AUDIT_ARGUMENTS//$'\r'/}"
 
 # A kept folder may hold an earlier verdict, which must not pass for this one.
 rm -f -- "$AUDIT_OUT"/report.{json,md,html} "$AUDIT_OUT"/flagged.jsonl

@@ -20,7 +20,7 @@ def test_python_example(bare_harness, benchmarks, model_folder, tmp_path):
 @pytest.mark.slow
 def test_shell_example(bare_harness, model_folder, quiz, tmp_path):
     run(ROOT / "examples/own_benchmark.sh", model_folder(), model_folder(seed=1), quiz, tmp_path)
-    (file,) = tmp_path.glob("*-deconiep/results_*.json")
+    (file,) = tmp_path.glob("*-deconiep-not-clean/results_*.json")
     saved = json.loads(file.read_text())
     assert len(saved["results"]) == 2 and saved["config"]["deconiep"]["trained_items_scored"] == 0
 

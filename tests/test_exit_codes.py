@@ -21,7 +21,7 @@ from deconiep_lm_eval.cli.main import main
 body, sys.argv[1:] = sys.argv[1], "audit --model m --tasks t --out out".split()
 def audit(settings):
     exec(body)
-    return types.SimpleNamespace(verdict="inflated", fail_on="inflation", tasks=[])
+    return types.SimpleNamespace(verdict="inflated", fail_on="inflation", tasks=[], training_data=None)
 sys.modules["deconiep_lm_eval.auditing.audit"] = types.SimpleNamespace(audit=audit)
 main()
 """

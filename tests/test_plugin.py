@@ -37,7 +37,7 @@ def wheel_python(tmp_path_factory):
 @pytest.mark.slow
 def test_the_wheel_holds_the_schema_of_its_reports(wheel_python):
     (file,) = wheel_python.parents[1].rglob("deconiep_lm_eval/auditing/report.schema.json")
-    schema, report = json.loads(file.read_text()), json.loads((ROOT / "tests/stored/v5/report.json").read_text())
+    schema, report = json.loads(file.read_text()), json.loads((ROOT / "tests/stored/v6/report.json").read_text())
     assert schema.items() >= AuditResult.model_json_schema().items()
     jsonschema.validate(report, schema)
     with pytest.raises(jsonschema.ValidationError):
@@ -53,7 +53,7 @@ def test_stock_command_from_a_wheel(wheel_python, benchmarks, model_folder, gene
     flags = ["--model_args", f"pretrained={model_folder()},generator={generator_folder()}", "--tasks", tasks]
     flags += ["--limit", 2, "--gen_kwargs", "max_gen_toks=4", "--include_path", tmp_path, "--output_path", tmp_path]
     run(wheel_python, "-m", "lm_eval", "--model", "deconiep", *flags)
-    (file,) = tmp_path.glob("*-deconiep/results_*.json")
+    (file,) = tmp_path.glob("*-deconiep-not-clean/results_*.json")
     saved = json.loads(file.read_text())
     assert set(saved["results"]) == set(tasks.split(","))
     assert saved["configs"]["deconiep_arc_easy_exact"]["metadata"]["config_source"].startswith(

@@ -24,6 +24,7 @@ from deconiep_lm_eval.decontamination.graded_rows import GradedAnswer
 from deconiep_lm_eval.decontamination.placebo import Placebo
 from deconiep_lm_eval.decontamination.saved_generator import Provenance, SavedGenerator
 from deconiep_lm_eval.decontamination.tally import Decision
+from deconiep_lm_eval.decontamination.training.distillation import worth_distilling
 from deconiep_lm_eval.decontamination.training.run import TrainingRun
 from deconiep_lm_eval.decontamination.training.train import train_unless_saved
 from deconiep_lm_eval.decontamination.unflagged import Unflagged, set_aside
@@ -55,14 +56,18 @@ def correct(
         return
     gates = [given_gate or _gate(*each) for each in zip(plan.tasks, collected, evidence, strict=True)]
     collected = [_with_known_leaks(scored, gate.known_leaks) for scored, gate in zip(collected, gates, strict=True)]
-    for task, scored, gate in zip(plan.tasks, collected, gates, strict=True):
-        flagged = sum(gate.decide(Familiarity.observed(row.observation)) > 0 for row in scored.rows)
-        expect_correction(task, flagged, progress)
-    for task, scored, found, gate in zip(plan.in_turn(progress), collected, evidence, gates, strict=True):
+    set_apart = [_unflagged(*each, given) for each in zip(collected, evidence, gates, strict=True)]
+    for task, scored, gate, unflagged in zip(plan.in_turn(progress), collected, gates, set_apart, strict=True):
+        flagged = [row for row in scored.rows if gate.decide(Familiarity.observed(row.observation))]
+        expect_correction(task, len(flagged), progress)
+        # Where the reference stands in, it drafts for all tasks first, so that it need not load again between them.
+        is_distilled = given.stand_in if given else unflagged and worth_distilling(plan.reference, unflagged.examples)
+        rows = [] if is_distilled else [*flagged, *(unflagged.placebo.rows if unflagged else ())]
+        plan.reference.drafts([row.question.requests[0].args[:2] for row in rows if row.text.is_written])
+    for task, scored, gate, unflagged in zip(plan.in_turn(progress), collected, gates, set_apart, strict=True):
         if not (given or task.training_items):
             yield Correction([Decision()] * len(scored.rows), scored.plain)
             continue
-        unflagged = _unflagged(scored, found, gate, given)
         folder, saved = (None, given) if given else _trained(plan, task, scored, gate, unflagged)
         corrector = _corrector(saved, task, plan.reference)
         corrected = corrected_by(corrector, scored.graded)

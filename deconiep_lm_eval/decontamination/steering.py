@@ -38,10 +38,14 @@ def with_delta_on_last(requests: Sequence[Request], count: int) -> list[Request]
 class Steering:
     def __init__(self, scorer: Scorer, zeta: float, softmax_dtype: torch.dtype | None) -> None:
         self._scorer, self._softmax_dtype = scorer, softmax_dtype
-        self.model = scorer.forward.model
         self._perturbation = GivenDelta(zeta)
         self._shots: tuple[Tokens, KeysAndValues] = ((), [])
         self._continuation = Continuation(scorer.forward)
+
+    @property
+    def model(self) -> torch.nn.Module:
+        """Never kept here, or its weights would stay in memory while another model loads."""
+        return self._scorer.forward.model
 
     def passes(self, items: Sequence[ItemRequests], max_items: int) -> Iterator[list[int]]:
         """Yield each pass's item indices: up to `max_items` with the same shots, and no more than fill the device."""
